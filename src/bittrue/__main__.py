@@ -1,0 +1,3 @@
+from bittrue.cli import main
+
+main()

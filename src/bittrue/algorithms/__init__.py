@@ -1,0 +1,1 @@
+"""Methods that improve accuracy without training."""

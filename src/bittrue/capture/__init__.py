@@ -1,0 +1,1 @@
+"""From a module to a graph of plain records with stable names."""

@@ -1,0 +1,163 @@
+"""One call of the user's model, in a form that does not depend on how it was spelt."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.structure import flatten, unflatten
+from bittrue.errors import QuantizationError
+
+# For each tensor of a call, its dynamic axes and their names.
+DynamicAxes = list[dict[int, str]]
+BATCH = "batch"
+
+
+@dataclass(frozen=True)
+class Call:
+    tensors: list[Tensor]
+    names: list[str]
+    template: dict[str, Any]  # by parameter name, with a slot for each tensor
+    positional: list[str]  # the parameters that are not passed by keyword; `*name` is spread
+
+    @classmethod
+    def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
+        signature = inspect.signature(model.forward)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise QuantizationError(
+                f"These inputs do not fit {type(model).__name__}.forward"
+                f"({', '.join(signature.parameters)}): {error}. Pass a tensor, a tuple of "
+                "positional inputs, or a dict of keyword inputs."
+            ) from None
+        named: dict[str, Any] = {}
+        positional: list[str] = []
+        for name, value in bound.arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.kind == parameter.VAR_KEYWORD:
+                named.update(sorted(value.items()))
+            elif parameter.kind == parameter.VAR_POSITIONAL:
+                positional = [*named, f"*{name}"]
+                named[name] = value
+            else:
+                named[name] = value
+                # Forward hooks expect the leading inputs by position.
+                leading = list(signature.parameters)[: len(named)] == list(named)
+                required = parameter.default is parameter.empty
+                keyword = parameter.kind == parameter.KEYWORD_ONLY
+                if parameter.kind == parameter.POSITIONAL_ONLY or (
+                    leading and required and not keyword
+                ):
+                    positional.append(name)
+        return cls(*flatten(named), positional)
+
+    @classmethod
+    def from_example(cls, model: nn.Module, example: Any) -> "Call":
+        if isinstance(example, Mapping):
+            call = cls.of(model, (), example)
+        else:
+            call = cls.of(model, example if isinstance(example, tuple | list) else (example,), {})
+        if not call.tensors:
+            raise QuantizationError(
+                f"The example input ({type(example).__name__}) holds no tensor. Pass what you "
+                "would pass to the model: a tensor, a tuple or a dict."
+            )
+        return call
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        kwargs = dict(unflatten(self.template, self.tensors))
+        args: list[Any] = []
+        for name in self.positional:
+            args += kwargs.pop(name[1:]) if name.startswith("*") else [kwargs.pop(name)]
+        return args, kwargs
+
+    def run(self, model: nn.Module) -> Any:
+        args, kwargs = self.arguments()
+        return model(*args, **kwargs)
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
+        return replace(self, tensors=list(tensors))
+
+    def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Call":
+        """`dtype` applies to the floating-point tensors."""
+        return self.with_tensors(
+            [t.to(device, dtype if t.is_floating_point() else t.dtype) for t in self.tensors]
+        )
+
+    def resized(self, axes: DynamicAxes, sizes: Mapping[str, int]) -> "Call":
+        """Fresh copies of the tensors, cut or repeated so that the named axes have `sizes`."""
+        tensors = []
+        for tensor, dynamic in zip(self.tensors, axes, strict=True):
+            for axis, name in dynamic.items():
+                if name in sizes:
+                    index = torch.arange(sizes[name], device=tensor.device) % tensor.shape[axis]
+                    tensor = tensor.index_select(axis, index)
+            tensors.append(tensor.detach().clone(memory_format=torch.contiguous_format))
+        return self.with_tensors(tensors)
+
+    def sizes(self, axes: DynamicAxes) -> dict[str, int]:
+        pairs = zip(self.tensors, axes, strict=True)
+        return {name: t.shape[axis] for t, dynamic in pairs for axis, name in dynamic.items()}
+
+
+def dynamic_axes(call: Call, dynamic_shapes: Any = None) -> DynamicAxes:
+    """The batch axes, and those that a `torch.export` specification marks."""
+    batch = next((len(t) for t in call.tensors if t.dim()), None)
+    axes: DynamicAxes = [{0: BATCH} if t.dim() and len(t) == batch else {} for t in call.tensors]
+    if dynamic_shapes is None:
+        return axes
+    try:
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+            for index, tensor in enumerate(call.tensors):
+                _mark(call, index, dynamic_shapes[tensor], axes)
+        else:
+            _walk(call, call.template, _by_name(call, dynamic_shapes), axes)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise QuantizationError(
+            f"dynamic_shapes does not match the inputs {', '.join(call.template)} ({error!r}). "
+            f"Write it as for torch.export, such as {{{call.names[0]!r}: {{1: Dim('length')}}}}."
+        ) from None
+    return axes
+
+
+def _by_name(call: Call, spec: Any) -> Mapping[str, Any]:
+    if isinstance(spec, Mapping):
+        return spec
+    names = list(call.template)
+    spread = next((name[1:] for name in call.positional if name.startswith("*")), None)
+    if spread is not None and not (
+        len(spec) == len(names) and _is_nested(spec[names.index(spread)])
+    ):
+        start = names.index(spread)
+        stop = start + len(call.template[spread])
+        spec = [*spec[:start], spec[start:stop], *spec[stop:]]
+    return dict(zip(names, spec, strict=True))
+
+
+def _is_nested(spec: Any) -> bool:
+    return isinstance(spec, list | tuple) and any(isinstance(s, dict | list | tuple) for s in spec)
+
+
+def _walk(call: Call, template: Any, spec: Any, axes: DynamicAxes) -> None:
+    if spec is None:
+        return
+    if not isinstance(template, Mapping | list | tuple):
+        _mark(call, template.index, spec, axes)
+        return
+    for key, item in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
+        _walk(call, template[key], item, axes)
+
+
+def _mark(call: Call, index: int, spec: Any, axes: DynamicAxes) -> None:
+    tensor = call.tensors[index]
+    for given, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec or ()):
+        axis = range(tensor.dim())[given]
+        if dim is torch.export.Dim.STATIC or isinstance(dim, int):
+            axes[index].pop(axis, None)
+        elif dim is not None and axis not in axes[index]:
+            # Unnamed axes of one size are taken to vary together when the capture is tried out.
+            axes[index][axis] = getattr(dim, "__name__", f"axis{axis}_{tensor.shape[axis]}")

@@ -1,0 +1,105 @@
+"""Running nodes in float, against the module that owns the parameters."""
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.graph import Graph, Node, Ref, map_refs
+
+PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch, "builtins": builtins}
+
+
+@cache
+def function_of(op: str, overload: str) -> Callable[..., Any]:
+    if overload == "python":
+        module, name = op.split(".")
+        return getattr(PYTHON_MODULES[module], name)
+    namespace, _, name = op.rpartition("::")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload)
+
+
+def call(node: Node, args: dict[str, Any]) -> Any:
+    """Apply the node's operation to values in place of its arguments."""
+    function = function_of(node.op, node.overload)
+    return function(*args.values()) if node.overload == "python" else function(**args)
+
+
+def state_of(model: nn.Module, path: str) -> Tensor:
+    value: Any = model
+    for part in path.split("."):
+        value = getattr(value, part)
+    return value
+
+
+def evaluate(
+    node: Node,
+    read: Callable[[Ref], Any],
+    model: nn.Module,
+    device: torch.device,
+    **replaced: Any,
+) -> Any:
+    if node.op == "state":
+        return state_of(model, node.args["path"])
+    if node.op == "literal":
+        return node.args["value"].to(device)
+    args = {k: replaced[k] if k in replaced else map_refs(v, read) for k, v in node.args.items()}
+    if isinstance(args.get("device"), torch.device):
+        args["device"] = device
+    return call(node, args)
+
+
+class Constants:
+    """The values of a graph's constant nodes: float32, detached, computed when first read."""
+
+    def __init__(self, graph: Graph, model: nn.Module, device: torch.device) -> None:
+        self._graph, self._model, self._device = graph, model, device
+        self._values: dict[str, Any] = {}
+
+    def __call__(self, argument: Any) -> Any:
+        return map_refs(argument, self._read)
+
+    def on_cpu(self, argument: Any) -> Any:
+        value = self(argument)
+        return value.cpu() if isinstance(value, Tensor) else value
+
+    def _read(self, ref: Ref) -> Any:
+        if ref.name not in self._values:
+            node = self._graph[ref]
+            value = evaluate(node, self._read, self._model, self._device)
+            if isinstance(value, Tensor):
+                value = value.detach().to(self._device, node.dtype)
+            self._values[ref.name] = value
+        return self._values[ref.name]
+
+
+class FloatRun:
+    """One pass over a graph. Calibration and training override `compute` and `result`."""
+
+    def __init__(self, graph: Graph, model: nn.Module, inputs: Sequence[Tensor]) -> None:
+        self.graph, self.model, self.device = graph, model, inputs[0].device
+        self.values: dict[str, Any] = dict(zip(graph.inputs, inputs, strict=True))
+
+    def run(self) -> list[Any]:
+        for node, dead in zip(self.graph, self.graph.dead_after, strict=True):
+            self.advance(node)
+            for name in dead:
+                del self.values[name]
+        return [self.values[name] for name in self.graph.outputs]
+
+    def advance(self, node: Node) -> None:
+        value = self.values[node.name] if node.op == "input" else self.compute(node)
+        self.values[node.name] = self.result(node, value)
+
+    def compute(self, node: Node, **replaced: Any) -> Any:
+        return evaluate(
+            node, lambda ref: self.values[ref.name], self.model, self.device, **replaced
+        )
+
+    def result(self, node: Node, value: Any) -> Any:
+        return value

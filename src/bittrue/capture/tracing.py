@@ -1,0 +1,169 @@
+"""Tracing one call of a module with `torch.export`."""
+
+import builtins
+import contextlib
+import copy
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.calls import Call, DynamicAxes
+from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.capture.lowering import Lowering
+from bittrue.capture.naming import name_nodes, unique
+from bittrue.capture.sources import source_of_error
+from bittrue.capture.structure import flatten
+from bittrue.errors import QuantizationError, first_line
+
+
+def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+    memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
+    for module in model.modules():
+        # Hook-based weight norm and pruning leave computed tensors, which deepcopy refuses.
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise QuantizationError(
+            f"{type(model).__name__} cannot be copied ({first_line(error)}). bittrue works on a "
+            "copy, so remove the attribute that deepcopy refuses."
+        ) from error
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back the exporter's logs and graph dumps; failures are reported by their cause."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextlib.contextmanager
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python makes `len(x)` an int, which would fix the batch. Shadow it in the model's files."""
+
+    def length(x: Any) -> Any:
+        return x.shape[0] if isinstance(x, Tensor) and x.dim() else builtins.len(x)
+
+    scopes = {}
+    for kind in {base for module in model.modules() for base in type(module).__mro__}:
+        if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+            home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+            scope = getattr(vars(kind).get("forward"), "__globals__", home)
+            if "len" not in scope:
+                scopes[id(scope)] = scope
+    try:
+        for scope in scopes.values():
+            scope["len"] = length
+        yield
+    finally:
+        for scope in scopes.values():
+            scope.pop("len", None)
+
+
+class _Flat(nn.Module):
+    """Tensors in and out, so that the exporter never meets the user's containers."""
+
+    def __init__(self, model: nn.Module, call: Call, seen: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.call = lambda tensors: call.with_tensors(tensors)
+        self.note = seen.update
+
+    def forward(self, tensors: list[Tensor]) -> list[Any]:
+        leaves, names, template = flatten(
+            self.call(tensors).run(self.model), (Tensor, torch.SymInt)
+        )
+        self.note(names=names, template=template)
+        return leaves
+
+
+def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
+    """Capture `traced`, a scratch copy of `owner` that has already run this call once."""
+    seen: dict[str, Any] = {}
+    shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
+    try:
+        with quiet(), _symbolic_len(traced), torch.enable_grad():
+            program = torch.export.export(
+                _Flat(traced, call, seen), (call.tensors,), dynamic_shapes=(shapes,), strict=False
+            )
+    except Exception as error:
+        raise _explain(error, traced) from error
+    training = any(module.training for module in traced.modules())
+    lowering = Lowering(training)
+    inputs, outputs = lowering.lower(program, traced, _caches(traced, owner, training))
+    if not outputs or not all(isinstance(output, Ref) for output in outputs):
+        raise QuantizationError(
+            f"{type(owner).__name__}.forward returns no tensor, or none that can be followed. "
+            "Return tensors, alone or in tuples, lists, dicts or dataclasses."
+        )
+    taken = set(call.names)
+    names = [f"output_{n}" if n[:1].isdigit() else n or "output" for n in seen["names"]]
+    graph = Graph(
+        _needed(lowering.builder.nodes, outputs, training),
+        [ref.name for ref in inputs],
+        [ref.name for ref in outputs],
+        [unique(name, taken) for name in names],
+        seen["template"],
+        _guards(program),
+    )
+    return name_nodes(graph, owner, call.names)
+
+
+def _caches(traced: nn.Module, owner: nn.Module, training: bool) -> set[str]:
+    """Buffers that running the model made or replaced."""
+    owned = dict(owner.named_buffers(remove_duplicate=False))
+    return {
+        path
+        for path, buffer in traced.named_buffers(remove_duplicate=False)
+        if path not in owned
+        or owned[path].shape != buffer.shape
+        or not (training or torch.allclose(owned[path], buffer, 0, 0, equal_nan=True))
+    }
+
+
+def _needed(nodes: dict[str, Node], outputs: list[Ref], training: bool) -> dict[str, Node]:
+    live = {ref.name for ref in outputs}
+    for node in reversed(nodes.values()):
+        if node.name in live or node.op == "input" or (node.impure and training):
+            live.update([node.name, *node.inputs])
+    return {name: node for name, node in nodes.items() if name in live}
+
+
+def _guards(program: Any) -> list[Any]:
+    for node in program.graph.nodes:
+        for size in getattr(node.meta.get("val"), "shape", ()):
+            if isinstance(size, torch.SymInt):
+                env = size.node.shape_env
+                return list(dict.fromkeys(env.replace(guard.expr) for guard in env.guards))
+    return []
+
+
+def _explain(error: Exception, model: nn.Module) -> QuantizationError:
+    place = source_of_error(error) or f"{type(model).__name__}.forward"
+    kind = type(error).__name__
+    if "DataDependent" in kind or "data-dependent" in str(error):
+        cause = "branches on a tensor's values, or turns one into a Python number"
+        if any(module.training for module in model.modules()):
+            cause += " while training (as LayerDrop, and batch norm with momentum=None, do)"
+        return QuantizationError(
+            f"{place} {cause}, so the model has no fixed graph. Use torch.where there, or "
+            "quantize the submodules before and after it separately and keep the branch in Python."
+        )
+    return QuantizationError(
+        f"{place} cannot be captured as a graph ({first_line(error)}). Rewrite that line with "
+        "tensor operations, or quantize the submodules around it separately."
+    )

@@ -1,0 +1,1 @@
+"""Integer formats and their arithmetic. Tensors only: nothing here knows about graphs."""

@@ -1,0 +1,118 @@
+"""Integer formats, and the grid that a format lays over a real range."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bittrue.numerics.rounding import Rounding, round_to_integer, straight_through
+
+# `unsigned` has a zero point of 0 too, and turns signed for a tensor that goes negative.
+Scheme = Literal["symmetric", "narrow", "unsigned", "asymmetric"]
+Bounds = tuple[float, float]
+
+UNBOUNDED: Bounds = (-math.inf, math.inf)
+# Products and ratios of three such scales stay normal float32 numbers.
+MIN_SCALE = 2.0**-40
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int = 8
+    scheme: Scheme = "asymmetric"
+    per_channel: bool = False
+    power_of_two: bool = False
+    rounding: Rounding = "half_even"
+
+    @property
+    def storage_bits(self) -> int:
+        return 8 if self.bits <= 8 else 16
+
+    def __str__(self) -> str:
+        words = [f"{self.bits}-bit", self.scheme]
+        words += ["per-channel"] * self.per_channel + ["power-of-two"] * self.power_of_two
+        return " ".join(words + [self.rounding] * (self.rounding != "half_even"))
+
+
+class Levels(NamedTuple):
+    """The representable values are `scale * k` for each integer k from `low` to `high`."""
+
+    scale: Tensor
+    low: Tensor
+    high: Tensor
+
+
+def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_SCALE) -> Levels:
+    """The finest levels that hold zero and cover each range. Differentiable, straight through."""
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    steps, half = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
+    first = torch.full_like(low, 1 - half if fmt.scheme == "narrow" else -half)
+    last = torch.full_like(high, half - 1)
+    if fmt.scheme == "asymmetric":
+        scale = high / steps - low / steps
+    else:
+        scale = torch.maximum(high / last, low / first)
+    if fmt.scheme == "unsigned":
+        signed = low < 0
+        scale = torch.where(signed, scale, high / steps)
+        first, last = first * signed, torch.where(signed, last, steps)
+    scale = scale.clamp(min=min_scale)
+    if fmt.power_of_two:
+        mantissa, exponent = torch.frexp(scale.detach())
+        power = torch.ldexp(torch.ones_like(mantissa), exponent - (mantissa == 0.5).int())
+        scale = straight_through(power, scale * (power / scale.detach()))
+    if fmt.scheme == "asymmetric":
+        first = straight_through((low / scale).round(), low / scale).clamp(min=-steps)
+        last = first + steps
+    return Levels(scale, first, last)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One activation's deployed encoding.
+
+    The simulation holds *centred codes* k in `low..high`, as float32. The real value is
+    `scale * k`, and a file stores the unsigned integer `k + zero_point`.
+    """
+
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+    storage_bits: int = 8
+    rounding: Rounding = "half_even"
+
+    @classmethod
+    def of(cls, scale: float, low: float, high: float, fmt: Format) -> "Grid":
+        centred = fmt.scheme != "asymmetric" and low < 0
+        zero_point = 2 ** (fmt.storage_bits - 1) if centred else -int(low)
+        return cls(
+            as_float32(scale), zero_point, int(low), int(high), fmt.storage_bits, fmt.rounding
+        )
+
+    @property
+    def storage_range(self) -> tuple[int, int]:
+        """The centred codes that the storage type could hold."""
+        return -self.zero_point, 2**self.storage_bits - 1 - self.zero_point
+
+    def quantize(self, x: Tensor) -> Tensor:
+        # A tensor divisor: CUDA turns division by a Python number into a multiplication.
+        steps = x.float() / torch.tensor([self.scale], device=x.device)
+        return round_to_integer(steps.view_as(x), self.rounding).clamp_(self.low, self.high)
+
+    def dequantize(self, codes: Tensor) -> Tensor:
+        # Adding zero turns -0.0, which integers cannot hold, into 0.0.
+        return (codes * self.scale).add_(0.0)
+
+    def within(self, bounds: Bounds) -> "Grid":
+        """This grid, clamped as a ReLU or clip with these real bounds would clamp it."""
+        if bounds == UNBOUNDED:
+            return self
+        low, high = self.quantize(torch.tensor(bounds)).tolist()
+        return replace(self, low=int(low), high=int(high))
+
+
+def as_float32(value: float) -> float:
+    return torch.tensor(value, dtype=torch.float32).item()

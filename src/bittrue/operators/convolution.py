@@ -1,0 +1,205 @@
+"""Convolutions in one to three dimensions: plain, grouped and transposed."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.operators.base import Encodings, per_axis
+from bittrue.operators.emitter import Emitter
+from bittrue.operators.weighted import Weighted
+
+
+def _geometry(node: Node, dims: int) -> tuple[list[int], list[int]]:
+    return per_axis(node.args["stride"], dims), per_axis(node.args["dilation"], dims)
+
+
+def _pads(node: Node, kernel: Any) -> list[int]:
+    """All the leading pads, then all the trailing ones."""
+    padding, dims = node.args["padding"], len(kernel)
+    if padding == "same":
+        total = [d * (k - 1) for k, d in zip(kernel, _geometry(node, dims)[1], strict=True)]
+        return [t // 2 for t in total] + [t - t // 2 for t in total]
+    return per_axis(0 if padding == "valid" else padding, dims) * 2
+
+
+class _Convolution(Weighted):
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        if node.rank != graph[node.args["weight"]].rank:
+            return "its input has no batch axis"
+        return super().refusal(node, graph)
+
+    def emit_conv(self, e: Emitter, codes: str, encodings: Encodings, **attributes: Any) -> str:
+        weight, bias, grid = encodings.weight, encodings.bias, encodings.inputs[0]
+        assert weight is not None and bias is not None
+        attributes["kernel_shape"] = list(weight.codes.shape[2:])
+        if encodings.output is None and max(weight.format.bits, grid.storage_bits) <= 8:
+            stored, zero_point = e.stored_weight(weight)
+            zero_points = e.constant(grid.zero_point, np.uint8), e.constant(zero_point)
+            acc = e.op("ConvInteger", codes, stored, *zero_points, main=True, **attributes)
+            column = bias.view(-1, *[1] * (weight.codes.dim() - 2))
+            acc = e.op("Add", acc, e.constant(column, np.int32, f"{e.scope}.bias"))
+            return e.dequantize_channels(
+                acc, weight.scale * grid.scale, np.int32(0), e.scope, axis=1
+            )
+        # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
+        depthwise = weight.codes.shape[:2] == (attributes["group"], 1) and attributes["group"] > 1
+        parameters = self.emit_parameters(e, weight, bias, grid, can_saturate=not depthwise)
+        y = e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **attributes)
+        return y if encodings.output is None else e.quantize(y, encodings.output)
+
+
+class Conv(_Convolution):
+    names = ("conv1d", "conv2d", "conv3d")
+    kernel = "conv"
+
+    def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+        a = node.args
+        return getattr(F, node.op)(
+            x, weight, None, a["stride"], a["padding"], a["dilation"], a["groups"]
+        )
+
+    def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
+        return any(self._attributes(node, graph)["pads"])
+
+    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor:
+        dims = len(shape) - 2
+        pads = _pads(node, shape[2:])
+        x = F.pad(x, [pad for axis in reversed(range(dims)) for pad in pads[axis::dims]])
+        for axis, (size, stride, dilation) in enumerate(
+            zip(shape[2:], *_geometry(node, dims), strict=True)
+        ):
+            x = x.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        x = x.movedim(1, 1 + dims)
+        positions = x.shape[: 1 + dims]
+        chosen = torch.randperm(positions.numel())[:count].sort().values
+        picked = x[torch.unravel_index(chosen.to(x.device), positions)]
+        return picked.reshape(len(chosen), self.groups(node), -1).transpose(0, 1)
+
+    def _attributes(self, node: Node, graph: Graph) -> dict[str, Any]:
+        kernel = graph[node.args["weight"]].example[2:]
+        strides, dilations = _geometry(node, len(kernel))
+        return {
+            "strides": strides,
+            "dilations": dilations,
+            "pads": _pads(node, kernel),
+            "group": self.groups(node),
+        }
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if node.rank != e.graph[node.args["weight"]].rank:
+            return None
+        inputs = [e.read(node.args[key]) for key in ("input", "weight", "bias") if node.args[key]]
+        return e.op("Conv", *inputs, main=True, **self._attributes(node, e.graph))
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        codes = e.codes[node.first.name][0]
+        return self.emit_conv(e, codes, encodings, **self._attributes(node, e.graph))
+
+
+class ConvTranspose(_Convolution):
+    """The runtime has no integer kernel for it, so it is written as an equal plain convolution.
+
+    With stride s, every s-th output sees the same taps of the kernel. Each such phase becomes an
+    output channel, and the phases are interleaved afterwards.
+    """
+
+    names = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+    kernel = "conv_transpose"
+
+    def canonical(self, node: Node, weight: Tensor) -> Tensor:
+        return weight.unflatten(0, (self.groups(node), -1)).transpose(1, 2).flatten(0, 1)
+
+    native = canonical
+
+    def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
+        return True
+
+    def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+        options = [
+            node.args[k] for k in ("stride", "padding", "output_padding", "groups", "dilation")
+        ]
+        return getattr(F, node.op)(x, self.native(node, weight).contiguous(), None, *options)
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        weight, bias, dims = encodings.weight, encodings.bias, node.rank - 2
+        assert weight is not None and bias is not None
+        strides, dilations = _geometry(node, dims)
+        padding, extra = (per_axis(node.args[key], dims) for key in ("padding", "output_padding"))
+        spans = [d * (k - 1) + 1 for k, d in zip(weight.codes.shape[2:], dilations, strict=True)]
+        taps = [math.ceil(span / s) for span, s in zip(spans, strides, strict=True)]
+        spread = weight.codes.new_zeros(*weight.codes.shape[:2], *np.multiply(taps, strides))
+        spread[(..., *(slice(0, n, d) for n, d in zip(spans, dilations, strict=True)))] = (
+            weight.codes
+        )
+        spread = spread.view(
+            *spread.shape[:2], *(n for pair in zip(taps, strides, strict=True) for n in pair)
+        )
+        tap_axes, phase_axes = list(range(2, 2 + 2 * dims, 2)), list(range(3, 3 + 2 * dims, 2))
+        phased = spread.flip(tap_axes).permute(0, *phase_axes, 1, *tap_axes).flatten(0, dims)
+        phases = math.prod(strides)
+        scale = weight.scale.repeat_interleave(phases) if len(weight.scale) > 1 else weight.scale
+        surplus = np.multiply(taps, strides) + padding - spans - extra
+        longer = np.maximum(-(surplus // strides), 0)
+        y = self.emit_conv(
+            e,
+            e.codes[node.first.name][0],
+            replace(
+                encodings,
+                weight=replace(weight, codes=phased, scale=scale),
+                bias=bias.repeat_interleave(phases),
+            ),
+            pads=[t - 1 for t in taps] + (longer + taps - 1).tolist(),
+            group=self.groups(node),
+        )
+        y = _interleave(e, y, len(bias), strides)
+        trailing = (surplus + longer * strides).tolist()
+        if any(padding) or any(trailing):
+            ends = e.ints([-n or 2**62 for n in trailing])
+            y = e.op("Slice", y, e.ints(padding), ends, e.ints(range(2, node.rank)))
+        return y
+
+
+def _interleave(e: Emitter, y: str, channels: int, strides: list[int]) -> str:
+    dims = len(strides)
+    if max(strides) == 1:
+        return y
+    if dims == 2 and strides[0] == strides[1]:
+        return e.op("DepthToSpace", y, blocksize=strides[0], mode="CRD")
+    sizes = e.op("Shape", y, start=2)
+    y = e.op("Reshape", y, e.ints([0, channels, *strides, sizes]))
+    y = e.op("Transpose", y, perm=[0, 1, *(a for i in range(dims) for a in (2 + dims + i, 2 + i))])
+    return e.op("Reshape", y, e.ints([0, channels, e.op("Mul", sizes, e.ints(strides))]))
+
+
+class ChannelAffine(_Convolution):
+    """A per-channel scale and shift with no layer to fold into, as a 1x1 depthwise convolution."""
+
+    kernel = "conv"
+
+    def weight(self, node: Node) -> Ref | None:
+        return None
+
+    def bias(self, node: Node) -> Ref | None:
+        return None
+
+    def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+        return x * weight.view(-1, *[1] * (node.rank - 2))
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        codes, channels = e.codes[e.dequantized[0]][0], node.sizes[1]
+        assert encodings.weight is not None
+        shaped = encodings.weight.codes.view(-1, 1, *[1] * max(node.rank - 2, 1))
+        encodings = replace(encodings, weight=replace(encodings.weight, codes=shaped))
+        if node.rank > 2:
+            return self.emit_conv(e, codes, encodings, group=channels)
+        y = self.emit_conv(e, e.op("Unsqueeze", codes, e.ints([2])), encodings, group=channels)
+        return e.op("Squeeze", y, e.ints([2]))
+
+
+CHANNEL_AFFINE = ChannelAffine()

@@ -1,0 +1,100 @@
+"""Linear layers at any rank, embeddings, and products of two activations."""
+
+import numpy as np
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from bittrue.capture.graph import Graph, Node
+from bittrue.numerics import integer
+from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
+from bittrue.operators.emitter import Emitter
+from bittrue.operators.weighted import Weighted
+
+
+class Linear(Weighted):
+    names = ("linear",)
+    kernel = "linear"
+
+    def channel_axis(self, node: Node) -> int:
+        return node.rank - 1
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        if graph[node.args["weight"]].rank != 2:
+            return "its weight is not a matrix"
+        return super().refusal(node, graph)
+
+    def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weight)
+
+    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor:
+        rows = x.reshape(1, -1, x.shape[-1])
+        return rows if rows.shape[1] <= count else rows[:, torch.randperm(rows.shape[1])[:count]]
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        x, weight, bias = node.args.values()
+        if node.rank == 2 and e.graph[weight].rank == 2:
+            return e.op("Gemm", *(e.read(v) for v in (x, weight, bias) if v), transB=1, main=True)
+        product = e.op("MatMul", e.read(x), e.op("Transpose", e.read(weight)), main=True)
+        return e.op("Add", product, e.read(bias)) if bias else product
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        weight, bias = encodings.weight, encodings.bias
+        assert weight is not None and bias is not None
+        codes, grid = e.codes[node.first.name]
+        # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
+        if node.rank != 2:
+            codes = e.op("Reshape", codes, e.ints([-1, weight.codes.shape[1]]))
+        parameters = self.emit_parameters(e, weight, bias, grid)
+        y = e.op("Gemm", e.dequantize(codes, grid), *parameters, transB=1, main=True)
+        if encodings.output is not None:
+            y = e.quantize(y, encodings.output)
+        return y if node.rank == 2 else e.reshape_like(y, node)
+
+
+class Embedding(Weighted):
+    names = ("embedding",)
+    role = Role.LOOKUP
+    kernel = "embedding"
+
+    def operands(self, node: Node, graph: Graph) -> list[str]:
+        return []
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        return e.op("Gather", e.read(node.args["weight"]), e.read(node.args["indices"]), main=True)
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        weight, indices = encodings.weight, e.read(node.args["indices"])
+        assert weight is not None
+        table, zero_point = e.stored_weight(weight)
+        rows = e.op("Cast", e.op("Gather", table, indices, main=True), to=TensorProto.FLOAT)
+        if zero_point:
+            rows = e.op("Sub", rows, e.constant(zero_point, np.float32))
+        scale = e.constant(weight.scale[:, None].squeeze(0), name=f"{weight.name}/scale")
+        return e.op("Mul", rows, e.op("Gather", scale, indices) if len(weight.scale) > 1 else scale)
+
+
+class MatMul(Operator):
+    names = ("matmul", "mm", "bmm")
+    role = Role.ARITHMETIC
+    kernel = "matmul"
+
+    def operands(self, node: Node, graph: Graph) -> list[str]:
+        return node.inputs
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return "one factor is a vector" if min(graph[n].rank for n in node.inputs) < 2 else None
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        multiplier = integer.product_multiplier(*encodings.inputs, encodings.out)  # type: ignore[call-arg]
+        span = integer.EXACT_SUM // 255**2
+
+        def run(codes: list[Tensor]) -> Tensor:
+            pairs = zip(codes[0].split(span, -1), codes[1].split(span, -2), strict=True)
+            acc = torch.stack([(a @ b).int() for a, b in pairs]).sum(0)
+            return integer.to_codes(acc.float() * multiplier, encodings.out)
+
+        return run
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        return e.op("MatMul", *map(e.read, node.args.values()), main=True)

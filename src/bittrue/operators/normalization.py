@@ -1,0 +1,80 @@
+"""Batch, layer, group and instance normalization."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bittrue.capture.graph import Graph, Node
+from bittrue.operators.base import Affine, Operator, Role
+from bittrue.operators.emitter import Emitter
+
+
+def _parameter(e: Emitter, node: Node, key: str, shape: Any) -> str:
+    if node.args.get(key) is not None:
+        return e.read(node.args[key])
+    return e.constant(np.full(shape, key == "weight"), np.float32)
+
+
+class BatchNorm(Operator):
+    """Folded into the layer before it, or else run as a 1x1 depthwise convolution."""
+
+    names = ("batch_norm",)
+    role = Role.WEIGHTED
+    kernel = "conv"
+    elementwise = True
+    inert = True
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return "it normalizes by the statistics of each batch"
+
+    def affine(self, node: Node, graph: Graph) -> Affine | None:
+        keys = "weight", "bias", "running_mean", "running_var"
+        if node.args["training"] or not graph.is_constant([node.args[key] for key in keys]):
+            return None
+
+        def coefficients(constants: Callable[[Any], Any]) -> tuple[Any, Any]:
+            gamma, beta, mean, variance = (constants(node.args[key]) for key in keys)
+            gain = 1 / (variance.double() + node.args["eps"]).sqrt()
+            gain = gain if gamma is None else gain * gamma
+            return gain, (0 if beta is None else beta) - mean * gain
+
+        return Affine(node.first.name, 1, coefficients)
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if node.args["training"]:
+            return None
+        keys = "weight", "bias", "running_mean", "running_var"
+        parameters = [_parameter(e, node, key, node.example[1]) for key in keys]
+        return e.op(
+            "BatchNormalization",
+            e.read(node.first),
+            *parameters,
+            epsilon=node.args["eps"],
+            main=True,
+        )
+
+
+class LayerNorm(Operator):
+    names = ("layer_norm", "rms_norm")
+    role = Role.SENSITIVE
+    inert = True
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if node.op == "rms_norm":
+            return None
+        shape = node.example[-len(node.args["normalized_shape"]) :]
+        parameters = [_parameter(e, node, key, shape) for key in ("weight", "bias")]
+        return e.op(
+            "LayerNormalization",
+            e.read(node.first),
+            *parameters,
+            axis=-len(shape),
+            epsilon=node.args["eps"],
+            main=True,
+        )
+
+
+class GroupNorm(Operator):
+    names = ("group_norm", "instance_norm")
+    inert = True

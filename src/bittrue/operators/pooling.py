@@ -1,0 +1,211 @@
+"""Maximum and average pooling, and means."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bittrue.capture.graph import Graph, Node
+from bittrue.numerics import integer
+from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role, per_axis
+from bittrue.operators.emitter import Emitter
+
+
+@dataclass(frozen=True)
+class _Window:
+    kernel: list[int]
+    strides: list[int]
+    before: list[int]
+    after: list[int]  # includes what `ceil_mode` adds
+    counts_padding: bool
+
+    def attributes(self) -> dict[str, list[int]]:
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.strides,
+            "pads": self.before + self.after,
+        }
+
+
+def _window(node: Node, graph: Graph) -> _Window | None:
+    """The pooling as a sliding window with explicit padding, if it is one."""
+    dims, args = int(node.op[-2]), node.args
+    sizes, results = graph[node.first].sizes[2:], node.sizes[2:]
+    static = [
+        (i, o)
+        for i, o in zip(sizes, results, strict=True)
+        if isinstance(i, int) and isinstance(o, int)
+    ]
+    if node.rank != dims + 2 or len(node.inputs) > 1 or args.get("divisor_override"):
+        return None
+    if node.op.startswith("adaptive"):
+        if len(static) < dims or any(i % o for i, o in static):
+            return None
+        kernel = [i // o for i, o in static]
+        return _Window(kernel, kernel, [0] * dims, [0] * dims, False)
+    kernel = per_axis(args["kernel_size"], dims)
+    strides, padding = per_axis(args["stride"] or kernel, dims), per_axis(args["padding"], dims)
+    after = padding
+    if args["ceil_mode"]:
+        if len(static) < dims:
+            return None
+        spans = [
+            d * (k - 1) + 1
+            for k, d in zip(kernel, per_axis(args.get("dilation", 1), dims), strict=True)
+        ]
+        after = [
+            max((o - 1) * stride + span - i - pad, pad)
+            for (i, o), stride, span, pad in zip(static, strides, spans, padding, strict=True)
+        ]
+    counts_padding = bool(args.get("count_include_pad")) and any(padding)
+    if (counts_padding and after != padding) or any(
+        a >= k for a, k in zip(after, kernel, strict=True)
+    ):
+        return None
+    return _Window(kernel, strides, padding, after, counts_padding)
+
+
+def _global_average(codes: Tensor, axes: list[int], keep: bool, encodings: Encodings) -> Tensor:
+    count = np.float32(math.prod(codes.shape[axis] for axis in axes))
+    multiplier = np.float32(encodings.inputs[0].scale) / (np.float32(encodings.out.scale) * count)
+    total = codes.int().sum(axes, keepdim=keep).float()
+    return integer.to_codes(total * float(multiplier), encodings.out)
+
+
+class MaxPool(Operator):
+    names = ("max_pool1d", "max_pool2d", "max_pool3d")
+    role = Role.MOVE
+    kernel = "max_pool"
+
+    def keeps_channels(self, node: Node, graph: Graph) -> bool:
+        return node.rank == int(node.op[-2]) + 2
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if (window := _window(node, e.graph)) is None:
+            return None
+        dilations = per_axis(node.args["dilation"], node.rank - 2)
+        return e.op(
+            "MaxPool", e.read(node.first), dilations=dilations, main=True, **window.attributes()
+        )
+
+
+class AveragePool(Operator):
+    names = tuple(f"{kind}avg_pool{dims}d" for kind in ("", "adaptive_") for dims in (1, 2, 3))
+    role = Role.ARITHMETIC
+    kernel = "average_pool"
+
+    def _is_global(self, node: Node) -> bool:
+        dims = int(node.op[-2])
+        return node.op.startswith("adaptive") and node.sizes[2:] == (1,) * dims
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        regular = self._is_global(node) or _window(node, graph)
+        return None if regular else "the runtime has no integer kernel for windows of uneven size"
+
+    def keeps_channels(self, node: Node, graph: Graph) -> bool:
+        return True
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        window, axes = _window(node, graph), list(range(2, node.rank))
+
+        def run(codes: list[Tensor]) -> Tensor:
+            x = codes[0]
+            if window is None or (
+                list(x.shape[2:]) == window.kernel and not any(window.before + window.after)
+            ):
+                return _global_average(x, axes, True, encodings)
+            total = _window_sum(encodings.inputs[0].dequantize(x), window, 0.0)
+            count = _window_sum(torch.ones_like(x[:1, :1]), window, float(window.counts_padding))
+            out = encodings.out
+            steps = total / count / torch.full_like(count, out.scale)
+            return integer.to_codes(steps + out.zero_point, out, out.zero_point)
+
+        return run
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if self._is_global(node):
+            return e.op("GlobalAveragePool", e.read(node.first), main=True)
+        if (window := _window(node, e.graph)) is None:
+            return None
+        counted = int(window.counts_padding)
+        return e.op(
+            "AveragePool",
+            e.read(node.first),
+            count_include_pad=counted,
+            main=True,
+            **window.attributes(),
+        )
+
+
+def _window_sum(x: Tensor, window: _Window, padding: float) -> Tensor:
+    """The runtime adds floats here, so the order of the additions is part of the result."""
+    pads = [
+        pad for pair in zip(window.before[::-1], window.after[::-1], strict=True) for pad in pair
+    ]
+    x = F.pad(x, pads, value=padding)
+    for axis, (size, stride) in enumerate(zip(window.kernel, window.strides, strict=True)):
+        x = x.unfold(2 + axis, size, stride)
+    taps = (x[(..., *tap)] for tap in itertools.product(*map(range, window.kernel)))
+    total = next(taps).clone()
+    for tap in taps:
+        total += tap
+    return total
+
+
+def reduced_axes(node: Node, graph: Graph) -> list[int]:
+    rank = graph[node.first].rank
+    return sorted(axis % rank for axis in node.args.get("dim") or range(rank)) if rank else []
+
+
+class Mean(Operator):
+    names = ("mean",)
+    role = Role.ARITHMETIC
+    kernel = "average_pool"
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return None if graph[node.first].rank else "its input is a scalar"
+
+    def keeps_channels(self, node: Node, graph: Graph) -> bool:
+        return min(reduced_axes(node, graph)) > 1
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        axes, keep = reduced_axes(node, graph), node.args.get("keepdim", False)
+        return lambda codes: _global_average(codes[0], axes, keep, encodings)
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        axes, keep = e.ints(reduced_axes(node, e.graph)), int(node.args.get("keepdim", 0))
+        return e.op("ReduceMean", e.read(node.first, node.dtype), axes, keepdims=keep, main=True)
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        # ReduceMean has no integer kernel, and GlobalAveragePool has.
+        codes, grid = e.codes[node.first.name]
+        axes = reduced_axes(node, e.graph)
+        kept = [axis for axis in range(e.graph[node.first].rank) if axis not in axes]
+        if kept != [0, 1]:
+            codes = e.op("Flatten", e.op("Transpose", codes, perm=kept + axes), axis=len(kept))
+            codes = e.op("Unsqueeze", codes, e.ints([0]))
+        pooled = e.op("GlobalAveragePool", e.dequantize(codes, grid), main=True)
+        return e.reshape_like(e.quantize(pooled, encodings.out), node)
+
+
+class Sum(Operator):
+    names = ("sum",)
+    inert = True
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        axes, keep = e.ints(reduced_axes(node, e.graph)), int(node.args.get("keepdim", 0))
+        return e.op("ReduceSum", e.read(node.first, node.dtype), axes, keepdims=keep, main=True)
+
+
+class Extreme(Operator):
+    names = ("amax", "amin")
+    role = Role.MOVE
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        kind = "ReduceMax" if node.op == "amax" else "ReduceMin"
+        axes, keep = e.ints(reduced_axes(node, e.graph)), int(node.args["keepdim"])
+        return e.op(kind, e.read(node.first), axes, keepdims=keep, main=True)

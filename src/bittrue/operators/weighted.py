@@ -1,0 +1,125 @@
+"""What convolutions and linear layers have in common."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.numerics import integer
+from bittrue.numerics.formats import Grid
+from bittrue.operators.base import Encodings, IntegerKernel, IntegerWeight, Operator, Role
+from bittrue.operators.emitter import Emitter
+
+
+@contextmanager
+def _direct_sums() -> Iterator[None]:
+    """Keep out Winograd and FFT convolutions, whose intermediate values are not integers."""
+    with torch.backends.nnpack.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
+        yield
+
+
+class Weighted(Operator):
+    """A weight's *canonical* layout is (output channels, input channels of a group, *kernel)."""
+
+    role = Role.WEIGHTED
+
+    def weight(self, node: Node) -> Ref | None:
+        return node.args["weight"]
+
+    def bias(self, node: Node) -> Ref | None:
+        return node.args.get("bias")
+
+    def channel_axis(self, node: Node) -> int:
+        """The channel axis of both the input and the output."""
+        return 1
+
+    def groups(self, node: Node) -> int:
+        return node.args.get("groups", 1)
+
+    def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
+        """Whether some outputs see fewer inputs than others, so that no bias undoes a shift."""
+        return False
+
+    def canonical(self, node: Node, weight: Tensor) -> Tensor:
+        return weight
+
+    def native(self, node: Node, weight: Tensor) -> Tensor:
+        return weight
+
+    def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
+        """The layer with a canonical weight and no bias."""
+        raise NotImplementedError
+
+    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor | None:
+        """About `count` of the vectors that a weight row multiplies: (groups, vectors, length)."""
+        return None
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        if not graph.is_constant([self.weight(node), self.bias(node)]):
+            return "its weight depends on the input"
+        return None
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        weight, bias, out = encodings.weight, encodings.bias, encodings.output
+        assert weight is not None and bias is not None
+        parts = self._exact_parts(node, weight.codes, encodings.inputs[0])
+        axis = -1 if self.kernel == "linear" else 1  # a squeezed batch of one has an axis fewer
+        multiplier = (weight.scale * encodings.inputs[0].scale).expand(len(bias)).contiguous()
+        if out is not None:
+            multiplier = multiplier / torch.full_like(multiplier, out.scale)
+
+        def run(codes: list[Tensor]) -> Tensor:
+            x = codes[0]
+            with _direct_sums():
+                sums = [
+                    self.apply(node, x if span is None else x.narrow(axis, *span), part).movedim(
+                        axis, -1
+                    )
+                    for span, part in parts
+                ]
+            acc = sums[0] if len(sums) == 1 else torch.stack(sums).int().sum(0, dtype=torch.int32)
+            if out is None:
+                return ((acc.int() + bias).float() * multiplier).movedim(-1, axis)
+            return integer.requantize(acc, bias, multiplier, out).movedim(-1, axis)
+
+        return run
+
+    def _exact_parts(
+        self, node: Node, codes: Tensor, grid: Grid
+    ) -> list[tuple[tuple[int, int] | None, Tensor]]:
+        """Split the weight until no float32 sum over one part can lose a bit."""
+
+        def fits(part: Tensor) -> bool:
+            return integer.largest_sum(part.flatten(1), grid) <= integer.EXACT_SUM
+
+        def split(start: int, part: Tensor) -> list[tuple[tuple[int, int] | None, Tensor]]:
+            width = part.shape[1]
+            if fits(part):
+                layout = torch.channels_last if part.dim() == 4 else torch.contiguous_format
+                span = None if width == codes.shape[1] else (start, width)
+                return [(span, part.contiguous(memory_format=layout))]
+            if width > 1 and self.groups(node) == 1:
+                half = math.ceil(width / 2)
+                return split(start, part[:, :half]) + split(start + half, part[:, half:])
+            rows = part.flatten(1)
+            odd = ((rows != 0).cumsum(1) % 2).view(part.shape)
+            return split(start, part * odd) + split(start, part * (1 - odd))
+
+        return split(0, codes)
+
+    def emit_parameters(
+        self, e: Emitter, weight: IntegerWeight, bias: Tensor, x: Grid, can_saturate: bool = True
+    ) -> list[str]:
+        """The dequantized weight and bias."""
+        stored, zero_point = e.stored_weight(weight, can_saturate)
+        name = f"{e.scope}.bias"
+        return [
+            e.dequantize_channels(stored, weight.scale, zero_point, weight.name),
+            e.dequantize_channels(
+                e.constant(bias, np.int32, name), weight.scale * x.scale, np.int32(0), name
+            ),
+        ]

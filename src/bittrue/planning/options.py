@@ -1,0 +1,112 @@
+"""The user's choices, and which of them hold for each node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from bittrue.capture.graph import Graph
+from bittrue.errors import QuantizationError, suggest
+from bittrue.targets import Target
+
+WEIGHT_KEYS = ("weight_bits", "per_channel")
+_TYPES = {"weight_bits": int, "activation_bits": int, "per_channel": bool, "wide_output": bool}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The options of one node."""
+
+    weight_bits: int
+    per_channel: bool
+    activation_bits: int | None = None  # None: no override names it
+    wide_output: bool = False
+    float_by: str | None = None  # the glob that keeps it in float
+
+
+@dataclass(frozen=True)
+class Options:
+    weight_bits: int = 8
+    activation_bits: int = 8
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def check(self, target: Target) -> None:
+        _check(
+            {"weight_bits": self.weight_bits, "activation_bits": self.activation_bits},
+            target,
+            "prepare",
+        )
+        if not isinstance(self.overrides, Mapping):
+            raise QuantizationError(
+                f"overrides is a {type(self.overrides).__name__}. Pass a dict such as "
+                '{"head*": "float", "conv1": {"weight_bits": 4}}.'
+            )
+        for glob, value in self.overrides.items():
+            if not isinstance(glob, str) or not (value == "float" or isinstance(value, Mapping)):
+                raise QuantizationError(
+                    f"The override {glob!r}: {value!r} is not understood. Map a glob over module "
+                    'names to "float" or to options such as {"weight_bits": 4}.'
+                )
+            if value != "float":
+                _check(value, target, f"The override {glob!r}")
+
+
+def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
+    for key, value in options.items():
+        if key not in _TYPES:
+            raise QuantizationError(
+                f"{place} has an unknown option {key!r}. {suggest(key, _TYPES)}"
+            )
+        if type(value) is not _TYPES[key]:
+            raise QuantizationError(
+                f"{place} sets {key}={value!r}. Give it as {_TYPES[key].__name__}."
+            )
+        allowed: Any = {
+            "weight_bits": target.weights.bits,
+            "activation_bits": target.activations.bits,
+            "per_channel": (False, True) if target.weights.per_channel else (False,),
+        }.get(key, (False, True))
+        if value not in allowed:
+            raise QuantizationError(
+                f"{place} sets {key}={value!r}, which the target {target.name!r} cannot do. "
+                f"Choose from: {', '.join(map(str, allowed))}."
+            )
+
+
+def resolve(
+    graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
+) -> tuple[dict[str, Choice], dict[str, list[str]]]:
+    """Each node's choice, and the nodes that each glob matches.
+
+    `aliases` gives, for each module path, every path of that same module.
+    """
+    default = Choice(options.weight_bits, target.weights.per_channel)
+    choices = dict.fromkeys(graph.nodes, default)
+    known: dict[str, list[str]] = {}
+    for node in graph if options.overrides else ():
+        if node.name not in graph.constants:
+            names = {node.name}
+            for path in aliases.get(node.module, [node.module]):
+                parts = path.split(".")
+                names.update(".".join(parts[: depth + 1]) for depth in range(len(parts)))
+            for name in names:
+                known.setdefault(name, []).append(node.name)
+    matches: dict[str, list[str]] = {}
+    for glob, value in options.overrides.items():
+        literal = not set(glob) & set("*?[")
+        hits = (
+            [glob]
+            if literal
+            else [name for name in known if name == glob or fnmatchcase(name, glob)]
+        )
+        matches[glob] = list(dict.fromkeys(node for name in hits for node in known.get(name, ())))
+        # Dropout and training-only heads are real modules that leave nothing to decide.
+        if not matches[glob] and not any(fnmatchcase(path, glob) for path in aliases):
+            raise QuantizationError(
+                f"The override {glob!r} matches no module or operation. "
+                f"{suggest(glob, sorted(filter(None, known)))}"
+            )
+        change = {"float_by": glob} if value == "float" else {"float_by": None, **value}
+        for name in matches[glob]:
+            choices[name] = replace(choices[name], **change)
+    return choices, matches

@@ -1,0 +1,141 @@
+"""The plan: the one decision that simulation, export, checkpoints and reports all read."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from bittrue.capture.graph import Graph
+from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
+from bittrue.operators import Operator, operator_for
+from bittrue.operators.convolution import CHANNEL_AFFINE
+from bittrue.terminal import table
+
+
+class Kind(enum.StrEnum):
+    QUANTIZE = "quantize"  # puts a float tensor on a grid; float readers still see the original
+    INTEGER = "integer"  # an integer kernel, or a table over its input's codes
+    EMULATED = "emulated"  # operands and result are on grids, but the runtime computes in float
+    MOVE = "move"  # rearranges or clamps codes
+    JOIN = "join"  # concatenates codes into a model output, each slice keeping its own grid
+    LOOKUP = "lookup"  # reads rows of an integer table
+    FLOAT = "float"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation of the deployed model. All strings but `rule` are node names or keys."""
+
+    name: str
+    kind: Kind
+    output: str  # the last node fused into the step
+    rule: str
+    operands: tuple[str, ...] = ()  # what it reads as codes
+    folded: tuple[str, ...] = ()  # per-channel affine nodes, such as batch norm
+    clamps: tuple[str, ...] = ()
+    grid: str | None = None  # a key of `Plan.grids`; None if the result is float
+    weight: str | None = None  # a key of `Plan.weights`
+    bounds: Bounds = UNBOUNDED
+    reads_scaled: str | None = None  # a key of `Plan.scalings`, which its weight undoes
+    writes_scaled: str | None = None  # the one that it applies to its result
+
+    @property
+    def covers(self) -> tuple[str, ...]:
+        return () if self.kind is Kind.QUANTIZE else (self.name, *self.folded, *self.clamps)
+
+    def operator(self, graph: Graph) -> Operator:
+        return CHANNEL_AFFINE if self.name in self.folded else operator_for(graph[self.name])
+
+
+@dataclass(frozen=True)
+class GridPlan:
+    """A range that one or more activations share."""
+
+    format: Format
+    observed: str  # the node whose values set it
+    window: Bounds = UNBOUNDED
+    scaling: str | None = None
+
+
+@dataclass(frozen=True)
+class ScalingPlan:
+    """Tensors that may be held as `(x - shift) * gain`, channel by channel, at no cost.
+
+    The layers that write them apply the factors, and those that read them undo them. The
+    factors are 1 and 0 until equalization or smoothing sets them.
+    """
+
+    channels: int
+    axis: int
+    shiftable: bool
+    smoothed: bool  # it enters from a float stretch, and calibration sets the factors
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    format: Format
+    step: str  # the first layer that uses it
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    kind: str  # "activation", "weight" or "bias"
+    format: Format | None  # None: float
+    group: str  # tensors of one group share their scale
+    rule: str
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Iterate over it for one `Row` per tensor, or index it by a tensor's name."""
+
+    steps: tuple[Step, ...]
+    grids: dict[str, GridPlan]
+    weights: dict[str, WeightPlan]
+    # Tensors that are no floats, such as sizes and masks: there is nothing to decide about them.
+    unlisted: tuple[str, ...] = ()
+    scalings: dict[str, ScalingPlan] = field(default_factory=dict)
+
+    @cached_property
+    def producers(self) -> dict[str, Step]:
+        """The step that puts each node on a grid."""
+        return {step.output: step for step in self.steps if step.grid is not None}
+
+    @cached_property
+    def layers(self) -> dict[str, Step]:
+        return {step.name: step for step in self.steps if step.weight is not None}
+
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        rows, unlisted = [], set(self.unlisted)
+        for step in self.steps:
+            if step.weight is not None:
+                fmt = self.weights[step.weight].format
+                rule = f"with {', '.join(step.folded)} folded in" if step.folded else "weight"
+                rows.append(Row(f"{step.name}.weight", "weight", fmt, step.weight, rule))
+                if step.kind is not Kind.LOOKUP:
+                    wide = Format(32, "symmetric", fmt.per_channel)
+                    rows.append(
+                        Row(f"{step.name}.bias", "bias", wide, "", "input scale times weight scale")
+                    )
+            if step.name not in unlisted:
+                grid = self.grids[step.grid].format if step.grid else None
+                rows.append(Row(step.name, "activation", grid, step.grid or "", step.rule))
+        return tuple(rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> Row:
+        return {row.name: row for row in self.rows}[name]
+
+    def __repr__(self) -> str:
+        lines = [
+            (row.name, row.format or "float", "" if row.group == row.name else row.group, row.rule)
+            for row in self.rows
+        ]
+        return table([("tensor", "format", "shares scale with", "rule"), *lines])

@@ -1,0 +1,286 @@
+"""From graph, target and options to a plan. docs/architecture.md lists the rules."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bittrue.capture.graph import Graph, Node, map_refs
+from bittrue.errors import QuantizationError
+from bittrue.numerics.formats import UNBOUNDED, Format
+from bittrue.operators import Operator, Role, operator_for
+from bittrue.operators.convolution import CHANNEL_AFFINE
+from bittrue.operators.weighted import Weighted
+from bittrue.planning import regions
+from bittrue.planning.options import WEIGHT_KEYS, Options, resolve
+from bittrue.planning.plan import GridPlan, Kind, Plan, Step, WeightPlan
+from bittrue.planning.refining import refine
+from bittrue.targets import Target
+
+
+_ENTRY = ":quantized"
+
+
+def make_plan(
+    graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
+) -> Plan:
+    planner = _Planner(graph, target, options, aliases)
+    for node in graph:
+        if (
+            node.op != "input"
+            and node.name not in graph.constants
+            and node.name not in planner.covered
+        ):
+            planner.add(planner.decide(node))
+    planner.check_overrides(options)
+    unlisted = tuple(step.name for step in planner.steps if not graph[step.output].is_float)
+    plan = Plan(tuple(planner.steps), planner.grids, planner.weights, unlisted)
+    return refine(plan, graph, planner.floating)
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
+    ) -> None:
+        self.graph, self.target = graph, target
+        self.activation_bits = options.activation_bits
+        self.choices, self.matches = resolve(graph, target, options, aliases)
+        self.floating = regions.floating(graph)
+        self.feeding_sensitive = regions.feeding_sensitive(graph)
+        self.before_layers = regions.before_layers(graph)
+        self.only_returned = regions.only_returned(graph)
+        self.steps: list[Step] = []
+        self.grids: dict[str, GridPlan] = {}
+        self.weights: dict[str, WeightPlan] = {}
+        self.covered: set[str] = set()
+        self.grid_of: dict[str, str] = {}
+        self._weight_keys: dict[str, str] = {}
+        self._weight_uses: dict[str, tuple[str, Format | None]] = {}
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.covered.update(step.covers)
+        if step.grid is not None:
+            self.grid_of[step.output] = step.grid
+
+    def decide(self, node: Node) -> Step:
+        graph, operator = self.graph, operator_for(node)
+        operands = operator.operands(node, graph)
+        affine = operator.affine(node, graph)
+        if (
+            affine
+            and affine.axis == 1
+            and node.rank <= 5
+            and self._suits_integers(node, [affine.operand])
+        ):
+            operator, operands = CHANNEL_AFFINE, [affine.operand]
+        if reason := self._why_float(node, operator, operands):
+            if isinstance(operator, Weighted):
+                self._note_weight(node, operator, None)
+            return Step(node.name, Kind.FLOAT, node.name, reason)
+        if operator.role is Role.LOOKUP:
+            assert isinstance(operator, Weighted)
+            weight = self._weight(node, operator, ())
+            return Step(
+                node.name, Kind.LOOKUP, node.name, "rows of an integer table", weight=weight
+            )
+        if node.op == "cat" and node.name in self.only_returned:
+            return self._join(node, operands)
+        for name in operands:
+            self._put_on_grid(name, node)
+        if operator.role in (Role.MOVE, Role.CLAMP):
+            grid, bounds = self.grid_of[operands[0]], operator.bounds(node)
+            return Step(
+                node.name,
+                Kind.MOVE,
+                node.name,
+                "keeps its input's grid",
+                tuple(operands),
+                grid=grid,
+                bounds=bounds,
+            )
+        return self._compute(node, operator, operands)
+
+    def _available(self, name: str) -> bool:
+        """Whether reading the node as codes loses nothing more."""
+        if name in self.graph.inputs:
+            return not self.choices[name].float_by
+        return self.grid_of.get(name) not in (None, name + _ENTRY)
+
+    def _suits_integers(self, node: Node, operands: list[str]) -> bool:
+        """Whether an operation without weights of its own is better off in integers."""
+        in_stretch = node.name in self.floating or node.name in self.feeding_sensitive
+        return not in_stretch and (
+            node.name in self.before_layers or any(map(self._available, operands))
+        )
+
+    def _why_float(self, node: Node, operator: Operator, operands: list[str]) -> str | None:
+        graph, role = self.graph, operator.role
+        if glob := self.choices[node.name].float_by:
+            return f"the override {glob!r}"
+        if role is Role.SENSITIVE:
+            return f"{node.op} needs more than a grid's precision"
+        if role is Role.FLOAT:
+            return f"the runtime has no integer kernel for {node.op}"
+        if not all(regions.is_data(graph[name]) for name in (node.name, *operands)):
+            return "an operand is not a float32 tensor"
+        if operator.kernel is not None and operator.kernel not in self.target.integer_ops:
+            return f"the target has no integer {operator.kernel}"
+        if (
+            role is Role.WEIGHTED
+            and operator is not CHANNEL_AFFINE
+            and operator.affine(node, graph)
+        ):
+            return "it is in a float stretch"
+        if operator is not CHANNEL_AFFINE and (reason := operator.refusal(node, graph)):
+            return reason
+        if any(name in graph.constants for name in operands):
+            return "its constant operand keeps full precision"
+        if role in (Role.WEIGHTED, Role.LOOKUP):
+            return None
+        if role is not Role.ARITHMETIC and not self._available(operands[0]):
+            return "its input is float"
+        if role in (Role.MOVE, Role.CLAMP):
+            return None
+        if node.name in self.floating or node.name in self.feeding_sensitive:
+            return "next to a softmax, layer norm or mask"
+        return None if self._suits_integers(node, operands) else "its input is float"
+
+    def _format(self, *names: str) -> Format:
+        """The activation format that the last overridden one of these nodes asks for."""
+        asked = [bits for name in names if (bits := self.choices[name].activation_bits)]
+        return self.target.activations.format(asked[-1] if asked else self.activation_bits)
+
+    def _put_on_grid(self, name: str, reader: Node) -> None:
+        if name in self.grid_of:
+            return
+        is_input = name in self.graph.inputs
+        key = name if is_input else name + _ENTRY
+        self.grids[key] = GridPlan(self._format(reader.name, name), name)
+        rule = "model input" if is_input else f"read by the integer layer {reader.name}"
+        self.add(Step(key, Kind.QUANTIZE, name, rule, grid=key))
+
+    def _join(self, node: Node, operands: list[str]) -> Step:
+        axis = node.args["dim"]
+        exact = all(
+            name in self.grid_of
+            and self._available(name)
+            and self.grids[self.grid_of[name]].format.bits <= 8
+            and isinstance(self.graph[name].sizes[axis], int)
+            for name in operands
+        )
+        rule = "model output: each slice keeps its own scale"
+        if exact:
+            return Step(node.name, Kind.JOIN, node.name, rule, tuple(operands))
+        return Step(node.name, Kind.FLOAT, node.name, rule)
+
+    def _follower(self, name: str) -> Node | None:
+        user = self.graph.only_user(name)
+        return (
+            user
+            if user and not self.choices[user.name].float_by and regions.is_data(user)
+            else None
+        )
+
+    def _compute(self, node: Node, operator: Operator, operands: list[str]) -> Step:
+        graph, last = self.graph, node.name
+        folded = [node.name] if operator is CHANNEL_AFFINE else []
+        while isinstance(operator, Weighted) and (user := self._follower(last)):
+            affine = operator_for(user).affine(user, graph)
+            if affine is None or affine.axis not in (None, operator.channel_axis(node)):
+                break
+            folded.append(last := user.name)
+        weight = (
+            self._weight(node, operator, tuple(folded)) if isinstance(operator, Weighted) else None
+        )
+        formats = [self.grids[self.grid_of[name]].format for name in operands]
+        formats += [self.weights[weight].format] if weight else []
+        fits = all(fmt.bits <= 8 for fmt in formats)
+        step = Step(
+            node.name, Kind.INTEGER, last, "", tuple(operands), tuple(folded), weight=weight
+        )
+        in_stretch = node.op == "linear" and (
+            last in self.floating or last in self.feeding_sensitive
+        )
+        if weight and (in_stretch or self.choices[node.name].wide_output):
+            if not fits:
+                return replace(
+                    step,
+                    kind=Kind.EMULATED,
+                    rule="float: the runtime's integer kernels take 8 bits",
+                )
+            return replace(step, rule="integer kernel; its whole accumulator is handed on")
+        clamps, (low, high) = [], UNBOUNDED
+        while (user := self._follower(last)) and operator_for(user).role is Role.CLAMP:
+            if operator_for(user).refusal(user, graph):
+                break
+            floor, ceiling = operator_for(user).bounds(user)
+            low, high = max(low, floor), min(high, ceiling)
+            clamps.append(last := user.name)
+        fmt = self._format(node.name, *folded, *clamps)
+        self.grids[node.name] = GridPlan(fmt, last, regions.window_of(graph, last))
+        kind, rule = Kind.INTEGER, "integer kernel"
+        if not fits or fmt.bits > 8:
+            kind, rule = (
+                Kind.EMULATED,
+                "computed in float: the runtime's integer kernels take 8 bits",
+            )
+        elif operator.role is Role.TABLE:
+            rule = f"computed in float, exactly: the runtime has no integer kernel for {node.op}"
+        rule += f", with {', '.join(clamps)} fused" if clamps else ""
+        return replace(
+            step,
+            kind=kind,
+            output=last,
+            rule=rule,
+            clamps=tuple(clamps),
+            grid=node.name,
+            bounds=(low, high),
+        )
+
+    def _weight(self, node: Node, operator: Weighted, folded: tuple[str, ...]) -> str:
+        choice, ref = self.choices[node.name], operator.weight(node)
+        # One number a channel is exact at any width.
+        bits = (
+            choice.weight_bits if ref else min(self.target.weights.bits, key=lambda b: abs(b - 8))
+        )
+        fmt = self.target.weights.format(
+            bits, choice.per_channel if ref else self.target.weights.per_channel
+        )
+        self._note_weight(node, operator, fmt)
+        constants = [
+            map_refs(
+                self.graph[name].args, lambda r: r.name if r.name in self.graph.constants else None
+            )
+            for name in folded
+        ]
+        layout = operator.kernel == "conv_transpose" and operator.groups(node)
+        identity = repr(
+            (ref or node.name, layout, [self.graph[name].op for name in folded], constants)
+        )
+        key = self._weight_keys.setdefault(identity, f"{node.name}.weight")
+        self.weights.setdefault(key, WeightPlan(fmt, node.name))
+        return key
+
+    def _note_weight(self, node: Node, operator: Weighted, fmt: Format | None) -> None:
+        ref = operator.weight(node)
+        if ref is None or (fmt is None and not self.choices[node.name].float_by):
+            return
+        first, earlier = self._weight_uses.setdefault(ref.name, (node.name, fmt))
+        if earlier != fmt:
+            raise QuantizationError(
+                f"{first!r} and {node.name!r} share the weight {ref.name!r}, but the overrides make "
+                f"it {earlier or 'float'} in one and {fmt or 'float'} in the other. Give both the "
+                "same options."
+            )
+
+    def check_overrides(self, options: Options) -> None:
+        layers = {step.name for step in self.steps if step.weight}
+        layers |= {name for name, choice in self.choices.items() if choice.float_by}
+        for glob, value in options.overrides.items():
+            asked = [
+                key for key in (*WEIGHT_KEYS, "wide_output") if value != "float" and key in value
+            ]
+            if asked and layers.isdisjoint(self.matches[glob]):
+                raise QuantizationError(
+                    f"The override {glob!r} sets {asked[0]}, but matches no deployed layer with "
+                    "weights. Name a convolution, linear layer or embedding."
+                )

@@ -1,0 +1,49 @@
+"""Improvements to a plan that need all of its steps to be known."""
+
+from dataclasses import replace
+
+from bittrue.capture.graph import Graph
+from bittrue.planning.plan import Kind, Plan, Step
+from bittrue.planning.scalings import find_scalings
+
+
+def refine(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
+    return find_scalings(_share_with_concat(_drop_idle_inputs(plan, graph), graph), graph, floating)
+
+
+def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:
+    """An input that is only moved about and then read in float, such as a mask, stays float."""
+    wanted: set[str] = set()
+    steps = []
+    for step in reversed(plan.steps):
+        if step.grid in graph.inputs and step.output not in wanted:
+            if step.kind is Kind.MOVE:
+                steps.append(Step(step.name, Kind.FLOAT, step.name, "its input is float"))
+            continue
+        wanted.update(step.operands)
+        steps.append(step)
+    used = {step.grid for step in steps}
+    return replace(
+        plan, steps=tuple(steps[::-1]), grids={k: v for k, v in plan.grids.items() if k in used}
+    )
+
+
+def _share_with_concat(plan: Plan, graph: Graph) -> Plan:
+    """A layer that only feeds a concatenation writes straight onto its grid, and rounds once."""
+    parent: dict[str, str] = {}
+    for step in reversed(plan.steps):
+        if step.operands and step.grid and graph[step.name].op == "cat":
+            for name in step.operands:
+                source = plan.producers[name]
+                alike = (
+                    source.grid and plan.grids[source.grid].format == plan.grids[step.grid].format
+                )
+                if source.grid == source.name and alike and graph.only_user(name):
+                    parent[source.name] = parent.get(step.grid, step.grid)
+    steps = tuple(
+        replace(step, grid=parent[step.grid]) if step.grid in parent else step
+        for step in plan.steps
+    )
+    return replace(
+        plan, steps=steps, grids={k: v for k, v in plan.grids.items() if k not in parent}
+    )

@@ -1,0 +1,106 @@
+"""Facts about the graph's shape that decide where integers would cost accuracy."""
+
+import math
+
+import torch
+
+from bittrue.capture.graph import Graph, Node
+from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.operators import Role, operator_for
+
+_MASK_SIZE = 1e4
+
+
+def _passes_through(node: Node) -> bool:
+    operator = operator_for(node)
+    return operator.elementwise or (operator.role is Role.MOVE and operator.kernel is None)
+
+
+def _is_sensitive(node: Node) -> bool:
+    # Hand-written layer and RMS norms show themselves by their reciprocal square root.
+    return operator_for(node).role is Role.SENSITIVE or node.op == "rsqrt"
+
+
+def feeding_sensitive(graph: Graph) -> set[str]:
+    """Nodes whose values reach a softmax, attention or layer norm with no layer in between."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes.values()):
+        reduces = (
+            node.op in ("mean", "sum")
+            and node.args.get("keepdim")
+            and node.args["dim"] in ([-1], [node.rank - 1])
+        )
+        if _is_sensitive(node) or (node.name in found and (reduces or _passes_through(node))):
+            found.update(node.inputs)
+    return found
+
+
+def _makes_mask(node: Node) -> bool:
+    numbers = [value for value in node.args.values() if isinstance(value, int | float)]
+    if node.op == "literal":
+        numbers = [float(node.args["value"].float().min())] if node.args["value"].numel() else []
+    operator = operator_for(node)
+    sets_values = operator.elementwise or node.op in ("literal", "pad") or "full" in node.op
+    return operator.masks or (sets_values and any(number <= -_MASK_SIZE for number in numbers))
+
+
+def floating(graph: Graph) -> set[str]:
+    """Nodes in the float stretches of a transformer, and anything that may hold a mask.
+
+    A stretch starts at a softmax, attention, layer norm or embedding. It runs through linear
+    layers, which then hand on their whole accumulator, and ends at a convolution.
+    """
+    normalized: set[str] = set()
+    masked: set[str] = set()
+    for node in graph:
+        if node.dtype is not None and not node.is_float:
+            continue
+        role = operator_for(node).role
+        if _is_sensitive(node) or role is Role.LOOKUP:
+            normalized.add(node.name)
+        elif node.op != "sym_size" and not node.op.startswith("conv"):
+            if not normalized.isdisjoint(node.inputs):
+                normalized.add(node.name)
+            if _makes_mask(node) or (node.op != "linear" and not masked.isdisjoint(node.inputs)):
+                masked.add(node.name)
+    return normalized | masked
+
+
+def before_layers(graph: Graph) -> set[str]:
+    """Nodes with a convolution or linear layer somewhere after them."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes.values()):
+        if node.op != "sym_size" and (
+            node.name in found or operator_for(node).role is Role.WEIGHTED
+        ):
+            found.update(node.inputs)
+    return found
+
+
+def only_returned(graph: Graph) -> set[str]:
+    """Nodes whose values are merely rearranged on their way to the model's outputs."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes.values()):
+        if all(
+            user.name in found and (user.op == "cat" or operator_for(user).role is Role.MOVE)
+            for user in graph.users[node.name]
+        ):
+            found.add(node.name)
+    return found
+
+
+def window_of(graph: Graph, name: str) -> Bounds:
+    """The interval outside which no reader of the node tells its values apart."""
+    users = graph.users[name]
+    if name in graph.outputs:
+        return UNBOUNDED
+    if len(users) == 1:
+        return operator_for(users[0]).window(users[0])
+    if len(users) == 2 and users[1].op == "mul" and graph.only_user(users[0].name) is users[1]:
+        if users[0].op in ("sigmoid", "hardsigmoid"):  # x * gate(x) dies away with the gate
+            return operator_for(users[0]).window(users[0])[0], math.inf
+    return UNBOUNDED
+
+
+def is_data(node: Node) -> bool:
+    return node.dtype == torch.float32 and 0 not in node.sizes

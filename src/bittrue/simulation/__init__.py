@@ -1,0 +1,1 @@
+"""The quantized model: its state, its two ways of running, calibration and checkpoints."""

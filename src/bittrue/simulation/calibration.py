@@ -1,0 +1,286 @@
+"""`calibrate`: choosing ranges from data that flows through the float model."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bittrue.capture.execution import Constants, FloatRun
+from bittrue.capture.graph import Graph, Node
+from bittrue.errors import QuantizationError, QuantizationWarning, suggest
+from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
+from bittrue.simulation import batches
+from bittrue.simulation.deployment import check_parameters
+from bittrue.simulation.guard import explain_nonfinite, is_distributed
+from bittrue.simulation.layers import Layer, along
+from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.smoothing import smoothing_factors
+from bittrue.terminal import progress as progress_bar
+
+OnNonfinite = Literal["raise", "skip"]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How many batches set the ranges, and how many were skipped for NaN or infinity."""
+
+    batches: int
+    skipped: int
+
+
+@dataclass
+class Statistics:
+    histograms: dict[str, Histogram] = field(default_factory=dict)  # by grid
+    channels: dict[str, Tensor] = field(default_factory=dict)  # by scaling: (2, channels) extremes
+    batches: int = 0
+    skipped: int = 0
+
+    def absorb(self, other: "Statistics") -> None:
+        for key, histogram in other.histograms.items():
+            self.histograms[key] = (
+                self.histograms[key] + histogram if key in self.histograms else histogram
+            )
+        for key, extremes in other.channels.items():
+            self.widen(key, extremes)
+        self.batches += other.batches
+        self.skipped += other.skipped
+
+    def widen(self, key: str, extremes: Tensor) -> None:
+        old = self.channels.get(key, extremes)
+        self.channels[key] = torch.stack([old[0].minimum(extremes[0]), old[1].maximum(extremes[1])])
+
+
+class _Observation(FloatRun):
+    def __init__(self, qmodel: QuantizedModel, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph, qmodel.model, inputs)
+        self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
+        self.watched = {grid.observed: key for key, grid in self.plan.grids.items()}
+        self.statistics = Statistics(batches=1)
+        self.nonfinite: str | None = None
+
+    def compute(self, node: Node, **replaced: Any) -> Any:
+        value = super().compute(node)
+        return value.to(node.dtype) if node.op == "state" else value
+
+    def result(self, node: Node, value: Any) -> Any:
+        if self.nonfinite or not node.is_float or value.numel() == 0:
+            return value
+        if (key := self.watched.get(node.name)) is None:
+            if node.name in self.graph.outputs and value.isnan().any():
+                self.nonfinite = node.name
+            return value
+        x = value
+        if scaling := self.plan.grids[key].scaling:
+            planned = self.plan.scalings[scaling]
+            others = [axis for axis in range(x.dim()) if axis != planned.axis]
+            extremes = torch.stack([x.amin(others), x.amax(others)] if others else [x, x])
+            self.statistics.widen(scaling, extremes.cpu())
+            if not planned.smoothed and (factors := self.quantizers.factors(scaling)):
+                gain, shift = (along(factor, planned.axis, x.dim()) for factor in factors)
+                x = (x - shift) * gain
+        histogram = self.statistics.histograms[key] = Histogram.of(x)
+        if not math.isfinite(histogram.low + histogram.high):
+            self.nonfinite = node.name
+        return value
+
+
+def calibrate(
+    qmodel: QuantizedModel,
+    data: Any,
+    *,
+    method: Method = "auto",
+    percentile: float = 99.99,
+    on_nonfinite: OnNonfinite = "raise",
+    distributed: bool = True,
+    progress: bool | None = None,
+) -> Calibration:
+    """Set every range from `data`: batches, or a function that is given `qmodel` and runs it.
+
+    The model runs in eval mode and in float, whatever the function does. Under
+    `torch.distributed` every rank must call this, and all get the ranges of all the data;
+    `distributed=False` calibrates one rank alone. `progress=None` shows a bar on a terminal.
+    """
+    qmodel = unwrap(qmodel, "calibrate")
+    for name, value, allowed in (
+        ("method", method, Method),
+        ("on_nonfinite", on_nonfinite, OnNonfinite),
+    ):
+        if value not in get_args(allowed):
+            raise QuantizationError(
+                f"{name}={value!r} is unknown. {suggest(value, get_args(allowed))}"
+            )
+    if not (isinstance(percentile, int | float) and 50 < percentile <= 100):
+        raise QuantizationError(
+            f"percentile={percentile!r} is out of range. Give a number above 50, up to 100."
+        )
+    statistics = observe(qmodel, data, on_nonfinite, distributed, progress)
+    apply_statistics(qmodel, statistics, method, percentile)
+    if statistics.skipped:
+        warnings.warn(
+            f"Calibration skipped {statistics.skipped} of {statistics.skipped + statistics.batches} "
+            "batches for NaN or infinity.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+    return Calibration(statistics.batches, statistics.skipped)
+
+
+def observe(
+    qmodel: QuantizedModel,
+    data: Any,
+    on_nonfinite: OnNonfinite,
+    distributed: bool,
+    progress: bool | None,
+) -> Statistics:
+    """Gather statistics, changing nothing."""
+    outcome: Statistics | Exception
+    try:
+        outcome = _observe_here(qmodel, data, on_nonfinite, progress)
+    except Exception as error:
+        if not (distributed and is_distributed()):
+            raise
+        outcome = error  # the other ranks are waiting, and must fail too
+    outcomes: list[Any] = [outcome]
+    if distributed and is_distributed():
+        outcomes = [None] * dist.get_world_size()
+        dist.all_gather_object(
+            outcomes, outcome if isinstance(outcome, Statistics) else str(outcome)
+        )
+        if isinstance(outcome, Exception):
+            raise outcome
+    total = Statistics()
+    for rank, part in enumerate(outcomes):
+        if isinstance(part, str):
+            raise QuantizationError(f"Rank {rank} failed to calibrate: {part}")
+        total.absorb(part)
+    if total.skipped and not total.batches:
+        raise QuantizationError(
+            f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range was "
+            'changed. Calibrate with on_nonfinite="raise" to see where.'
+        )
+    if not total.batches and _is_function(data):
+        raise QuantizationError(
+            "The calibration function never ran the model that it was given. No range was changed. "
+            "Call that model, not the original or its submodules, on some batches."
+        )
+    if not total.batches:
+        raise batches.no_data("calibration")
+    if unseen := [key for key in qmodel.plan.grids if key not in total.histograms]:
+        raise QuantizationError(
+            f"No calibration batch put a value through {unseen[0]!r}. No range was changed. Call "
+            "the model with the same arguments as the example, on batches that are not empty."
+        )
+    return total
+
+
+def _is_function(data: Any) -> bool:
+    return callable(data) and not hasattr(data, "__iter__")
+
+
+def _observe_here(
+    qmodel: QuantizedModel, data: Any, on_nonfinite: OnNonfinite, progress: bool | None
+) -> Statistics:
+    check_parameters(qmodel.model, qmodel._graph)
+    total = Statistics()
+
+    def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
+        with torch.no_grad(), torch.autocast(qmodel._device.type, enabled=False):
+            observation = _Observation(qmodel, graph, inputs)
+            outputs = observation.run()
+            if observation.nonfinite and on_nonfinite == "raise":
+                cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
+                raise QuantizationError(
+                    f"Calibration batch {total.batches} {cause}. No range was changed. Check the "
+                    'data and that layer, or pass on_nonfinite="skip".'
+                )
+        total.absorb(Statistics(skipped=1) if observation.nonfinite else observation.statistics)
+        advance()
+        return outputs
+
+    with (
+        progress_bar("Calibrating", batches.count(data), progress) as advance,
+        qmodel._intercepted(run),
+    ):
+        if _is_function(data):
+            data(qmodel)
+        else:
+            for index, batch in enumerate(batches.iterate(data, "calibration")):
+                call = batches.call_for(qmodel._example, batch, f"Calibration batch {index}").to(
+                    qmodel._device
+                )
+                if all(tensor.numel() for tensor in call.tensors[:1]):
+                    run(qmodel._variants.for_eval(qmodel.model, call), call.tensors)
+    return total
+
+
+def layers_of(qmodel: QuantizedModel) -> list[Layer]:
+    constants = Constants(qmodel._graph, qmodel.model, qmodel._device)
+    return [
+        Layer(step, qmodel.plan, qmodel._graph, qmodel.quantizers, constants)
+        for step in qmodel.plan.layers.values()
+    ]
+
+
+def returned_grids(qmodel: QuantizedModel) -> set[str]:
+    """The grids whose values reach the model's outputs with nothing computed in between."""
+    plan, pending, found = qmodel.plan, list(qmodel._graph.outputs), set()
+    for name in pending:
+        step = plan.producers.get(name)
+        if step and step.grid and step.operands:
+            found.add(step.grid)
+        elif qmodel._graph[name].is_float and "weight" not in qmodel._graph[name].args:
+            pending += [source for source in qmodel._graph[name].inputs if source not in pending]
+    return found
+
+
+def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
+    low, high = torch.aminmax((extremes.to(gain.device) - shift) * gain)
+    return (min(float(low), 0.0), max(float(high), 0.0)) if low or high else (0.0, 1.0)
+
+
+@torch.no_grad()
+def apply_statistics(
+    qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
+) -> None:
+    plan, quantizers = qmodel.plan, qmodel.quantizers
+    # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
+    rounded = len(quantizers.weight_offset) > 0
+    returned = returned_grids(qmodel)
+    layers, ranges = layers_of(qmodel), []
+    for key, extremes in statistics.channels.items():
+        span = quantizers.scaling_spans[key]
+        quantizers.channel_ranges[:, span] = extremes
+        if plan.scalings[key].smoothed and not rounded:
+            readers = [layer for layer in layers if layer.step.reads_scaled == key]
+            quantizers.scaling[:, span] = smoothing_factors(extremes.to(qmodel._device), readers)
+    for key, grid in plan.grids.items():
+        if grid.scaling and plan.scalings[grid.scaling].smoothed:
+            gain, shift = quantizers.scaling[:, quantizers.scaling_spans[grid.scaling]]
+            ranges.append(scaled_range(statistics.channels[grid.scaling], gain, shift))
+            continue
+        # A model's largest outputs are its answers: clipping them ties the best classes.
+        whole = method == "auto" and key in returned and grid.format.bits >= 6
+        window = UNBOUNDED if method in ("minmax", "percentile") else grid.window
+        ranges.append(
+            choose_range(
+                statistics.histograms[key],
+                grid.format,
+                "minmax" if whole else method,
+                percentile,
+                window,
+            )
+        )
+    quantizers.set_ranges(ranges)
+    if not rounded:
+        quantizers.weight_gain.zero_()
+        for layer in layers_of(qmodel):
+            search = method == "mse" or (method == "auto" and layer.format.bits < 8)
+            clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
+            quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

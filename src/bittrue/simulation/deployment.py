@@ -1,0 +1,189 @@
+"""The integers and scales that `eval()` runs on and that `export` writes: one set for both."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph
+from bittrue.errors import QuantizationError
+from bittrue.numerics import integer, kernels
+from bittrue.numerics.formats import MIN_SCALE, Grid, as_float32
+from bittrue.numerics.rounding import round_to_integer
+from bittrue.operators.base import Encodings, IntegerWeight
+from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation.layers import Layer, along, rows_like
+from bittrue.simulation.quantizers import Quantizers
+
+# Half of int32's range for the bias leaves the other half for the products.
+_BIAS_LIMIT = 2.0**30
+
+
+@dataclass(frozen=True)
+class Deployment:
+    plan: Plan
+    grids: dict[str, Grid]
+    encodings: dict[str, Encodings]  # by step
+    # A rescaled ReLU6 ends at another code in each channel.
+    channel_limits: dict[str, tuple[Tensor | None, Tensor | None]]
+    smoothing: dict[str, tuple[Tensor, Tensor]]  # gain and shift, by quantizing step
+    constants: Constants
+
+    def grid_of(self, name: str) -> Grid:
+        key = self.plan.producers[name].grid
+        assert key is not None
+        return self.grids[key]
+
+
+def check_parameters(model: nn.Module, graph: Graph) -> None:
+    """Refuse NaN in anything that the graph reads, and infinity in weights and statistics."""
+    read = {node.args["path"] for node in graph if node.op == "state"}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for path, tensor in (parameters | dict(model.named_buffers(remove_duplicate=False))).items():
+        if path not in read or not tensor.is_floating_point() or tensor.detach().sum().isfinite():
+            continue
+        strict = path in parameters or "running_" in path
+        if bad := int((~tensor.isfinite() if strict else tensor.isnan()).sum()):
+            raise QuantizationError(
+                f"{path!r} holds {bad} NaN or infinite values, so it cannot be quantized. If "
+                "training diverged, go back to an earlier checkpoint and lower the learning rate."
+            )
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
+    """Changes whenever a value does. Version counters would miss writes through `.data`."""
+    marks: list[object] = []
+    small: dict[object, list[Tensor]] = defaultdict(list)
+    large = []
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1)
+        (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)
+    for flat in large + [torch.cat(group) for group in small.values()]:
+        words = flat.float().contiguous().view(torch.int32)
+        if kernels.usable(words.view(torch.float32)):
+            marks.append(kernels.checksum(words))
+        else:
+            marks.append(
+                int((words * torch.arange(1, 2 * len(words), 2, device=flat.device)).sum())
+            )
+    return marks
+
+
+def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str, Grid]:
+    rows = torch.stack(quantizers.levels(), 1).tolist()
+    grids = {
+        key: Grid.of(scale, low, high, planned.format)
+        for (key, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=True)
+    }
+    tables = [
+        (function, plan.producers[step.operands[0]].grid, step.grid)
+        for step in plan.steps
+        if step.kind is Kind.INTEGER
+        and (function := step.operator(graph).function(graph[step.name]))
+    ]
+    # Libraries differ in the last bit of sigmoid, tanh and the like. That changes a code only
+    # next to a rounding tie, so stretch the scale a little until no input lands there.
+    for _ in range(64):
+        settled = True
+        for function, source, key in tables:
+            assert source is not None and key is not None
+            if not plan.grids[key].format.power_of_two and integer.near_tie(
+                function, grids[source], grids[key]
+            ):
+                grids[key] = replace(grids[key], scale=as_float32(grids[key].scale * (1 + 2**-14)))
+                settled = False
+        if settled:
+            break
+    return grids
+
+
+def integer_weight(layer: Layer, clips: Tensor, min_scale: Tensor | float) -> IntegerWeight:
+    scale, low, high = layer.levels(clips, min_scale)
+    weight, fmt = layer.adjusted, layer.format
+    codes = round_to_integer(weight / rows_like(scale, weight), fmt.rounding)
+    codes = codes.clamp_(rows_like(low, weight), rows_like(high, weight)).contiguous()
+    return IntegerWeight(
+        layer.key, codes, scale, -int(low[0]) if fmt.scheme == "asymmetric" else 0, fmt
+    )
+
+
+def smallest_scale(layer: Layer, input_scale: float) -> Tensor:
+    """The finest weight scale at which the bias still fits its 32 bits."""
+    floor = (layer.bias().abs() / (input_scale * _BIAS_LIMIT)).float().clamp(min=MIN_SCALE)
+    return (floor if layer.format.per_channel else floor.amax(0, keepdim=True)).to(layer.raw.device)
+
+
+def encode_step(
+    step: Step,
+    plan: Plan,
+    grids: dict[str, Grid],
+    constants: Constants,
+    layer: Layer | None,
+    weight: IntegerWeight | None,
+) -> tuple[Encodings, tuple[Tensor | None, Tensor | None] | None]:
+    inputs = [grids[plan.producers[name].grid or ""] for name in step.operands]
+    output = grids[step.grid].within(step.bounds) if step.grid else None
+    bias, limits = None, None
+    if layer and weight and inputs:
+        unit = (weight.scale * inputs[0].scale).cpu().double()
+        bias = (layer.bias() / unit).round().int().to(weight.scale.device)
+    if layer and layer.output_factors and step.grid and step.clamps:
+        output, (gain, shift) = grids[step.grid], layer.output_factors
+        axis = layer.operator.channel_axis(layer.node)
+        low, high = (
+            along(output.quantize((b - shift) * gain), axis, layer.node.rank) for b in step.bounds
+        )
+        output = replace(output, low=int(low.min()), high=int(high.max()))
+        limits = low if low.max() > output.low else None, high if high.min() < output.high else None
+    return Encodings(inputs, output, constants, weight, bias), limits
+
+
+@torch.no_grad()
+def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -> Deployment:
+    check_parameters(model, graph)
+    constants = Constants(graph, model, quantizers.ranges.device)
+    grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
+    users: dict[str | None, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        if step.kind is not Kind.FLOAT:
+            users[step.weight].append(step)
+    encodings, channel_limits = {}, {}
+    for key, steps in users.items():
+        layers = {
+            step.name: Layer(step, plan, graph, quantizers, constants) for step in steps if key
+        }
+        weight = None
+        if layers:
+            floor = clips.new_tensor(MIN_SCALE)
+            for layer in layers.values():
+                _check_folding(layer)
+                for name in layer.step.operands:
+                    floor = torch.maximum(
+                        floor, smallest_scale(layer, grids[plan.producers[name].grid or ""].scale)
+                    )
+            weight = integer_weight(layers[steps[0].name], clips, floor)
+        for step in steps:
+            encodings[step.name], limits = encode_step(
+                step, plan, grids, constants, layers.get(step.name), weight
+            )
+            if limits:
+                channel_limits[step.name] = limits
+    smoothing = {
+        step.name: factors
+        for step in plan.steps
+        if step.kind is Kind.QUANTIZE and (factors := quantizers.factors(step.writes_scaled))
+    }
+    return Deployment(plan, grids, encodings, channel_limits, smoothing, constants)
+
+
+def _check_folding(layer: Layer) -> None:
+    if not math.isfinite(float(layer.weight.abs().max()) + float(layer.bias().abs().max())):
+        folded = f" once {', '.join(layer.step.folded)} is folded in" if layer.step.folded else ""
+        raise QuantizationError(
+            f"The weight or bias of {layer.step.name!r} is NaN or infinite{folded}. Look for a "
+            "negative variance or a division by zero there."
+        )

@@ -1,0 +1,175 @@
+"""`eval()`: running the plan as the runtime's integer kernels do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.execution import Constants, evaluate
+from bittrue.capture.graph import Graph, Ref, last_reads
+from bittrue.errors import QuantizationError
+from bittrue.operators.base import Encodings, IntegerKernel
+from bittrue.operators.weighted import Weighted
+from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation.deployment import Deployment
+from bittrue.simulation.layers import along, rows_like
+
+# Given a step and the codes that it made, returns the codes to go on with.
+Tap = Callable[[Step, Tensor], Tensor]
+
+
+def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
+    """The plan's steps for another capture of the model. What only that one has stays float."""
+    if graph is main:
+        return list(plan.steps)
+    planned = {step.name: step for step in plan.steps if step.kind is not Kind.QUANTIZE}
+    steps: list[Step] = []
+    covered, on_grid = set(graph.constants) | set(graph.inputs), set()
+
+    def reads(source: Graph, name: str) -> list[str]:
+        return [n for n in source[name].inputs if source[n].is_float and n not in source.constants]
+
+    for node in graph:
+        if node.name in covered:
+            continue
+        step = planned.get(node.name, Step(node.name, Kind.FLOAT, node.name, "not in the example"))
+        fits = step.kind is Kind.FLOAT or (
+            all(
+                name in graph.nodes and reads(graph, name) == reads(main, name)
+                for name in step.covers
+            )
+            and all(graph.only_user(name) for name in step.covers if name != step.output)
+            and (step.weight is not None or not step.operator(graph).refusal(node, graph))
+        )
+        unplanned_layer = node.name not in planned and any(
+            graph[name].op == "state" and graph[name].rank > 1 for name in node.inputs
+        )
+        if not fits or unplanned_layer:
+            raise QuantizationError(
+                f"These inputs take another path through {node.place} than the example did, and "
+                "only the example's path is quantized. Prepare the model with inputs like these."
+            )
+        for name in step.operands:
+            if name not in on_grid:
+                steps.append(plan.producers[name])
+        steps.append(step)
+        covered.update(step.covers)
+        on_grid.update([*step.operands, *[step.output] * bool(step.grid)])
+    return steps
+
+
+def reads_of(step: Step, graph: Graph) -> list[str]:
+    if step.kind is Kind.QUANTIZE:
+        return [step.output]
+    return [name for name in graph[step.name].inputs if name not in graph.constants]
+
+
+class Values:
+    """The tensors of one run: some as real numbers, some as codes, a few as both."""
+
+    def __init__(self, inputs: Sequence[Tensor], graph: Graph) -> None:
+        self.reals: dict[str, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        self.codes: dict[str, Tensor] = {}
+        self.device = inputs[0].device
+
+    def forget(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.reals.pop(name, None)
+            self.codes.pop(name, None)
+
+
+class IntegerProgram:
+    def __init__(
+        self,
+        deployment: Deployment,
+        main: Graph,
+        graph: Graph,
+        model: nn.Module,
+        device: torch.device,
+    ) -> None:
+        self.deployment, self.graph, self.model = deployment, graph, model
+        self.steps = steps_for(deployment.plan, main, graph)
+        self.constants = deployment.constants if graph is main else Constants(graph, model, device)
+        self.dead = last_reads([reads_of(step, graph) for step in self.steps], graph.outputs)
+        self._kernels: dict[str, tuple[Encodings, IntegerKernel]] = {}
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Tensor], tap: Tap | None = None) -> list[Any]:
+        values = Values(inputs, self.graph)
+        with torch.autocast(values.device.type, enabled=False):
+            for step, dead in zip(self.steps, self.dead, strict=True):
+                self.advance(step, values)
+                if tap and step.grid:
+                    values.codes[step.output] = tap(step, values.codes[step.output])
+                values.forget(dead)
+            return [self.real(name, values) for name in self.graph.outputs]
+
+    def real(self, name: str, values: Values) -> Any:
+        if name in values.reals:
+            return values.reals[name]
+        if name in values.codes:
+            return self.deployment.grid_of(name).dequantize(values.codes[name])
+        return self.constants(Ref(name))
+
+    def advance(self, step: Step, values: Values) -> None:
+        result = self._compute(step, values)
+        low, high = self.deployment.channel_limits.get(step.name, (None, None))
+        if low is not None or high is not None:
+            result = result.clamp(low, high)
+        (values.codes if step.grid else values.reals)[step.output] = result
+
+    def _compute(self, step: Step, values: Values) -> Any:
+        if step.kind is Kind.QUANTIZE:
+            return self._quantize(step, values.reals[step.output])
+        node, deployment = self.graph[step.name], self.deployment
+        codes = {name: values.codes[name] for name in step.operands}
+        if step.kind is Kind.INTEGER:
+            return self._kernel(step)([codes[name] for name in step.operands])
+        operands, replaced = codes, {}
+        if step.kind is not Kind.MOVE:
+            operands = {name: deployment.grid_of(name).dequantize(k) for name, k in codes.items()}
+        if node.op == "sym_size" and node.first.name in values.codes:
+            return values.codes[node.first.name].shape[node.args["dim"]]
+        encodings = deployment.encodings.get(step.name)
+        if encodings and encodings.weight and step.kind is Kind.EMULATED:
+            result = self._emulate_layer(step, operands[step.operands[0]], encodings)
+        elif encodings and step.kind is Kind.MOVE and step.operator(self.graph).elementwise:
+            result = codes[step.operands[0]].clamp(encodings.out.low, encodings.out.high)
+        else:
+            if encodings and encodings.weight:
+                replaced["weight"] = encodings.weight.codes * encodings.weight.scale[:, None]
+
+            def read(ref: Ref) -> Any:
+                return operands[ref.name] if ref.name in operands else self.real(ref.name, values)
+
+            result = evaluate(node, read, self.model, values.device, **replaced)
+        if encodings and encodings.output and step.kind is Kind.EMULATED:
+            return encodings.output.quantize(result)
+        return result
+
+    def _quantize(self, step: Step, x: Tensor) -> Tensor:
+        if factors := self.deployment.smoothing.get(step.name):
+            x = (x - factors[1]) * factors[0]
+        codes = self.deployment.encodings[step.name].out.quantize(x)
+        if codes.sum().isnan():
+            raise QuantizationError(
+                f"{step.output!r} holds NaN, which no integer can stand for. Check the input."
+            )
+        return codes
+
+    def _kernel(self, step: Step) -> IntegerKernel:
+        encodings = self.deployment.encodings[step.name]
+        if self._kernels.get(step.name, (None,))[0] is not encodings:
+            own = replace(encodings, constants=self.constants)
+            kernel = step.operator(self.graph).integer(self.graph[step.name], self.graph, own)
+            self._kernels[step.name] = encodings, kernel
+        return self._kernels[step.name][1]
+
+    def _emulate_layer(self, step: Step, x: Tensor, encodings: Encodings) -> Tensor:
+        node, operator, weight = self.graph[step.name], step.operator(self.graph), encodings.weight
+        assert isinstance(operator, Weighted) and weight is not None and encodings.bias is not None
+        y = operator.apply(node, x, weight.codes * rows_like(weight.scale, weight.codes))
+        bias = encodings.bias * (weight.scale * encodings.inputs[0].scale)
+        return y + along(bias, operator.channel_axis(node), node.rank)

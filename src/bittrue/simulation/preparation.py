@@ -1,0 +1,102 @@
+"""`prepare`: from a float model to a quantized one that awaits calibration."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
+from bittrue.capture.checking import Capture, capture
+from bittrue.capture.tracing import copy_module
+from bittrue.errors import QuantizationError
+from bittrue.files import PathLike
+from bittrue.planning import Options, make_plan
+from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.optimizers import check_optimizer, move_optimizer
+from bittrue.targets import Target
+
+
+def prepare(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    target: Target | PathLike = "onnxruntime",
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    overrides: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> QuantizedModel:
+    """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
+
+    `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs. Axis 0
+    is dynamic; `dynamic_shapes`, written as for `torch.export`, adds others. `overrides` maps
+    globs over module names to "float" or to options. `optimizer`, built on `model`, is moved to
+    the result with its state, and trains the ranges too.
+    """
+    require_float_model(model)
+    hardware = Target.load(target)
+    options = Options(weight_bits, activation_bits, {} if overrides is None else overrides)  # type: ignore[arg-type]
+    options.check(hardware)
+    options = Options(
+        weight_bits,
+        activation_bits,
+        {g: v if v == "float" else dict(v) for g, v in options.overrides.items()},
+    )
+    if optimizer is not None:
+        check_optimizer(optimizer, model)
+    example = Call.from_example(model, example_inputs)
+    axes = dynamic_axes(example, dynamic_shapes)
+    example = example.to(device_of(model, example))
+    owner, captured = capture_copy(model, example, axes, thorough=True)
+    plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
+    qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
+    if optimizer is not None:
+        move_optimizer(optimizer, model, qmodel)
+    return qmodel
+
+
+def require_float_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise QuantizationError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    for path, module in model.named_modules():
+        place = repr(path) if path else "The model"
+        if isinstance(module, QuantizedModel):
+            raise QuantizationError(f"{place} is quantized already. Pass the original float model.")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QuantizationError(f"{place} is TorchScript. Pass the Python module it came from.")
+        if isinstance(module, wrappers) or "_orig_mod" in module._modules:
+            inner = "module" if isinstance(module, wrappers) else "_orig_mod"
+            raise QuantizationError(
+                f"{place} is wrapped in {type(module).__name__}. Pass its .{inner}, and wrap the "
+                "quantized model instead."
+            )
+
+
+def device_of(model: nn.Module, call: Call) -> torch.device:
+    return next(iter([*model.parameters(), *model.buffers(), *call.tensors])).device
+
+
+def capture_copy(
+    model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool
+) -> tuple[nn.Module, Capture]:
+    """A float32 copy of the model, in the model's mode, and its graph in eval mode."""
+    with torch.inference_mode(False):
+        owner = copy_module(model).float()
+    modes = {module: module.training for module in owner.modules()}
+    owner.eval()
+    captured = capture(owner, example, axes, thorough)
+    owner.train(modes[owner])
+    for module, mode in modes.items():
+        module.training = mode
+    return owner, captured
+
+
+def module_aliases(model: nn.Module) -> dict[str, list[str]]:
+    paths: dict[nn.Module, list[str]] = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths[module].append(path)
+    return {path: group for group in paths.values() for path in group}

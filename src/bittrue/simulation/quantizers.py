@@ -1,0 +1,189 @@
+"""Every number that quantization adds to a model.
+
+Each kind lies in one flat tensor, so that optimizers and DDP see two more parameters, not
+hundreds, and all the scales of a training step are computed at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.graph import Graph
+from bittrue.numerics.formats import Format, Levels, fit
+from bittrue.operators.weighted import Weighted
+from bittrue.planning import Plan
+
+RangeMode = Literal["learned", "tracked", "frozen"]
+
+# A learned range is its calibrated value times exp(gain). Any gain gives a positive range, and
+# weight decay pulls it back to the calibrated one instead of to zero.
+MAX_GAIN = 8.0
+TRACKING_RATE = 0.01
+_EXTENT_RATE = 0.1
+
+
+def _spans(sizes: Mapping[str, int]) -> tuple[dict[str, slice], int]:
+    spans, start = {}, 0
+    for key, size in sizes.items():
+        spans[key] = slice(start, start + size)
+        start += size
+    return spans, start
+
+
+def fit_each(low: Tensor, high: Tensor, groups: Mapping[Format, list[int]]) -> Levels:
+    """`fit`, where `groups` gives the positions that have each format."""
+    if len(groups) <= 1:
+        return fit(low, high, next(iter(groups), Format()))
+    parts = [torch.stack(fit(low[rows], high[rows], fmt)) for fmt, rows in groups.items()]
+    order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
+    return Levels(*torch.cat(parts, 1)[:, order])
+
+
+class Quantizers(nn.Module):
+    calibrated: Tensor
+    learning: Tensor  # 1 if the gains count
+    tracking: Tensor  # 1 if ranges follow the batches
+    ranges: Tensor  # (grids, 2): lowest and highest real value
+    extent: Tensor  # (grids, 2): moving average of how far training batches reach from zero
+    batches: Tensor
+    weight_clip: Tensor  # the share of each weight's own range that its grid covers
+    weight_offset: Tensor  # what rounding methods add to the weights; empty until one has run
+    bias_offset: Tensor
+    scaling: Tensor  # (2, channels): gain and shift
+    channel_ranges: Tensor  # (2, channels): each scaled channel's unscaled range in calibration
+
+    def __init__(self, plan: Plan, graph: Graph) -> None:
+        super().__init__()
+        shapes = {}
+        for name, step in plan.layers.items():
+            operator, node = step.operator(graph), graph[name]
+            assert isinstance(operator, Weighted)
+            ref = operator.weight(node)
+            shape = graph[ref].example if ref else (node.sizes[1], 1)
+            shapes[name] = operator.canonical(node, torch.empty(shape, device="meta")).shape
+        self.grid_index = {key: index for index, key in enumerate(plan.grids)}
+        self.clip_spans, clips = _spans(
+            {k: shapes[w.step][0] if w.format.per_channel else 1 for k, w in plan.weights.items()}
+        )
+        self.weight_spans, self.weight_count = _spans(
+            {k: shapes[w.step].numel() for k, w in plan.weights.items()}
+        )
+        self.bias_spans, biases = _spans({name: shape[0] for name, shape in shapes.items()})
+        self.scaling_spans, channels = _spans({k: s.channels for k, s in plan.scalings.items()})
+        self.grid_formats: dict[Format, list[int]] = defaultdict(list)
+        for index, grid in enumerate(plan.grids.values()):
+            self.grid_formats[grid.format].append(index)
+
+        self.range_gain = nn.Parameter(torch.zeros(len(plan.grids), 2))
+        self.weight_gain = nn.Parameter(torch.zeros(clips))
+        for name, value in {
+            "calibrated": torch.zeros(()),
+            "learning": torch.ones(()),
+            "tracking": torch.zeros(()),
+            "ranges": torch.zeros(len(plan.grids), 2),
+            "extent": torch.zeros(len(plan.grids), 2),
+            "batches": torch.zeros(()),
+            "weight_clip": torch.ones(clips),
+            "weight_offset": torch.zeros(0),
+            "bias_offset": torch.zeros(biases),
+            "scaling": torch.stack([torch.ones(channels), torch.zeros(channels)]),
+            "channel_ranges": torch.zeros(2, channels),
+        }.items():
+            self.register_buffer(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizers":
+        # Follow the model to another device, but never to a type that would blur the scales.
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(convert, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        offset = state_dict.get(f"{prefix}weight_offset")
+        if (
+            offset is not None
+            and len(offset) in (0, self.weight_count)
+            and len(offset) != len(self.weight_offset)
+        ):
+            self.weight_offset = self.weight_offset.new_zeros(len(offset))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _factor(self, gain: Tensor) -> Tensor:
+        # Buffers enter autograd as copies: the next forward pass may change them before backward.
+        bounded = (gain * self.learning.clone()).nan_to_num(0.0).clamp(-MAX_GAIN, MAX_GAIN)
+        if bounded.requires_grad:
+            bounded.register_hook(lambda grad: grad.nan_to_num(0.0, 0.0, 0.0))
+        # In float64, so that every machine's exp() rounds to the same float32.
+        return bounded.exp() if bounded.is_mps else bounded.double().exp().float()
+
+    def current_ranges(self) -> Tensor:
+        return self.ranges.clone() * self._factor(self.range_gain)
+
+    def current_clips(self) -> Tensor:
+        return self.weight_clip.clone() * self._factor(self.weight_gain)
+
+    def levels(self) -> Levels:
+        low, high = self.current_ranges().unbind(1)
+        return fit_each(low, high, self.grid_formats)
+
+    def is_scaled(self) -> bool:
+        return bool((self.scaling[0] != 1).any() or self.scaling[1].any())
+
+    def factors(self, key: str | None) -> tuple[Tensor, Tensor] | None:
+        """A scaling's gain and shift, or None while it changes nothing."""
+        if key is None:
+            return None
+        gain, shift = self.scaling[:, self.scaling_spans[key]].clone()
+        return (gain, shift) if (gain != 1).any() or shift.any() else None
+
+    def offset(self, key: str) -> Tensor | None:
+        return self.weight_offset[self.weight_spans[key]] if len(self.weight_offset) else None
+
+    @torch.no_grad()
+    def set_offset(self, key: str, offset: Tensor) -> None:
+        if not len(self.weight_offset):
+            self.weight_offset = self.weight_offset.new_zeros(self.weight_count)
+        self.weight_offset[self.weight_spans[key]] = offset.flatten()
+
+    @torch.no_grad()
+    def set_ranges(self, ranges: Sequence[tuple[float, float]]) -> None:
+        self.ranges.copy_(torch.tensor(ranges).view(-1, 2))
+        self.range_gain.zero_()
+        self.batches.zero_()
+        self.calibrated.fill_(1)
+
+    @torch.no_grad()
+    def set_mode(self, mode: RangeMode) -> None:
+        self.ranges.copy_(self.current_ranges())
+        self.weight_clip.copy_(self.current_clips())
+        self.range_gain.zero_()
+        self.weight_gain.zero_()
+        self.learning.fill_(mode == "learned")
+        self.tracking.fill_(mode == "tracked")
+
+    @torch.no_grad()
+    def follow(self, reach: Tensor, slack: Tensor) -> None:
+        """Take note of how far one training batch reached; a row of zeros says nothing.
+
+        Tracked ranges move toward it. Tracked and learned ones are also kept between 1/slack
+        and 8 times its average, which only matters when the network changes faster than they
+        can, as it does from a random start.
+        """
+        seen = reach.sum(1, keepdim=True) > 0
+        self.batches += 1
+        rate = (1 / self.batches).clamp(min=_EXTENT_RATE)
+        self.extent.copy_(torch.where(seen, self.extent.lerp(reach, rate), self.extent))
+        signs = reach.new_tensor([-1.0, 1.0])
+        factor = self._factor(self.range_gain)
+        size = self.ranges * signs * factor
+        wanted = size.lerp(reach, TRACKING_RATE * self.tracking)
+        widest = 8 * self.extent.amax(1, keepdim=True)
+        wanted = torch.minimum(torch.maximum(wanted, self.extent / slack), widest)
+        moves = seen & (wanted != size) & (self.learning + self.tracking > 0.5)
+        self.ranges.copy_(torch.where(moves, wanted * signs / factor, self.ranges))

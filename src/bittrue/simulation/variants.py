@@ -1,0 +1,90 @@
+"""The graphs of one model: the example's, and one for each other mode, flag or fixed size."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from bittrue.capture.calls import Call
+from bittrue.capture.checking import Capture, capture
+from bittrue.capture.gradients import check_custom_backward
+from bittrue.capture.graph import Graph
+from bittrue.capture.naming import align
+from bittrue.capture.tracing import copy_module
+from bittrue.errors import QuantizationError
+
+
+class Variants:
+    def __init__(self, main: Capture) -> None:
+        self.main = main
+        self._others: dict[object, list[Capture]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"main": self.main, "_others": {}}
+
+    def __deepcopy__(self, memo: object) -> "Variants":
+        return self  # graphs hold no state, so copies of a model can share them
+
+    def for_eval(self, model: nn.Module, call: Call) -> Graph:
+        if self.main.accepts(call):
+            return self.main.graph
+        if found := self._find("eval", call):
+            return found
+        wide = all(p.dtype == torch.float32 for p in model.parameters())
+        scratch = copy_module(model, share_parameters=True) if wide else copy_module(model).float()
+        for module in scratch.modules():
+            module.training = False
+        return self._add("eval", scratch, call)
+
+    def for_training(self, model: nn.Module, call: Call) -> Graph:
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        key = tuple((type(module), module.training) for module in model.modules()), dtype
+        if found := self._find(key, call):
+            return found
+        for path, module in model.named_modules():
+            if (
+                isinstance(module, nn.SyncBatchNorm)
+                and module.training
+                and torch.distributed.is_initialized()
+            ):
+                raise QuantizationError(
+                    f"{path!r} is a SyncBatchNorm, whose exchange between ranks cannot be captured. "
+                    "Use plain batch norm, or qmodel.configure_training(freeze_batch_norm=True)."
+                )
+        call = call.to(call.tensors[0].device, dtype)
+        if key not in self._others:
+            check_custom_backward(model, call)
+        return self._add(key, model, call)
+
+    def _find(self, key: object, call: Call) -> Graph | None:
+        return next((c.graph for c in self._others.get(key, ()) if c.accepts(call)), None)
+
+    def _add(self, key: object, model: nn.Module, call: Call) -> Graph:
+        found = capture(model, call, self._axes(call, key in self._others), thorough=False)
+        found = replace(found, graph=align(found.graph, self.main.graph))
+        self._others.setdefault(key, []).append(found)
+        return found.graph
+
+    def _axes(self, call: Call, sizes_vary: bool) -> list[dict[int, str]]:
+        """The example's dynamic axes, and for a new input, such as labels, those of equal size.
+
+        From the second variant on, every axis that differs from the example's is dynamic too,
+        so that batches of many sizes do not each need a capture.
+        """
+        graph = self.main.graph
+        known = dict(zip(graph.inputs, self.main.axes, strict=True))
+        axes = []
+        for name, tensor in zip(call.names, call.tensors, strict=True):
+            comparable = name in known and graph[name].rank == tensor.dim()
+            axes.append(dict(known[name]) if comparable else {})
+            for axis, size in enumerate(graph[name].sizes if comparable and sizes_vary else ()):
+                if isinstance(size, int) and size != tensor.shape[axis] and tensor.shape[axis] > 1:
+                    axes[-1][axis] = f"axis{axis}"
+        sizes = call.sizes(axes)
+        by_size = {(axis, sizes[name]): name for dynamic in axes for axis, name in dynamic.items()}
+        for name, tensor, dynamic in zip(call.names, call.tensors, axes, strict=True):
+            if name not in known:
+                dynamic |= {
+                    a: by_size[a, n] for a, n in enumerate(tensor.shape) if (a, n) in by_size
+                }
+        return axes

@@ -1,0 +1,5 @@
+"""Hardware as data."""
+
+from bittrue.targets.target import Target
+
+__all__ = ["Target"]

@@ -1,0 +1,31 @@
+"""Tables and progress bars, in which users' text is never taken for markup or escape codes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Left-aligned plain text columns."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+@contextmanager
+def progress(label: str, total: int | None, show: bool | None) -> Iterator[Callable[[], None]]:
+    """Yield a function that advances a bar on stderr. `show=None` draws it only on a terminal."""
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter if show is None else show):
+        yield lambda: None
+        return
+    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=show is None) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)
