@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bittrue.numerics import kernels
 from bittrue.numerics.formats import Levels
-from bittrue.numerics.kernels import CLIPPED, RESIDUAL, flat
+from bittrue.numerics.kernels import CLIPPED, RESIDUAL, flat, memory
 from bittrue.numerics.rounding import ROUNDINGS, Rounding, round_to_integer
 
 
@@ -39,7 +40,9 @@ def fake_quantize(
     if x.numel() == 0:
         return x, x.new_zeros(2, dtype=torch.float32)
     reach: list[Tensor] = []
-    return _FakeQuantize.apply(x, table.to(x.dtype).view(-1, 5), rounding, reach), reach[0]
+    return _FakeQuantize.apply(
+        x, table if table.dtype == x.dtype else table.to(x.dtype), rounding, reach
+    ), reach[0]
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -47,26 +50,18 @@ class _FakeQuantize(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, table: Tensor, rounding: Rounding, reach: list[Tensor]
     ) -> Tensor:
-        if not kernels.is_dense(x) or (len(table) > 1 and x.stride(0) * len(x) != x.numel()):
+        per_row = table.dim() > 1 and len(table) > 1
+        if not kernels.is_dense(x) or (per_row and x.stride(0) * len(x) != x.numel()):
             x = x.contiguous()
         # Flooring errs by up to a whole step, so its residuals take coarser units.
-        ctx.unit = RESIDUAL / 2 if rounding in ("floor", "stochastic") else RESIDUAL
+        ctx.unit = RESIDUAL / (2 if rounding in ("floor", "stochastic") else 1)
         y, residual = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
         if kernels.usable(x) and rounding != "stochastic":
-            mode = ROUNDINGS.index(rounding)
-            arrays = (
-                flat(x),
-                flat(x).view(torch.int32),
-                table.contiguous(),
-                mode,
-                flat(y),
-                flat(residual),
-            )
-            peaks = kernels.fake_quantize_forward(*arrays)
-            reach.append(torch.from_numpy(peaks.max(1).view("float32")))
+            arrays = memory(x), _rows(table), ROUNDINGS.index(rounding), memory(y), memory(residual)
+            reach.append(torch.from_numpy(kernels.fake_quantize_forward(*arrays).view("float32")))
         else:
-            scale, low, high, pass_low, pass_high = table.unsqueeze(1).unbind(-1)
-            u = flat(x).view(len(table), -1) / scale
+            scale, low, high, pass_low, pass_high = table.view(-1, 1, 5).unbind(-1)
+            u = flat(x).view(len(scale), -1) / scale
             q = round_to_integer(u, rounding).clamp(low, high)
             r = torch.where(u > pass_low, ((q - u) * ctx.unit).round(), -CLIPPED)
             flat(residual).copy_(torch.where(u < pass_high, r, CLIPPED).view(-1))
@@ -77,25 +72,35 @@ class _FakeQuantize(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         residual, table = ctx.saved_tensors
-        grad_x = torch.empty_like(residual, dtype=grad.dtype)
+        # A gradient penalty differentiates this pass again, which only torch operations allow.
+        if torch.is_grad_enabled() or not kernels.usable(grad):
+            return *_plain_backward(grad, residual, table, ctx.unit), None, None
+        grad_x, grad_table = torch.empty_like(residual, dtype=grad.dtype), torch.empty_like(table)
         if grad.stride() != residual.stride():
             grad = torch.empty_like(grad_x).copy_(grad)
-        rows = len(table)
-        if kernels.usable(grad):
-            partial = kernels.fake_quantize_backward(flat(grad), flat(residual), rows, flat(grad_x))
-            sums = torch.from_numpy(partial.reshape(rows, -1, 3).sum(1))
-        else:
-            g, r = flat(grad).view(rows, -1), flat(residual).view(rows, -1)
-            passed = torch.where(r.abs() < CLIPPED, g, 0)
-            flat(grad_x).copy_(passed.view(-1))
-            parts = passed * r, torch.where(r == -CLIPPED, g, 0), torch.where(r == CLIPPED, g, 0)
-            sums = torch.stack([part.sum(1) for part in parts], 1)
-        if not ctx.needs_input_grad[1]:
-            return grad_x, None, None, None
-        grad_table = torch.zeros_like(table)
-        grad_table[:, 0] = sums[:, 0] / ctx.unit + (sums[:, 1:] * table[:, 1:3]).sum(1)
-        grad_table[:, 1:3] = sums[:, 1:] * table[:, :1]
+        results = memory(grad_x), _rows(grad_table)
+        kernels.fake_quantize_backward(
+            memory(grad), memory(residual), _rows(table), ctx.unit, *results
+        )
         return grad_x, grad_table, None, None
+
+
+def _rows(table: Tensor) -> np.ndarray:
+    return table.numpy().reshape(-1, 5)
+
+
+def _plain_backward(
+    grad: Tensor, residual: Tensor, table: Tensor, unit: float
+) -> tuple[Tensor, Tensor]:
+    scale, low, high, _, _ = table.view(-1, 5).unbind(1)
+    grad_x = torch.where(residual.abs() < CLIPPED, grad, 0)
+    parts = (
+        grad_x * residual,
+        *(torch.where(residual == mark, grad, 0) for mark in (-CLIPPED, CLIPPED)),
+    )
+    inside, below, above = (part.reshape(len(scale), -1).sum(1) for part in parts)
+    zero = torch.zeros_like(scale)
+    columns = inside / unit + below * low + above * high, below * scale, above * scale, zero, zero
+    return grad_x, torch.stack(columns, 1).view_as(table)

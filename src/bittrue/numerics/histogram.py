@@ -31,7 +31,7 @@ class Histogram:
         if kernels.usable(x):
             workers = torch.get_num_threads() if x.numel() > 4 * BINS else 1
             partial = np.zeros((workers, BINS), np.int64)
-            kernels.count_high_bits(x.view(torch.int32), partial)
+            kernels.count_high_bits(x.view(torch.int32).numpy(), partial)
             counts = partial[0] if workers == 1 else partial.sum(0)
         else:
             keys = (x.view(torch.int32) >> 16) & (BINS - 1)

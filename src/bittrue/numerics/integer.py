@@ -26,7 +26,9 @@ def requantize(acc: Tensor, bias: Tensor, multiplier: Tensor, out: Grid) -> Tens
     acc = acc.contiguous()
     limits = np.float32(out.low), np.float32(out.high)
     rows = acc.view(-1, acc.shape[-1])
-    kernels.requantize(rows, bias, multiplier, *limits, ROUNDINGS.index(out.rounding))
+    kernels.requantize(
+        rows.numpy(), bias.numpy(), multiplier.numpy(), *limits, ROUNDINGS.index(out.rounding)
+    )
     return acc
 
 
@@ -78,9 +80,8 @@ def look_up(table: Tensor, codes: list[Tensor], grids: list[Grid]) -> Tensor:
     a = a if kernels.is_dense(a) else a.contiguous()
     out = torch.empty_like(a)
     b = b if b.stride() == a.stride() else torch.empty_like(a).copy_(b)
-    kernels.look_up(
-        kernels.flat(a), kernels.flat(b), stride, offset, table.view(-1), kernels.flat(out)
-    )
+    first, second, entries, results = map(kernels.memory, (a, b, table, out))
+    kernels.look_up(first, second, stride, offset, entries, results)
     return out
 
 

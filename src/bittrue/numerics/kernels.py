@@ -1,4 +1,4 @@
-"""Fused, threaded CPU loops. Each has a plain-torch twin beside its caller."""
+"""Fused, threaded CPU loops. Each takes NumPy arrays, and has a plain-torch twin beside its caller."""
 
 import os
 import threading
@@ -11,13 +11,18 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from bittrue.numerics.rounding import ROUNDINGS
+
 # Work is cut into fixed blocks, so that sums do not depend on the number of threads.
 BLOCK = 8192
 # The forward pass leaves one byte an element for the backward pass: the rounding error in units
 # of 1/RESIDUAL steps, or a mark for a clipped value.
 RESIDUAL, CLIPPED = 250, 127
+_MAGIC = np.float32(1.5 * 2**23)
+_FLOOR = ROUNDINGS.index("floor")
 
 _lock = threading.Lock()  # numba's fallback thread pool aborts when two threads enter it
+_local = threading.local()
 _forked = False
 
 
@@ -44,12 +49,12 @@ def _kernel(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
             compiled = numba.njit(**options)(function)
 
         def launch(*args: Any) -> Any:
-            threads = torch.get_num_threads()
             with _lock:
-                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-                if torch.get_num_threads() != threads:  # starting numba's pool resets OpenMP
-                    torch.set_num_threads(threads)
-                return compiled(*[a.detach().numpy() if isinstance(a, Tensor) else a for a in args])
+                if getattr(_local, "threads", 0) != (threads := torch.get_num_threads()):
+                    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+                    torch.set_num_threads(threads)  # starting numba's pool resets OpenMP's count
+                    _local.threads = threads
+                return compiled(*args)
 
         return launch
 
@@ -65,13 +70,18 @@ def flat(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.numel(),), (1,))
 
 
+def memory(x: Tensor) -> np.ndarray:
+    """`flat` as an array, which is what the loops take."""
+    return x.numpy().ravel("K")
+
+
 @numba.njit(inline="always")
 def _round(u: Any, mode: int) -> Any:
     """`mode` indexes `rounding.ROUNDINGS`."""
     nearest = np.rint(u)
     if mode == 0:
         return nearest
-    if mode == 4:
+    if mode == _FLOOR:
         return np.floor(u)
     half = np.float32(0.5)
     up = mode == 1 or (mode == 2) == (u > 0)
@@ -79,64 +89,86 @@ def _round(u: Any, mode: int) -> Any:
     return tie if abs(u - nearest) == half else nearest
 
 
-@_kernel()
-def fake_quantize_forward(x: Any, words: Any, table: Any, mode: int, y: Any, residual: Any) -> Any:
-    """Fill `y` and `residual`, with one table row per row of `x`; `words` is `x` seen as int32.
+@numba.njit(inline="always", error_model="numpy")
+def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
+    scale, low, high, pass_low, pass_high = row[0], row[1], row[2], row[3], row[4]
+    unit = np.float32(RESIDUAL if mode != _FLOOR else RESIDUAL / 2)
+    for i in range(xs.size):
+        u = xs[i] / scale
+        q = _round(u, mode)
+        q = low if q < low else q
+        q = high if q > high else q
+        ys[i] = q * scale
+        # Adding 1.5 * 2**23 rounds to an integer and leaves it in the lowest bits.
+        r = np.float32((q - u) * unit + _MAGIC)
+        r = r if u > pass_low else np.float32(_MAGIC - CLIPPED)
+        r = r if u < pass_high else np.float32(_MAGIC + CLIPPED)
+        rs[i] = np.float32(r).view(np.int32)
 
-    Returns, per block, the bit patterns of the largest negative and positive magnitudes.
-    Comparing patterns runs in vector registers, and lets NaN and infinity win.
-    """
+
+@_kernel()
+def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any) -> Any:
+    """Fill `y` and `residual`, with one table row per row of `x`. Returns x's reach from zero."""
     rows = table.shape[0]
     width = x.size // rows
     blocks = (width + BLOCK - 1) // BLOCK
-    peaks = np.empty((2, rows * blocks), np.int32)
+    peaks = np.empty((rows * blocks, 2), np.int32)
     for task in prange(rows * blocks):
         row = task // blocks
         start = row * width + task % blocks * BLOCK
         stop = min(start + BLOCK, (row + 1) * width)
-        xs, ws, ys, rs = x[start:stop], words[start:stop], y[start:stop], residual[start:stop]
-        scale, low, high = table[row, 0], table[row, 1], table[row, 2]
-        pass_low, pass_high = table[row, 3], table[row, 4]
+        xs, ys, rs = x[start:stop], y[start:stop], residual[start:stop]
+        if mode == 0:  # a literal, so that the usual loop holds no other mode's work
+            _snap(xs, table[row], 0, ys, rs)
+        else:
+            _snap(xs, table[row], mode, ys, rs)
+        # Comparing bit patterns runs in vector registers, and lets NaN and infinity win.
         down, up = np.int32(0), np.int32(0)
         for i in range(xs.size):
-            u = xs[i] / scale
-            q = _round(u, mode)
-            q = low if q < low else q
-            q = high if q > high else q
-            ys[i] = q * scale
-            r = np.rint((q - u) * np.float32(RESIDUAL if mode != 4 else RESIDUAL / 2))
-            r = r if u > pass_low else np.float32(-CLIPPED)
-            r = r if u < pass_high else np.float32(CLIPPED)
-            rs[i] = np.int32(r)
-        for i in range(ws.size):
-            up = max(up, ws[i])
-            down = max(down, np.int32(ws[i] ^ np.int32(-(2**31))))
-        peaks[0, task], peaks[1, task] = down, up
-    return peaks
+            word = np.float32(xs[i]).view(np.int32)
+            up = max(up, word)
+            down = max(down, np.int32(word ^ np.int32(-(2**31))))
+        peaks[task, 0], peaks[task, 1] = down, up
+    for task in range(1, rows * blocks):
+        for side in range(2):
+            peaks[0, side] = max(peaks[0, side], peaks[task, side])
+    return peaks[0]
 
 
-@_kernel(fastmath={"reassoc"})
-def fake_quantize_backward(grad: Any, residual: Any, rows: int, grad_x: Any) -> Any:
-    """Fill `grad_x`; return per row the sums of grad * residual, grad below and grad above."""
+@_kernel(fastmath={"reassoc", "contract"})
+def fake_quantize_backward(
+    grad: Any, residual: Any, table: Any, unit: float, grad_x: Any, grad_table: Any
+) -> None:
+    rows = table.shape[0]
     width = grad.size // rows
     blocks = (width + BLOCK - 1) // BLOCK
     partial = np.empty((rows * blocks, 3), np.float32)
-    zero = np.float32(0)
+    zero, mark = np.float32(0), np.float32(CLIPPED)
     for task in prange(rows * blocks):
         row = task // blocks
         start = row * width + task % blocks * BLOCK
         stop = min(start + BLOCK, (row + 1) * width)
         gs, rs, out = grad[start:stop], residual[start:stop], grad_x[start:stop]
-        inside, below, above = zero, zero, zero
+        inside, clipped, signed = zero, zero, zero
         for i in range(gs.size):
             g, r = gs[i], np.float32(rs[i])
-            passed = g if abs(r) < np.float32(CLIPPED) else zero
+            passed = g if abs(r) < mark else zero
+            blocked = zero if abs(r) < mark else g
             out[i] = passed
             inside += passed * r
-            below += g if r == np.float32(-CLIPPED) else zero
-            above += g if r == np.float32(CLIPPED) else zero
-        partial[task, 0], partial[task, 1], partial[task, 2] = inside, below, above
-    return partial
+            clipped += blocked
+            signed += blocked * r
+        partial[task, 0], partial[task, 1], partial[task, 2] = inside, clipped, signed
+    for row in range(rows):
+        inner, total, difference = 0.0, 0.0, 0.0
+        for task in range(row * blocks, (row + 1) * blocks):
+            inner += partial[task, 0] / unit
+            total += partial[task, 1]
+            difference += partial[task, 2] / CLIPPED
+        below, above = (total - difference) / 2, (total + difference) / 2
+        grad_table[row, 0] = inner + below * table[row, 1] + above * table[row, 2]
+        grad_table[row, 1], grad_table[row, 2] = below * table[row, 0], above * table[row, 0]
+        grad_table[row, 3] = grad_table[row, 4] = 0
 
 
 @_kernel()

@@ -65,7 +65,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     for flat in large + [torch.cat(group) for group in small.values()]:
         words = flat.float().contiguous().view(torch.int32)
         if kernels.usable(words.view(torch.float32)):
-            marks.append(kernels.checksum(words))
+            marks.append(kernels.checksum(words.numpy()))
         else:
             marks.append(
                 int((words * torch.arange(1, 2 * len(words), 2, device=flat.device)).sum())
