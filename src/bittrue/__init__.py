@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from bittrue.errors import QuantizationError, QuantizationWarning
 
 if TYPE_CHECKING:
+    from bittrue.algorithms.equalization import equalize
+    from bittrue.algorithms.mixed_precision import mix_precision
     from bittrue.algorithms.recipe import quantize
+    from bittrue.algorithms.reconstruction import adaround, correct_bias
     from bittrue.exporters import export
     from bittrue.runtimes.verification import verify
     from bittrue.simulation.calibration import calibrate
@@ -14,30 +17,47 @@ if TYPE_CHECKING:
     from bittrue.simulation.model import QuantizedModel
     from bittrue.simulation.preparation import prepare
     from bittrue.targets import Target
+    from bittrue.training.batch_norm import reestimate_batch_norm
+    from bittrue.training.gradboost import GradBoost
+    from bittrue.training.oscillation import oscillation_penalty
 
 # Imported on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
+    "GradBoost": "training.gradboost",
     "QuantizedModel": "simulation.model",
     "Target": "targets",
+    "adaround": "algorithms.reconstruction",
     "calibrate": "simulation.calibration",
+    "correct_bias": "algorithms.reconstruction",
+    "equalize": "algorithms.equalization",
     "export": "exporters",
     "load": "simulation.checkpoint",
+    "mix_precision": "algorithms.mixed_precision",
+    "oscillation_penalty": "training.oscillation",
     "prepare": "simulation.preparation",
     "quantize": "algorithms.recipe",
+    "reestimate_batch_norm": "training.batch_norm",
     "save": "simulation.checkpoint",
     "verify": "runtimes.verification",
 }
 
 __all__ = [
+    "GradBoost",
     "QuantizationError",
     "QuantizationWarning",
     "QuantizedModel",
     "Target",
+    "adaround",
     "calibrate",
+    "correct_bias",
+    "equalize",
     "export",
     "load",
+    "mix_precision",
+    "oscillation_penalty",
     "prepare",
     "quantize",
+    "reestimate_batch_norm",
     "save",
     "verify",
 ]

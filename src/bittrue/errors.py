@@ -1,6 +1,6 @@
 """The exception and warning types."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -19,6 +19,11 @@ def suggest(word: object, valid: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     more = ", ..." if len(choices) > 12 else ""
     return f"Choose from: {', '.join(choices[:12])}{more}."
+
+
+def check_choice(name: str, value: object, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise QuantizationError(f"{name}={value!r} is unknown. {suggest(value, allowed)}")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,25 +1,160 @@
 """`quantize`: prepare, calibrate and improve in one call."""
 
+import inspect
 import itertools
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
+import torch.distributed as dist
 from torch import nn
 
+from bittrue.algorithms.equalization import equalize_on
+from bittrue.algorithms.range_tuning import tune_ranges
+from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
+from bittrue.algorithms.samples import Judge, Reservoir, Sample, snapshot, undone_on_error
+from bittrue.errors import QuantizationError, check_choice, suggest
+from bittrue.numerics.ranges import Method
 from bittrue.simulation import batches
-from bittrue.simulation.calibration import calibrate
-from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.preparation import prepare
+from bittrue.simulation.calibration import (
+    OnNonfinite,
+    Statistics,
+    apply_statistics,
+    check_options,
+    observe,
+)
+from bittrue.simulation.feeding import is_function
+from bittrue.simulation.guard import is_distributed
+from bittrue.simulation.model import Improvement, QuantizedModel
+from bittrue.simulation.preparation import prepare, require_float_model
+
+Effort = Literal["fast", "default", "best"]
+
+
+@dataclass(frozen=True)
+class _Resumed:
+    """A stream whose first batch has been taken out, and is put back."""
+
+    first: Any
+    rest: Iterator[Any]
+    length: int | None
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain([self.first], self.rest)
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("the length is unknown")
+        return self.length
 
 
 def quantize(
-    model, data, *, effort="default", example_inputs=None, method="auto", **prepare_options
-):
-    stream = batches.iterate(data, "calibration")
-    first = next(stream)
-    q = prepare(
-        model,
-        batches.example_from(model, first) if example_inputs is None else example_inputs,
-        **prepare_options,
+    model: nn.Module,
+    data: Any,
+    *,
+    effort: Effort = "default",
+    example_inputs: Any = None,
+    method: Method = "auto",
+    percentile: float = 99.99,
+    on_nonfinite: OnNonfinite = "raise",
+    distributed: bool = True,
+    progress: bool | None = None,
+    **prepare_options: Any,
+) -> QuantizedModel:
+    """Post-training quantization. Returns a model in eval mode; `model` is not changed.
+
+    `fast` only calibrates. `default` and `best` then try improvements, and keep each one that
+    helps on a held-back part of `data`; `qmodel.improvements` lists them. The other keywords are
+    those of `calibrate` and `prepare`.
+    """
+    require_float_model(model)
+    check_choice("effort", effort, get_args(Effort))
+    check_options(method, percentile, on_nonfinite)
+    known = [*inspect.signature(prepare).parameters, *inspect.signature(quantize).parameters]
+    if unknown := [key for key in prepare_options if key not in known]:
+        raise QuantizationError(
+            f"quantize has no option {unknown[0]!r}. {suggest(unknown[0], known)}"
+        )
+    if example_inputs is None:
+        if is_function(data):
+            raise QuantizationError(
+                "The data is a function, so it gives no example. Pass example_inputs."
+            )
+        length, stream, end = batches.count(data), batches.iterate(data, "calibration"), object()
+        if (first := next(stream, end)) is end:
+            raise batches.no_data("calibration")
+        data, example_inputs = _Resumed(first, stream, length), batches.example_from(model, first)
+    qmodel = prepare(model, example_inputs, **prepare_options).eval()
+    reservoir = Reservoir(qmodel)
+    statistics = observe(
+        qmodel, data, on_nonfinite, distributed, progress, None if effort == "fast" else reservoir
     )
-    calibrate(q, itertools.chain([first], stream), method=method)
-    return q.eval()
+    apply_statistics(qmodel, statistics, method, percentile)
+    improve(qmodel, reservoir.samples, statistics, effort, method, percentile, progress)
+    if effort != "fast" and distributed and is_distributed():
+        shared = [
+            {key: value.cpu() for key, value in snapshot(qmodel).items()},
+            qmodel.improvements,
+        ]
+        dist.broadcast_object_list(shared)
+        qmodel.quantizers.load_state_dict(shared[0])  # type: ignore[arg-type]
+        qmodel.improvements = shared[1]  # type: ignore[assignment]
+    return qmodel
+
+
+def _hold_back(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    held = range(len(samples) - 1, 0, -6)
+    return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in held]
+
+
+def improve(
+    qmodel: QuantizedModel,
+    samples: list[Sample],
+    statistics: Statistics,
+    effort: Effort,
+    method: Method = "auto",
+    percentile: float = 99.99,
+    progress: bool | None = None,
+) -> None:
+    """Try each method of this effort on a calibrated model."""
+    fitting, held = _hold_back(samples)
+    if effort == "fast" or not held or not qmodel.plan.grids:
+        return
+    with undone_on_error(qmodel):
+        judge = Judge(qmodel, held)
+        score, tried = judge(), []
+
+        def attempt(name: str, change: Callable[[], None]) -> bool:
+            nonlocal score
+            saved = snapshot(qmodel)
+            change()
+            tried.append(Improvement(name, (new := judge()) > score, score, new))
+            if tried[-1].kept:
+                score = new
+            else:
+                qmodel.quantizers.load_state_dict(saved)
+            return tried[-1].kept
+
+        rescaled: list[Statistics] = []
+
+        def equalize() -> None:
+            rescaled.append(equalize_on(qmodel, fitting, samples, progress))
+            # Only a share of the data was kept, so the tensors that did not change keep their own.
+            for key, grid in qmodel.plan.grids.items():
+                if grid.scaling is None:
+                    rescaled[0].histograms[key] = statistics.histograms[key]
+            rescaled[0].channels = statistics.channels
+            apply_statistics(qmodel, rescaled[0], method, percentile)
+
+        if any(not scaling.smoothed for scaling in qmodel.plan.scalings.values()) and attempt(
+            "equalize", equalize
+        ):
+            statistics = rescaled[0]
+        if method == "auto":
+            attempt("tune_ranges", lambda: tune_ranges(qmodel, fitting, statistics, progress))
+        rounded = attempt("round_weights", lambda: reconstruct(qmodel, fitting, QUICK, progress))
+        if effort == "best":
+            rounded |= attempt("adaround", lambda: reconstruct(qmodel, fitting, THOROUGH, progress))
+        if not rounded:  # rounding corrects the biases as it goes
+            attempt("correct_bias", lambda: reconstruct(qmodel, fitting, None, progress))
+        qmodel.improvements = tuple(tried)

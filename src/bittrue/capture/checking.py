@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
+from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
 from bittrue.capture.sources import innermost, source_of_error
 from bittrue.capture.structure import flatten

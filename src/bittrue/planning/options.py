@@ -20,7 +20,7 @@ class Choice:
     weight_bits: int
     per_channel: bool
     activation_bits: int | None = None  # None: no override names it
-    wide_output: bool = False
+    wide_output: bool | None = None
     float_by: str | None = None  # the glob that keeps it in float
 
 
@@ -29,6 +29,7 @@ class Options:
     weight_bits: int = 8
     activation_bits: int = 8
     overrides: dict[str, Any] = field(default_factory=dict)
+    wide_outputs: bool = False
 
     def check(self, target: Target) -> None:
         _check(

@@ -43,6 +43,11 @@ class Step:
     def covers(self) -> tuple[str, ...]:
         return () if self.kind is Kind.QUANTIZE else (self.name, *self.folded, *self.clamps)
 
+    @property
+    def last_folded(self) -> str:
+        """The node that holds the layer's result before any clamp."""
+        return (self.name, *self.folded)[-1]
+
     def operator(self, graph: Graph) -> Operator:
         return CHANNEL_AFFINE if self.name in self.folded else operator_for(graph[self.name])
 

@@ -15,7 +15,6 @@ from bittrue.planning.plan import GridPlan, Kind, Plan, Step, WeightPlan
 from bittrue.planning.refining import refine
 from bittrue.targets import Target
 
-
 _ENTRY = ":quantized"
 
 
@@ -41,7 +40,7 @@ class _Planner:
         self, graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
     ) -> None:
         self.graph, self.target = graph, target
-        self.activation_bits = options.activation_bits
+        self.options = options
         self.choices, self.matches = resolve(graph, target, options, aliases)
         self.floating = regions.floating(graph)
         self.feeding_sensitive = regions.feeding_sensitive(graph)
@@ -147,7 +146,7 @@ class _Planner:
     def _format(self, *names: str) -> Format:
         """The activation format that the last overridden one of these nodes asks for."""
         asked = [bits for name in names if (bits := self.choices[name].activation_bits)]
-        return self.target.activations.format(asked[-1] if asked else self.activation_bits)
+        return self.target.activations.format(asked[-1] if asked else self.options.activation_bits)
 
     def _put_on_grid(self, name: str, reader: Node) -> None:
         if name in self.grid_of:
@@ -200,7 +199,10 @@ class _Planner:
         in_stretch = node.op == "linear" and (
             last in self.floating or last in self.feeding_sensitive
         )
-        if weight and (in_stretch or self.choices[node.name].wide_output):
+        wide = self.choices[node.name].wide_output
+        if wide is None:
+            wide = self.options.wide_outputs and last in self.only_returned
+        if weight and (in_stretch or wide):
             if not fits:
                 return replace(
                     step,

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -10,21 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bittrue.capture.execution import Constants, FloatRun
+from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph, Node
-from bittrue.errors import QuantizationError, QuantizationWarning, suggest
+from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
 from bittrue.simulation.deployment import check_parameters
+from bittrue.simulation.feeding import feed, is_function
 from bittrue.simulation.guard import explain_nonfinite, is_distributed
-from bittrue.simulation.layers import Layer, along
+from bittrue.simulation.layers import along
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.smoothing import smoothing_factors
-from bittrue.terminal import progress as progress_bar
 
 OnNonfinite = Literal["raise", "skip"]
+Keep = Callable[[Graph, list[Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -108,28 +109,19 @@ def calibrate(
     `distributed=False` calibrates one rank alone. `progress=None` shows a bar on a terminal.
     """
     qmodel = unwrap(qmodel, "calibrate")
-    for name, value, allowed in (
-        ("method", method, Method),
-        ("on_nonfinite", on_nonfinite, OnNonfinite),
-    ):
-        if value not in get_args(allowed):
-            raise QuantizationError(
-                f"{name}={value!r} is unknown. {suggest(value, get_args(allowed))}"
-            )
+    check_options(method, percentile, on_nonfinite)
+    statistics = observe(qmodel, data, on_nonfinite, distributed, progress)
+    apply_statistics(qmodel, statistics, method, percentile)
+    return Calibration(statistics.batches, statistics.skipped)
+
+
+def check_options(method: Method, percentile: float, on_nonfinite: OnNonfinite) -> None:
+    check_choice("method", method, get_args(Method))
+    check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
     if not (isinstance(percentile, int | float) and 50 < percentile <= 100):
         raise QuantizationError(
             f"percentile={percentile!r} is out of range. Give a number above 50, up to 100."
         )
-    statistics = observe(qmodel, data, on_nonfinite, distributed, progress)
-    apply_statistics(qmodel, statistics, method, percentile)
-    if statistics.skipped:
-        warnings.warn(
-            f"Calibration skipped {statistics.skipped} of {statistics.skipped + statistics.batches} "
-            "batches for NaN or infinity.",
-            QuantizationWarning,
-            stacklevel=2,
-        )
-    return Calibration(statistics.batches, statistics.skipped)
 
 
 def observe(
@@ -138,11 +130,12 @@ def observe(
     on_nonfinite: OnNonfinite,
     distributed: bool,
     progress: bool | None,
+    keep: Keep | None = None,
 ) -> Statistics:
-    """Gather statistics, changing nothing."""
+    """Gather statistics, changing nothing. `keep` is shown each sound batch."""
     outcome: Statistics | Exception
     try:
-        outcome = _observe_here(qmodel, data, on_nonfinite, progress)
+        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep)
     except Exception as error:
         if not (distributed and is_distributed()):
             raise
@@ -165,7 +158,7 @@ def observe(
             f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range was "
             'changed. Calibrate with on_nonfinite="raise" to see where.'
         )
-    if not total.batches and _is_function(data):
+    if not total.batches and is_function(data):
         raise QuantizationError(
             "The calibration function never ran the model that it was given. No range was changed. "
             "Call that model, not the original or its submodules, on some batches."
@@ -177,55 +170,55 @@ def observe(
             f"No calibration batch put a value through {unseen[0]!r}. No range was changed. Call "
             "the model with the same arguments as the example, on batches that are not empty."
         )
+    if total.skipped:
+        warnings.warn(
+            f"Calibration skipped {total.skipped} of {total.skipped + total.batches} batches for "
+            "NaN or infinity.",
+            QuantizationWarning,
+            stacklevel=3,
+        )
     return total
 
 
-def _is_function(data: Any) -> bool:
-    return callable(data) and not hasattr(data, "__iter__")
-
-
 def _observe_here(
-    qmodel: QuantizedModel, data: Any, on_nonfinite: OnNonfinite, progress: bool | None
+    qmodel: QuantizedModel,
+    data: Any,
+    on_nonfinite: OnNonfinite,
+    progress: bool | None,
+    keep: Keep | None,
 ) -> Statistics:
     check_parameters(qmodel.model, qmodel._graph)
     total = Statistics()
 
     def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
-        with torch.no_grad(), torch.autocast(qmodel._device.type, enabled=False):
-            observation = _Observation(qmodel, graph, inputs)
-            outputs = observation.run()
-            if observation.nonfinite and on_nonfinite == "raise":
-                cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
-                raise QuantizationError(
-                    f"Calibration batch {total.batches} {cause}. No range was changed. Check the "
-                    'data and that layer, or pass on_nonfinite="skip".'
-                )
+        observation = _Observation(qmodel, graph, inputs)
+        outputs = observation.run()
+        if observation.nonfinite and on_nonfinite == "raise":
+            cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
+            raise QuantizationError(
+                f"Calibration batch {total.batches} {cause}. No range was changed. Check the "
+                'data and that layer, or pass on_nonfinite="skip".'
+            )
         total.absorb(Statistics(skipped=1) if observation.nonfinite else observation.statistics)
-        advance()
+        if keep and not observation.nonfinite:
+            keep(graph, inputs)
         return outputs
 
-    with (
-        progress_bar("Calibrating", batches.count(data), progress) as advance,
-        qmodel._intercepted(run),
-    ):
-        if _is_function(data):
-            data(qmodel)
-        else:
-            for index, batch in enumerate(batches.iterate(data, "calibration")):
-                call = batches.call_for(qmodel._example, batch, f"Calibration batch {index}").to(
-                    qmodel._device
-                )
-                if all(tensor.numel() for tensor in call.tensors[:1]):
-                    run(qmodel._variants.for_eval(qmodel.model, call), call.tensors)
+    feed(qmodel, data, run, "Calibrating", progress)
     return total
 
 
-def layers_of(qmodel: QuantizedModel) -> list[Layer]:
-    constants = Constants(qmodel._graph, qmodel.model, qmodel._device)
-    return [
-        Layer(step, qmodel.plan, qmodel._graph, qmodel.quantizers, constants)
-        for step in qmodel.plan.layers.values()
-    ]
+def observe_again(qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]]) -> Statistics:
+    """The statistics of batches that are held in memory."""
+    total = Statistics()
+    for graph, inputs in calls:
+        observation = _Observation(qmodel, graph, inputs)
+        observation.run()
+        if observation.nonfinite:
+            cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
+            raise QuantizationError(f"A batch {cause}. Nothing was changed. Check that layer.")
+        total.absorb(observation.statistics)
+    return total
 
 
 def returned_grids(qmodel: QuantizedModel) -> set[str]:
@@ -253,7 +246,7 @@ def apply_statistics(
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
     rounded = len(quantizers.weight_offset) > 0
     returned = returned_grids(qmodel)
-    layers, ranges = layers_of(qmodel), []
+    layers, ranges = qmodel._layers(), []
     for key, extremes in statistics.channels.items():
         span = quantizers.scaling_spans[key]
         quantizers.channel_ranges[:, span] = extremes
@@ -279,8 +272,13 @@ def apply_statistics(
         )
     quantizers.set_ranges(ranges)
     if not rounded:
-        quantizers.weight_gain.zero_()
-        for layer in layers_of(qmodel):
-            search = method == "mse" or (method == "auto" and layer.format.bits < 8)
-            clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
-            quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip
+        set_weight_clips(qmodel, method)
+
+
+def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
+    quantizers = qmodel.quantizers
+    quantizers.weight_gain.zero_()
+    for layer in qmodel._layers():
+        search = method == "mse" or (method == "auto" and layer.format.bits < 8)
+        clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
+        quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

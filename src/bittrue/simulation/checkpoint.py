@@ -18,7 +18,7 @@ from bittrue.errors import QuantizationError, first_line
 from bittrue.files import PathLike, as_path, staged
 from bittrue.planning import Kind, Options, Plan
 from bittrue.simulation.identity import check_state
-from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.model import Improvement, QuantizedModel, unwrap
 from bittrue.simulation.preparation import capture_copy, device_of, require_float_model
 from bittrue.simulation.training_run import TrainingSettings
 from bittrue.targets import Target
@@ -51,6 +51,7 @@ class _Header:
     operations: dict[str, str]
     settings: TrainingSettings
     modules_in_training: list[str]
+    improvements: tuple[Improvement, ...]
 
 
 _HEADER = TypeAdapter(_Header)
@@ -109,6 +110,7 @@ def save(qmodel: QuantizedModel, path: PathLike) -> None:
         _operations(qmodel._graph),
         qmodel._settings,
         [name for name, module in qmodel.named_modules() if module.training],
+        qmodel.improvements,
     )
     tensors = {}
     for key, value in qmodel.state_dict().items():
@@ -156,7 +158,7 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
         header.options,
         header.plan,
     )
-    qmodel._settings = header.settings
+    qmodel._settings, qmodel.improvements = header.settings, header.improvements
     qmodel.train("" in header.modules_in_training)
     training = set(header.modules_in_training)
     for name, module in qmodel.named_modules():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
 import torch
@@ -10,18 +10,30 @@ from torch import Tensor, nn
 
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
+from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.capture.structure import unflatten
-from bittrue.errors import QuantizationError, suggest
+from bittrue.errors import QuantizationError, check_choice
 from bittrue.planning import Options, Plan
 from bittrue.simulation.deployment import Deployment, deploy, fingerprint
 from bittrue.simulation.guard import train_step
 from bittrue.simulation.identity import check_state, identity_module
 from bittrue.simulation.integer_run import IntegerProgram
+from bittrue.simulation.layers import Layer
 from bittrue.simulation.quantizers import Quantizers, RangeMode
 from bittrue.simulation.training_run import TrainingProgram, TrainingRun, TrainingSettings
 from bittrue.simulation.variants import Variants
 from bittrue.targets import Target
+
+
+@dataclass(frozen=True)
+class Improvement:
+    """One step that `quantize` tried, and the SQNR in dB on held-back data before and after it."""
+
+    name: str
+    kept: bool
+    before: float
+    after: float
 
 
 class QuantizedModel(nn.Module):
@@ -54,6 +66,7 @@ class QuantizedModel(nn.Module):
         self._options, self._plan = options, plan
         self.quantizers = Quantizers(plan, self._graph)
         self.built_for = identity_module(self.target, options, plan)
+        self.improvements: tuple[Improvement, ...] = ()
         self._cache: dict[Any, Any] = {}
 
     @property
@@ -131,6 +144,11 @@ class QuantizedModel(nn.Module):
                 "Call bittrue.calibrate(qmodel, data) first."
             )
 
+    def _layers(self) -> list[Layer]:
+        constants = Constants(self._graph, self.model, self._device)
+        steps = self.plan.layers.values()
+        return [Layer(step, self.plan, self._graph, self.quantizers, constants) for step in steps]
+
     def _deployment(self) -> Deployment:
         state = self._device, fingerprint([*self.parameters(), *self.buffers()])
         if self._cache.get("state") != state:
@@ -180,10 +198,7 @@ class QuantizedModel(nn.Module):
     ) -> Self:
         """Change how `train()` mode behaves, at any point in training. None keeps a setting."""
         if ranges is not None:
-            if ranges not in get_args(RangeMode):
-                raise QuantizationError(
-                    f"ranges={ranges!r} is unknown. {suggest(ranges, get_args(RangeMode))}"
-                )
+            check_choice("ranges", ranges, get_args(RangeMode))
             self.quantizers.set_mode(ranges)
         given = {
             "freeze_batch_norm": freeze_batch_norm,

@@ -28,23 +28,22 @@ def prepare(
     overrides: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     optimizer: torch.optim.Optimizer | None = None,
+    wide_outputs: bool = False,
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
     `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs. Axis 0
     is dynamic; `dynamic_shapes`, written as for `torch.export`, adds others. `overrides` maps
     globs over module names to "float" or to options. `optimizer`, built on `model`, is moved to
-    the result with its state, and trains the ranges too.
+    the result with its state, and trains the ranges too. `wide_outputs` lets the last layers
+    return their whole accumulators.
     """
     require_float_model(model)
     hardware = Target.load(target)
     options = Options(weight_bits, activation_bits, {} if overrides is None else overrides)  # type: ignore[arg-type]
     options.check(hardware)
-    options = Options(
-        weight_bits,
-        activation_bits,
-        {g: v if v == "float" else dict(v) for g, v in options.overrides.items()},
-    )
+    own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
+    options = Options(weight_bits, activation_bits, own, bool(wide_outputs))
     if optimizer is not None:
         check_optimizer(optimizer, model)
     example = Call.from_example(model, example_inputs)

@@ -42,7 +42,7 @@ class TrainingProgram:
             for name, step in plan.layers.items()
             if name in graph.nodes and name not in step.folded
         }
-        self.corrected = {(step.folded or (name,))[-1]: step for name, step in plan.layers.items()}
+        self.corrected = {step.last_folded: step for step in plan.layers.values()}
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
         self.entries: dict[str, dict[str, str]] = {}

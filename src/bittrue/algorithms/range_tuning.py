@@ -1,0 +1,89 @@
+"""Choosing each activation range by its effect on the model's outputs."""
+
+import torch
+from torch import Tensor
+
+from bittrue.algorithms.samples import Sample
+from bittrue.algorithms.sensitivity import probe
+from bittrue.numerics.formats import fit
+from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.ranges import choose_range
+from bittrue.simulation.calibration import Statistics, returned_grids
+from bittrue.simulation.layers import along
+from bittrue.simulation.model import QuantizedModel
+
+_CANDIDATES = 24
+
+
+def _clipping_harm(x: Tensor, grad: Tensor, limits: Tensor) -> Tensor:
+    """The output error energy from clipping `x` (rows, values) at each of the rising `limits`.
+
+    The errors of one row are added before they are squared: clipping pushes them all one way.
+    """
+    rows, columns = (x > limits[0]).nonzero(as_tuple=True)
+    values, weights = x[rows, columns].cpu().double(), grad[rows, columns].cpu().double()
+    limits = limits.cpu().double()
+    slots = rows.cpu() * len(limits) + (torch.bucketize(values, limits) - 1).clamp(min=0)
+    sums = torch.zeros(2, len(x) * len(limits), dtype=torch.float64)
+    sums.index_add_(1, slots, torch.stack([weights * values, weights]))
+    moment, total = sums.view(2, len(x), -1).flip(2).cumsum(2).flip(2)
+    return (moment - total * limits).square().sum(0)
+
+
+def tune_ranges(
+    qmodel: QuantizedModel, samples: list[Sample], statistics: Statistics, progress: bool | None
+) -> None:
+    plan, quantizers = qmodel.plan, qmodel.quantizers
+    returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
+    limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
+    for key, grid in plan.grids.items():
+        if key in returned:
+            continue
+        histogram: Histogram = statistics.histograms[key]
+        widest = current[quantizers.grid_index[key]]
+        narrowest = widest / 4
+        if not (grid.scaling and plan.scalings[grid.scaling].smoothed):
+            widest = torch.tensor(
+                [-max(histogram.low, grid.window[0]), min(histogram.high, grid.window[1])]
+            ).clamp(min=0)
+            # Gradients say nothing about large changes, so stay near the range of least error.
+            narrowest = (
+                torch.tensor(choose_range(histogram, grid.format, "mse", window=grid.window)).abs()
+                * 0.5
+            )
+        shares = torch.linspace(0, 1, _CANDIDATES)
+        if widest.any():
+            limits[key] = narrowest[:, None] ** (1 - shares) * widest[:, None] ** shares
+    keys = {plan.grids[key].observed: key for key in limits}
+    clipping = {key: torch.zeros(2, _CANDIDATES, dtype=torch.float64) for key in limits}
+    rounding = dict.fromkeys(limits, 0.0)
+
+    def visit(name: str, x: Tensor, grad: Tensor) -> None:
+        key = keys[name]
+        scaling = plan.grids[key].scaling
+        if scaling and (factors := quantizers.factors(scaling)):
+            gain, shift = (
+                along(factor, plan.scalings[scaling].axis, x.dim()) for factor in factors
+            )
+            x, grad = (x - shift) * gain, grad / gain
+        x, grad = (t.reshape(len(t) if t.dim() else 1, -1) for t in (x, grad))
+        rounding[key] += float(grad.square().mul_(x != 0).sum())
+        for side, sign in enumerate((-1, 1)):
+            if limits[key][side, -1] > 0:
+                clipping[key][side] += _clipping_harm(
+                    x if sign > 0 else -x, grad, limits[key][side].to(x.device)
+                )
+
+    probe(qmodel, samples, keys, visit, progress)
+    ranges = quantizers.current_ranges()
+    for key, (below, above) in limits.items():
+        if rounding[key] > 0:
+            low, high = torch.cartesian_prod(-below, above).double().unbind(1)
+            scale = fit(low, high, plan.grids[key].format).scale
+            harm = (
+                rounding[key] * scale**2 / 12
+                + (clipping[key][0, :, None] + clipping[key][1]).flatten()
+            )
+            best = harm.argmin()
+            ranges[quantizers.grid_index[key]] = torch.stack([low[best], high[best]]).float()
+    quantizers.set_ranges(ranges.tolist())

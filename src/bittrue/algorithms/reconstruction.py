@@ -1,0 +1,234 @@
+"""`adaround` and `correct_bias`: fitting each layer, in order, to the float model's output.
+
+A layer is given the codes that the quantized layers before it really produce, so it also makes up
+for their errors.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.algorithms.samples import Sample, collect, undone_on_error
+from bittrue.algorithms.second_order import Curvature
+from bittrue.capture.execution import FloatRun
+from bittrue.numerics.formats import Levels
+from bittrue.planning import Step
+from bittrue.simulation.deployment import (
+    Deployment,
+    deploy,
+    encode_step,
+    integer_weight,
+    smallest_scale,
+)
+from bittrue.simulation.integer_run import IntegerProgram, Values
+from bittrue.simulation.layers import Layer, along, rows_like
+from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.terminal import progress as progress_bar
+
+# A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
+MAX_COLUMNS = 10_000
+
+
+@dataclass(frozen=True)
+class Rounding:
+    patches: int  # the most input vectors to take for one layer
+    clips: int  # how many weight ranges to try
+    sweeps: int
+
+
+QUICK = Rounding(patches=20_000, clips=3, sweeps=0)
+THOROUGH = Rounding(patches=80_000, clips=7, sweeps=4)
+
+
+def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
+    """Choose each weight's integer, its range and the biases by layer reconstruction."""
+    _run(unwrap(qmodel, "adaround"), data, THOROUGH, "adaround", progress)
+
+
+def correct_bias(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
+    """Shift each bias so that its channel's mean equals the float model's."""
+    _run(unwrap(qmodel, "correct_bias"), data, None, "correct_bias", progress)
+
+
+def _run(
+    qmodel: QuantizedModel, data: Any, rounding: Rounding | None, name: str, progress: bool | None
+) -> None:
+    qmodel._require_calibration(name)
+    with undone_on_error(qmodel):
+        reconstruct(qmodel, collect(qmodel, data, progress), rounding, progress)
+
+
+class _Cursor:
+    """One sample, held part of the way through both the float and the integer model."""
+
+    def __init__(self, qmodel: QuantizedModel, program: IntegerProgram, sample: Sample) -> None:
+        self.program, self.values = program, Values(sample.inputs, sample.graph)
+        self.reference = FloatRun(sample.graph, qmodel.model, sample.inputs)
+        self._steps = list(zip(program.steps, program.dead, strict=True))[::-1]
+        self._nodes = list(zip(sample.graph, sample.graph.dead_after, strict=True))[::-1]
+
+    def reach(self, step: Step) -> bool:
+        """Run up to `step`, if this sample's graph has it."""
+        if step.name not in self.program.graph.nodes:
+            return False
+        while self._steps[-1][0].name != step.name:
+            earlier, dead = self._steps.pop()
+            self.program.advance(earlier, self.values)
+            self.values.forget(dead)
+        while self._nodes[-1][0].name != step.name:
+            node, dead = self._nodes.pop()
+            self.reference.advance(node)
+            for name in dead:
+                del self.reference.values[name]
+        return True
+
+    def inputs(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The layer's float and quantized input, both in the units of its deployed weight."""
+        name = layer.step.operands[0]
+        exact = self.reference.values[name]
+        if layer.input_factors:
+            axis = layer.operator.channel_axis(layer.node)
+            gain, shift = (along(factor, axis, layer.node.rank) for factor in layer.input_factors)
+            exact = (exact - shift) * gain
+        return exact, self.program.deployment.grid_of(name).dequantize(self.values.codes[name])
+
+
+def reconstruct(
+    qmodel: QuantizedModel, samples: list[Sample], rounding: Rounding | None, progress: bool | None
+) -> None:
+    plan, graph, quantizers = qmodel.plan, qmodel._graph, qmodel.quantizers
+    deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
+    graphs = {id(sample.graph): sample.graph for sample in samples}
+    programs = {
+        key: IntegerProgram(deployment, graph, g, qmodel.model, qmodel._device)
+        for key, g in graphs.items()
+    }
+    cursors = [_Cursor(qmodel, programs[id(sample.graph)], sample) for sample in samples]
+    uses = Counter(step.weight for step in plan.steps)
+    steps = [step for step in plan.layers.values() if step.operands]
+    with progress_bar(
+        "Rounding weights" if rounding else "Correcting biases", len(steps), progress
+    ) as advance:
+        for step in steps:
+            layer = Layer(step, plan, graph, quantizers, deployment.constants)
+            present = [cursor for cursor in cursors if cursor.reach(step)]
+            weight = deployment.encodings[step.name].weight
+            if present and rounding and uses[step.weight] == 1:
+                floor = smallest_scale(layer, deployment.grid_of(step.operands[0]).scale)
+                _round_weight(layer, present, rounding, floor)
+                layer = Layer(step, plan, graph, quantizers, deployment.constants)
+                weight = integer_weight(layer, quantizers.current_clips(), floor)
+            if present and weight:
+                _correct_bias(layer, present, weight.codes * rows_like(weight.scale, weight.codes))
+                _update(deployment, layer, weight)
+            advance()
+
+
+def _update(deployment: Deployment, layer: Layer, weight: Any) -> None:
+    arguments = deployment.plan, deployment.grids, deployment.constants, layer, weight
+    deployment.encodings[layer.step.name] = encode_step(layer.step, *arguments)[0]
+
+
+def _correct_bias(layer: Layer, cursors: list[_Cursor], quantized: Tensor) -> None:
+    operator, node, total, count = layer.operator, layer.node, 0.0, 0
+    axis = operator.channel_axis(node)
+    for cursor in cursors:
+        # The layer is linear, so its mean output is its output for the mean input.
+        exact, given = cursor.inputs(layer)
+        others = list(range(exact.dim() - 1)) if node.op == "linear" else [0]
+        rows = exact.numel()
+        exact, given = (x.mean(others, keepdim=True) if others else x for x in (exact, given))
+        error = operator.apply(node, exact, layer.weight) - operator.apply(node, given, quantized)
+        total = (
+            total
+            + error.movedim(-1 if node.op == "linear" else axis, 0)
+            .reshape(len(quantized), -1)
+            .mean(1)
+            * rows
+        )
+        count += rows
+    offset = total / count / (layer.output_factors[0] if layer.output_factors else 1)
+    layer.quantizers.bias_offset[layer.quantizers.bias_spans[layer.step.name]] = torch.as_tensor(
+        offset
+    )
+
+
+def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, Tensor, int] | None:
+    """The covariance of the quantized input vectors, and theirs with the error that they cause."""
+    operator, shape = layer.operator, layer.weight.shape
+    weight = layer.weight.reshape(operator.groups(layer.node), -1, shape[1:].numel())
+    covariance = weight.new_zeros(len(weight), weight.shape[2], weight.shape[2])
+    cross, count, centre, total = torch.zeros_like(weight.mT), 0, None, 0.0
+    for cursor in cursors:
+        exact, given = cursor.inputs(layer)
+        seed, pair = int(torch.randint(2**31, ())), []
+        for x in (given, exact - given):
+            torch.default_generator.manual_seed(seed)  # the same positions of both
+            pair.append(operator.patches(layer.node, x, shape, max(most // len(cursors), 1)))
+        vectors, errors = pair
+        if vectors is None or errors is None:
+            return None
+        # Bias correction removes the mean. Taking off an estimate first keeps float32 sums sound.
+        centre = vectors.mean(1, keepdim=True) if centre is None else centre
+        vectors, missing = vectors - centre, errors @ weight.mT
+        covariance.baddbmm_(vectors.mT, vectors)
+        cross.baddbmm_(vectors.mT, missing)
+        total = total + torch.cat([vectors, missing], 2).sum(1, keepdim=True)
+        count += vectors.shape[1]
+    sums, missed = torch.as_tensor(total).split([weight.shape[2], weight.shape[1]], 2)
+    covariance.baddbmm_(sums.mT, sums, alpha=-1 / count)
+    covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)
+    return covariance / count, (cross - sums.mT @ missed / count) / count, count
+
+
+def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floor: Tensor) -> None:
+    quantizers, fmt, columns = layer.quantizers, layer.format, layer.weight.shape[1:].numel()
+    moments = _moments(layer, cursors, rounding.patches) if columns <= MAX_COLUMNS else None
+    if moments is None or moments[2] < 2:
+        return
+    covariance, cross, count = moments
+    # The fewer vectors a column has, the less their covariance is trusted.
+    curvature = Curvature(covariance, TUNE[0] + TUNE[1] * columns / count)
+    weight = layer.weight.reshape(len(covariance), -1, columns)
+    weight = weight + TUNE[2] * curvature.solve(cross).mT
+    if not weight.isfinite().all():
+        return
+    smallest = 0.9 if fmt.bits >= 8 else 0.7 if fmt.bits >= 6 else 0.5 if fmt.bits >= 4 else 0.3
+    smallest *= 1 if fmt.per_channel else 0.6
+    shares = torch.linspace(
+        1,
+        smallest,
+        rounding.clips * (1 if fmt.bits >= 8 and fmt.per_channel else 2),
+        device=weight.device,
+    )
+    ones = torch.ones_like(quantizers.weight_clip)
+    options = [
+        torch.stack(layer.levels(ones * share, floor)).expand(3, len(layer.weight))
+        for share in shares
+    ]
+    # All candidate ranges are rounded at once, as further rows.
+    stacked = torch.stack(options, 1).view(3, len(shares), len(weight), -1).transpose(1, 2)
+    codes, loss = curvature.round(weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2)))
+    loss = loss.view(len(weight), len(shares), -1)
+    best = (
+        loss.argmin(1, keepdim=True)
+        if fmt.per_channel
+        else loss.sum((0, 2)).argmin().expand_as(loss[:, :1])
+    )
+    levels = Levels(*stacked.take_along_dim(best[None], 2).squeeze(2))
+    codes = codes.reshape(*loss.shape, columns).take_along_dim(best[..., None], 1).squeeze(1)
+    if rounding.sweeps:
+        codes = curvature.polish(weight, codes, levels, rounding.sweeps)
+    span = quantizers.clip_spans[layer.key]
+    quantizers.weight_clip[span] = shares[best.flatten()][: span.stop - span.start]
+    quantizers.weight_gain[span] = 0
+    rounded = (codes * levels.scale[..., None]).reshape(layer.weight.shape)
+    quantizers.set_offset(
+        layer.key, torch.where(layer.gain.abs() > 1e-20, rounded / layer.gain - layer.raw, 0)
+    )
+
+
+TUNE = [0.01, 0.3, 1.0]

@@ -1,0 +1,87 @@
+"""Rounding a weight matrix so that the layer's *output* changes least.
+
+For inputs with covariance H, a row's output error is e H e', where e is its weight error.
+Tensors here have a leading axis for the groups of a convolution.
+"""
+
+import torch
+from torch import Tensor
+
+from bittrue.numerics.formats import Levels
+
+_BLOCK = 128
+
+
+class Curvature:
+    """A damped covariance, with its columns in the order in which they are rounded."""
+
+    def __init__(self, covariance: Tensor, damping: float) -> None:
+        diagonal = covariance.diagonal(dim1=1, dim2=2)
+        mean = diagonal.mean(1, keepdim=True)
+        # The largest inputs go first, while most columns are left to make up for them.
+        self.order = diagonal.sum(0).argsort(descending=True, stable=True)
+        extra = (damping * (diagonal + 0.1 * mean) + 1e-20)[:, self.order]
+        self.matrix = covariance[:, self.order][:, :, self.order]
+        while True:
+            self.matrix.diagonal(dim1=1, dim2=2).add_(extra)
+            self._reversed, failed = torch.linalg.cholesky_ex(self.matrix.flip(1, 2))
+            if not failed.any() or not extra.isfinite().all():
+                break
+            extra = extra * 10
+
+    def solve(self, right: Tensor) -> Tensor:
+        """H^-1 applied to (groups, columns, rows), given and returned in the original order."""
+        solution = torch.cholesky_solve(right[:, self.order].flip(1), self._reversed).flip(1)
+        return solution[:, self.order.argsort()]
+
+    def round(self, weight: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+        """Codes for (groups, rows, columns), and each row's output error.
+
+        With H = U D U' for a unit upper triangular U, the error is a weighted sum of squares of
+        which the k-th depends on the first k columns only. Each column makes its own term least.
+        """
+        upper = self._reversed.flip(1, 2)
+        pivots = upper.diagonal(dim1=1, dim2=2)
+        feedback = (upper / pivots[:, None]).transpose(1, 2)
+        scale, low, high = (part.unsqueeze(1) for part in levels)  # (groups, 1, rows)
+        wanted = (weight[:, :, self.order].transpose(1, 2) / scale).contiguous()
+        aim, errors = wanted.clone(), torch.empty_like(wanted)
+        for start in range(0, wanted.shape[1], _BLOCK):
+            stop = min(start + _BLOCK, wanted.shape[1])
+            aim[:, start:stop] += feedback[:, start:stop, :start] @ errors[:, :start]
+            local = feedback[:, start:stop, start:stop].contiguous()
+            for k in range(start, stop):
+                column = aim[:, k : k + 1]
+                column.baddbmm_(
+                    local[:, k - start : k - start + 1, : k - start], errors[:, start:k]
+                )
+                torch.sub(
+                    wanted[:, k : k + 1], column.round().clamp_(low, high), out=errors[:, k : k + 1]
+                )
+        codes = (wanted - errors).round_()
+        loss = ((aim - codes) * pivots[:, :, None]).square_().sum(1) * levels.scale**2
+        return codes.transpose(1, 2)[:, :, self.order.argsort()], loss
+
+    def polish(self, weight: Tensor, codes: Tensor, levels: Levels, sweeps: int) -> Tensor:
+        """Revisit each weight, and move it to whichever code is best given all the others."""
+        scale, low, high = (part.unsqueeze(1) for part in levels)
+        wanted = weight[:, :, self.order].transpose(1, 2) / scale
+        codes = codes[:, :, self.order].transpose(1, 2).contiguous()
+        pull = self.matrix / self.matrix.diagonal(dim1=1, dim2=2)[:, :, None]
+        for _ in range(sweeps):
+            before = codes.clone()
+            errors = wanted - codes
+            for start in range(0, codes.shape[1], _BLOCK):
+                stop = min(start + _BLOCK, codes.shape[1])
+                steps = pull[:, start:stop] @ errors
+                for k in range(start, stop):
+                    column = codes[:, k : k + 1]
+                    change = (column + steps[:, k - start : k - start + 1]).round_().clamp_(
+                        low, high
+                    ) - column
+                    column += change
+                    steps.baddbmm_(pull[:, start:stop, k : k + 1], change, alpha=-1)
+                errors[:, start:stop] = wanted[:, start:stop] - codes[:, start:stop]
+            if torch.equal(before, codes):
+                break
+        return codes.transpose(1, 2)[:, :, self.order.argsort()]

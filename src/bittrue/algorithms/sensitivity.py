@@ -1,0 +1,99 @@
+"""How much an error in each tensor harms the model's outputs.
+
+Sending random signs back from the outputs gives gradients g such that, for a small change d of a
+tensor, the mean of (sum of g * d) squared is the energy that d adds to the outputs. Each output
+is first divided by its own size, so that all count alike.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.algorithms.samples import Sample
+from bittrue.capture.execution import FloatRun
+from bittrue.capture.graph import Node
+from bittrue.simulation.model import QuantizedModel
+from bittrue.terminal import progress as progress_bar
+
+# Given a node's name, its values and their gradient.
+Visitor = Callable[[str, Tensor, Tensor], None]
+
+
+class _Probe(FloatRun):
+    def __init__(
+        self, qmodel: QuantizedModel, sample: Sample, names: Collection[str], visit: Visitor
+    ) -> None:
+        super().__init__(sample.graph, qmodel.model, sample.inputs)
+        self.names, self.visit = names, visit
+
+    def result(self, node: Node, value: Any) -> Any:
+        if node.op == "state":
+            return value.detach()
+        if node.name in self.names:
+            value = value if value.requires_grad else value.detach().requires_grad_()
+            seen = value.detach()
+            value.register_hook(lambda grad: self.visit(node.name, seen, grad.nan_to_num(0, 0, 0)))
+        return value
+
+
+def probe(
+    qmodel: QuantizedModel,
+    samples: list[Sample],
+    names: Collection[str],
+    visit: Visitor,
+    progress: bool | None,
+) -> None:
+    sizes: dict[str, Tensor] = {}
+    with (
+        progress_bar("Measuring sensitivity", len(samples), progress) as advance,
+        torch.enable_grad(),
+    ):
+        for sample in samples:
+            outputs, terms = _Probe(qmodel, sample, names, visit).run(), []
+            for name, y in zip(sample.graph.output_names, outputs, strict=True):
+                if isinstance(y, Tensor) and y.requires_grad:
+                    y = y.nan_to_num(0, 0, 0)
+                    size = sizes.setdefault(name, y.detach().norm() / sample.rows**0.5 + 1e-20)
+                    signs = (torch.randint(2, y.shape) * 2 - 1).to(y.device)
+                    terms.append((y * signs).sum() / size)
+            if terms:
+                torch.stack(terms).sum().backward()
+            advance()
+
+
+def channel_sums(x: Tensor, axis: int) -> Tensor:
+    others = [other for other in range(x.dim()) if other != axis]
+    return (x.sum(others) if others else x).cpu().double()
+
+
+class ChannelStatistics:
+    """Per node and channel: the harm of unit noise in all its values, and their mean square."""
+
+    def __init__(
+        self, qmodel: QuantizedModel, samples: list[Sample], progress: bool | None
+    ) -> None:
+        plan, axes = qmodel.plan, {}
+        for layer in qmodel._layers():
+            if layer.step.operands:
+                axis = layer.operator.channel_axis(layer.node)
+                axes.setdefault(layer.step.operands[0], set()).add(axis)
+                axes.setdefault(layer.step.last_folded, set()).add(axis)
+        for grid in plan.grids.values():
+            if grid.scaling:
+                axes.setdefault(grid.observed, set()).add(plan.scalings[grid.scaling].axis)
+        self.harm: dict[tuple[str, int], Tensor] = {}
+        self.power: dict[tuple[str, int], Tensor] = {}
+
+        def visit(name: str, x: Tensor, grad: Tensor) -> None:
+            for axis in axes[name]:
+                key = name, axis
+                # Exact zeros, as after a ReLU, are on every grid.
+                self.harm[key] = self.harm.get(key, 0) + channel_sums(
+                    grad.square().mul_(x != 0), axis
+                )
+                share = x.shape[axis] / x.numel() / len(samples)
+                self.power[key] = self.power.get(key, 0) + channel_sums(x.square(), axis) * share
+
+        probe(qmodel, samples, axes, visit, progress)
