@@ -30,7 +30,10 @@ def staged(path: Path) -> Iterator[Path]:
             yield Path(folder) / path.name
             # The main file goes last, so that it never points at a side file that is missing.
             written = sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name)
+            # Some writers make their files private; an ordinary new file shows the usual mode.
+            (probe := Path(folder) / ".mode").touch()
             for file in written:
+                file.chmod(probe.stat().st_mode)
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
             for file in written:

@@ -42,6 +42,7 @@ def evaluate(
     read: Callable[[Ref], Any],
     model: nn.Module,
     device: torch.device,
+    /,
     **replaced: Any,
 ) -> Any:
     if node.op == "state":
@@ -96,7 +97,7 @@ class FloatRun:
         value = self.values[node.name] if node.op == "input" else self.compute(node)
         self.values[node.name] = self.result(node, value)
 
-    def compute(self, node: Node, **replaced: Any) -> Any:
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
         return evaluate(
             node, lambda ref: self.values[ref.name], self.model, self.device, **replaced
         )

@@ -146,6 +146,8 @@ class Lowering:
         alias = schema.arguments[0].alias_info if schema.arguments else None
         if alias is not None and alias.is_write:
             return self._mutate(node, args[0])
+        if isinstance(given.get("out"), _Value):
+            return self._write_out(node, given["out"])
         result = traced.meta.get("val")
         source = getattr(traced.args[0], "meta", {}).get("val") if traced.args else None
         pieces = simplify(
@@ -169,6 +171,9 @@ class Lowering:
             return value
         return _Value(self.builder.detach(self._read(value)))
 
+    def _without_history(self, ref: Ref) -> Ref:
+        return self.builder.detach(ref) if self.builder[ref].is_float else ref
+
     def _read(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._read(item) for item in value]
@@ -183,6 +188,19 @@ class Lowering:
             value.ref, value.version = base, value.root.version
         return value.ref
 
+    def _write_out(self, node: Node, target: _Value) -> _Value:
+        """`f(..., out=target)` is `target.copy_(f(...))`."""
+        args = {key: value for key, value in node.args.items() if key != "out"}
+        packet = getattr(torch.ops.aten, node.op)
+        for overload in packet.overloads():
+            if [a.name for a in getattr(packet, overload)._schema.arguments] == list(args):
+                value = self.builder.add(replace(node, overload=overload, args=args))
+                copy = {"self": node.args["out"], "src": value}
+                return self._mutate(replace(node, op="copy_", overload="default", args=copy), target)
+        raise QuantizationError(
+            f"{node.source or 'The model'} calls {node.op} with out=. Use its result instead."
+        )
+
     def _mutate(self, node: Node, target: _Value) -> _Value:
         if node.op in ("detach_", "requires_grad_"):
             return target
@@ -194,7 +212,9 @@ class Lowering:
         if root.op != "state":
             self._write(target, functional_form(self.builder, node), node)
         elif self.builder.training:
-            self.builder.add(replace(node, impure=True))
+            first, *rest = node.args.items()  # no history may stay behind in a buffer
+            args = dict([first]) | map_refs(dict(rest), self._without_history)
+            self.builder.add(replace(node, args=args, impure=True))
         else:
             raise QuantizationError(
                 f"{node.source or 'The model'} changes {root.args['path']!r} in eval mode, and an "

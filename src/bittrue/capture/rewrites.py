@@ -29,6 +29,7 @@ _RENAMED = {
 }
 RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 END = 2**63 - 1
+CUMULATIVE = -1.0  # stands for a momentum of one over the number of batches so far
 
 
 class Builder:
@@ -86,8 +87,15 @@ def simplify(b: Builder, node: Node, parts: list[dict[str, Any]]) -> Ref | list[
             _stack(b, node) if op == "stack" else _concat(b, node) if op == "cat" else b.add(node)
         )
     x = node.first
-    if _changes_nothing(node, source):
+    # A buffer may be written again before the backward pass reads its copy.
+    if _changes_nothing(node, source) and not (b.training and (op, source.op) == ("clone", "state")):
         return x
+    if op == "batch_norm" and args["momentum"] == CUMULATIVE:
+        return b.add(replace(node, args=args | {"momentum": _one_over_count(b, node)}))
+    if len(parts) == 2 and (values := _extremes_alone(b, replace(node, **parts[0]))):
+        indices = {"0": b.add(node), "1": 1}
+        item = replace(node, op="operator.getitem", overload="python", args=indices, **parts[1])
+        return [values, b.add(item)]
     if op == "detach":
         return b.detach(x)
     if op in _CASTS:
@@ -123,6 +131,31 @@ def _changes_nothing(node: Node, source: Node) -> bool:
     if op in ("pad", "constant_pad_nd"):
         return all(amount == 0 for amount in args["pad"])
     return op in _COPIES or (same and (op in _CASTS or op.startswith("adaptive_avg_pool")))
+
+
+def _one_over_count(b: Builder, norm: Node) -> Ref:
+    path = b[norm.args["running_mean"]].args["path"].replace("running_mean", "num_batches_tracked")
+    counter = next(n for n in b.nodes.values() if n.op == "state" and n.args["path"] == path)
+    count = b.add(Node("", "builtins.float", {"0": Ref(counter.name)}, "python"))
+    return b.add(Node("", "operator.truediv", {"0": 1.0, "1": count}, "python"))
+
+
+def _extremes_alone(b: Builder, node: Node) -> Ref | None:
+    """The values of a maximum that also returns indices, which codes cannot be passed through."""
+    args, x = node.args, node.first
+    if node.op in ("max", "min") and node.overload == "dim":
+        return b.derive(node, f"a{node.op}", self=x, dim=[args["dim"]], keepdim=args["keepdim"])
+    if not node.op.startswith("adaptive_max_pool"):
+        return None
+    dims = int(node.op[-2])
+    pairs: list[Any] = list(zip(b[x].sizes[-dims:], node.sizes[-dims:], strict=True))
+    if all(result == 1 for _, result in pairs):
+        return b.derive(node, "amax", self=x, dim=list(range(-dims, 0)), keepdim=True)
+    if any(isinstance(size, str) or isinstance(result, str) or size % result for size, result in pairs):
+        return None
+    kernel = [size // result for size, result in pairs]
+    options = {"padding": [0] * dims, "dilation": [1] * dims, "ceil_mode": False}
+    return b.derive(node, f"max_pool{dims}d", self=x, kernel_size=kernel, stride=kernel, **options)
 
 
 def _as_linear(b: Builder, node: Node) -> Ref | None:

@@ -17,6 +17,7 @@ from bittrue.capture.calls import Call, DynamicAxes
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
+from bittrue.capture.rewrites import CUMULATIVE
 from bittrue.capture.sources import source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.errors import QuantizationError, first_line
@@ -74,6 +75,26 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
             scope.pop("len", None)
 
 
+@contextlib.contextmanager
+def _fixed_momenta(model: nn.Module) -> Iterator[None]:
+    """`momentum=None` reads a counter into Python. The lowering puts that back for this mark."""
+    norms = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and module.momentum is None
+        and module.training
+        and module.track_running_stats
+    ]
+    try:
+        for norm in norms:
+            norm.momentum = CUMULATIVE
+        yield
+    finally:
+        for norm in norms:
+            norm.momentum = None
+
+
 class _Flat(nn.Module):
     """Tensors in and out, so that the exporter never meets the user's containers."""
 
@@ -96,7 +117,7 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
     seen: dict[str, Any] = {}
     shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
     try:
-        with quiet(), _symbolic_len(traced), torch.enable_grad():
+        with quiet(), _symbolic_len(traced), _fixed_momenta(traced), torch.enable_grad():
             program = torch.export.export(
                 _Flat(traced, call, seen), (call.tensors,), dynamic_shapes=(shapes,), strict=False
             )
@@ -158,7 +179,7 @@ def _explain(error: Exception, model: nn.Module) -> QuantizationError:
     if "DataDependent" in kind or "data-dependent" in str(error):
         cause = "branches on a tensor's values, or turns one into a Python number"
         if any(module.training for module in model.modules()):
-            cause += " while training (as LayerDrop, and batch norm with momentum=None, do)"
+            cause += " while training (as LayerDrop does)"
         return QuantizationError(
             f"{place} {cause}, so the model has no fixed graph. Use torch.where there, or "
             "quantize the submodules before and after it separately and keep the branch in Python."

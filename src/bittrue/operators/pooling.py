@@ -22,6 +22,14 @@ class _Window:
     before: list[int]
     after: list[int]  # includes what `ceil_mode` adds
     counts_padding: bool
+    # Padding that the ONNX operator cannot express, and that is added to its input instead.
+    outer: tuple[int, ...] = ()
+
+    def padded(self, e: Emitter, x: str, fill: str) -> str:
+        if not self.outer:
+            return x
+        dims = len(self.kernel)
+        return e.op("Pad", x, e.ints([0, 0, *self.outer[:dims], 0, 0, *self.outer[dims:]]), fill)
 
     def attributes(self) -> dict[str, list[int]]:
         return {
@@ -62,10 +70,11 @@ def _window(node: Node, graph: Graph) -> _Window | None:
             for (i, o), stride, span, pad in zip(static, strides, spans, padding, strict=True)
         ]
     counts_padding = bool(args.get("count_include_pad")) and any(padding)
-    if (counts_padding and after != padding) or any(
-        a >= k for a, k in zip(after, kernel, strict=True)
-    ):
-        return None
+    if counts_padding and after != padding:  # only the padding that was asked for counts
+        beyond = [a - p for a, p in zip(after, padding, strict=True)]
+        return _Window(kernel, strides, [0] * dims, beyond, False, (*padding, *padding))
+    if any(a >= k for a, k in zip(after, kernel, strict=True)):  # a dilated maximum
+        return _Window(kernel, strides, [0] * dims, [0] * dims, False, (*padding, *after))
     return _Window(kernel, strides, padding, after, counts_padding)
 
 
@@ -88,9 +97,9 @@ class MaxPool(Operator):
         if (window := _window(node, e.graph)) is None:
             return None
         dilations = per_axis(node.args["dilation"], node.rank - 2)
-        return e.op(
-            "MaxPool", e.read(node.first), dilations=dilations, main=True, **window.attributes()
-        )
+        lowest = 0 if node.first.name in e.as_codes else -np.inf
+        x = window.padded(e, e.read(node.first), e.constant(lowest, e.type_of(e.graph[node.first])))
+        return e.op("MaxPool", x, dilations=dilations, main=True, **window.attributes())
 
 
 class AveragePool(Operator):
@@ -114,6 +123,8 @@ class AveragePool(Operator):
 
         def run(codes: list[Tensor]) -> Tensor:
             x = codes[0]
+            if window and window.outer:
+                x = F.pad(x, [pad for pad in window.outer[: len(axes)][::-1] for _ in range(2)])
             if window is None or (
                 list(x.shape[2:]) == window.kernel and not any(window.before + window.after)
             ):
@@ -131,14 +142,19 @@ class AveragePool(Operator):
             return e.op("GlobalAveragePool", e.read(node.first), main=True)
         if (window := _window(node, e.graph)) is None:
             return None
-        counted = int(window.counts_padding)
-        return e.op(
-            "AveragePool",
-            e.read(node.first),
-            count_include_pad=counted,
-            main=True,
-            **window.attributes(),
-        )
+        return _average(e, window.padded(e, e.read(node.first), ""), window)
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        window, (codes, grid) = _window(node, e.graph), e.codes[node.first.name]
+        if window is None or not window.outer or grid.storage_bits > 8:
+            return super().emit_integer(e, node, encodings)
+        codes = window.padded(e, codes, e.constant(grid.zero_point, np.uint8))
+        return e.quantize(_average(e, e.dequantize(codes, grid), window), encodings.out)
+
+
+def _average(e: Emitter, x: str, window: _Window) -> str:
+    counted = int(window.counts_padding)
+    return e.op("AveragePool", x, count_include_pad=counted, main=True, **window.attributes())
 
 
 def _window_sum(x: Tensor, window: _Window, padding: float) -> Tensor:

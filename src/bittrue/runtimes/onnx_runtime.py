@@ -81,11 +81,9 @@ def float_nodes(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str
     for event in events:
         about = event.get("args", {})
         kind, name = about.get("op_name"), event["name"].removesuffix("_kernel_time")
-        types = [
-            t
-            for entry in about.get("output_type_shape", []) + about.get("input_type_shape", [])
-            for t in entry
-        ]
+        # Later inputs are options, such as the factors of a Resize on integers.
+        tensors = about.get("output_type_shape", []) + about.get("input_type_shape", [])[:1]
+        types = [t for entry in tensors for t in entry]
         computes = kind and not kind.startswith(_INTEGER) and kind not in _NO_ARITHMETIC
         if (
             computes

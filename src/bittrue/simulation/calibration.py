@@ -66,7 +66,7 @@ class _Observation(FloatRun):
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
 
-    def compute(self, node: Node, **replaced: Any) -> Any:
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
         value = super().compute(node)
         return value.to(node.dtype) if node.op == "state" else value
 

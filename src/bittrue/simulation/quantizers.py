@@ -176,8 +176,8 @@ class Quantizers(nn.Module):
         can, as it does from a random start.
         """
         seen = reach.sum(1, keepdim=True) > 0
-        self.batches += 1
-        rate = (1 / self.batches).clamp(min=_EXTENT_RATE)
+        self.batches += seen.any()
+        rate = (1 / self.batches).clamp(_EXTENT_RATE, 1)
         self.extent.copy_(torch.where(seen, self.extent.lerp(reach, rate), self.extent))
         signs = reach.new_tensor([-1.0, 1.0])
         factor = self._factor(self.range_gain)

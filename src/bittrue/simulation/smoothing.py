@@ -13,7 +13,9 @@ def smoothing_factors(extremes: Tensor, readers: list[Layer]) -> Tensor:
     into the weights that read it: the part that makes the predicted rounding noise least.
     """
     low, high = extremes
-    width = (high - low).clamp(min=float((high - low).mean()) * 0.05 + 1e-12)
+    # Only wide channels are squeezed: one that was quiet in calibration need not stay so.
+    width = high - low
+    width = width.clamp(min=max(float(width.median()), 0.5 * float(width.mean()), 1e-12))
     weights = torch.cat([layer.raw * layer.row_gain[:, None] for layer in readers]).abs()
     energy, peak = weights.square().sum(0), weights.amax(0)
     peak = peak.clamp(min=float(peak.mean()) * 0.05 + 1e-12)

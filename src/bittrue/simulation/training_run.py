@@ -104,7 +104,7 @@ class TrainingRun(FloatRun):
     def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
         return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
 
-    def compute(self, node: Node, **replaced: Any) -> Any:
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
         program = self.program
         if node.name in program.fused and not self._factors(program.sites[node.name][1]):
             return self.values[node.first.name]

@@ -1,0 +1,63 @@
+"""Each architecture through prepare, one training step, export and verify.
+
+python benchmarks/architectures.py [NAME ...]
+"""
+
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import torch
+from zoo import ZOO
+
+import bittrue as bt
+from bittrue.capture.structure import flatten
+
+
+def run(model, batch):
+    outputs = model(**batch) if isinstance(batch, dict) else model(*batch)
+    return [y for y in flatten(outputs)[0] if y.is_floating_point()]
+
+
+def trial(build, make_batch, dynamic_shapes):
+    torch.manual_seed(0)
+    model, data = build(), [make_batch() for _ in range(3)]
+    with torch.no_grad():  # random weights need batch-norm statistics that suit them
+        norms = [m for m in model.modules() if hasattr(m, "momentum")]
+        for norm in norms:
+            norm.momentum = 0.5
+        for batch in data * 3 if norms else ():
+            run(model, batch)
+    qmodel = bt.prepare(model, data[0], dynamic_shapes=dynamic_shapes)
+    bt.calibrate(qmodel, data)
+    optimizer = torch.optim.SGD(qmodel.parameters(), 1e-5)
+    sum(y.square().mean() for y in run(qmodel.train(), data[0])).backward()
+    assert all(p.grad.isfinite().all() for p in qmodel.parameters() if p.grad is not None)
+    optimizer.step()
+    with tempfile.TemporaryDirectory() as folder:
+        return bt.verify(qmodel, bt.export(qmodel, Path(folder) / "m.onnx"), [data[0], make_batch()])
+
+
+def main():
+    failed = False
+    print("| Architecture | Outputs | Computed in float |\n|---|---|---|")
+    for name in sys.argv[1:] or ZOO:
+        try:
+            result = trial(*ZOO[name])
+        except Exception as error:
+            traceback.print_exc()
+            verdict, floats = f"FAILED: {error}", ""
+        else:
+            verdict = "exact" if result.exact else f"float rounding, {result.max_steps:.2g} steps"
+            if not (result.exact or result.float_rounding_only):
+                verdict = f"FAILED: differs at {result.first_difference}"
+            floats = ", ".join(f"{n} {op}" for op, n in Counter(result.float_ops).most_common())
+        failed |= verdict.startswith("FAILED")
+        print(f"| {name} | {verdict} | {floats or 'nothing'} |", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

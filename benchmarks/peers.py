@@ -1,0 +1,112 @@
+"""Other quantizers, each driven as its own documentation suggests."""
+
+import copy
+import logging
+import warnings
+
+import onnx
+import torch
+
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+
+
+def aimet(model, batches, *, bits=(8, 8), per_channel=True, equalize=False, scheme="tf_enhanced"):
+    """A calibrated AIMET simulation with batch norm folded away. `bits`: weights, activations."""
+    from aimet_torch import QuantizationSimModel
+    from aimet_torch.batch_norm_fold import fold_all_batch_norms
+    from aimet_torch.common.quantsim_config import __path__ as configs
+    from aimet_torch.cross_layer_equalization import equalize_model
+    from aimet_torch.model_preparer import prepare_model
+
+    example, model = batches[0][:2], prepare_model(copy.deepcopy(model).eval())
+    if equalize:
+        equalize_model(model, dummy_input=example)
+    else:
+        fold_all_batch_norms(model, None, dummy_input=example)
+    simulation = QuantizationSimModel(
+        model,
+        example,
+        quant_scheme=scheme,
+        default_param_bw=bits[0],
+        default_output_bw=bits[1],
+        config_file=f"{configs[0]}/default_config{'_per_channel' * per_channel}.json",
+    )
+    calibrate_aimet(simulation, batches)
+    return simulation
+
+
+def calibrate_aimet(simulation, batches):
+    with torch.no_grad():
+        simulation.compute_encodings(lambda model: [model(x) for x in batches] and None)
+
+
+def export_aimet(simulation, example, path):
+    import aimet_torch
+
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
+    aimet_torch.onnx.export(simulation.model.eval(), example, str(path), opset_version=21, **options)
+    return path
+
+
+def export_float(model, example, path):
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
+    torch.onnx.export(model, example, str(path), opset_version=17, **options)
+    return path
+
+
+def nncf_file(model, batches, path):
+    import nncf
+
+    graph = onnx.load(export_float(model, batches[0], path))
+    samples = [{"x": x.numpy()} for x in torch.cat(batches).split(1)]
+    onnx.save(nncf.quantize(graph, nncf.Dataset(samples), subset_size=len(samples)), path)
+    return path
+
+
+def onnxruntime_file(model, batches, path):
+    """With uint8 weights, which do not saturate on CPUs without VNNI."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        pending = iter(batches)
+
+        def get_next(self):
+            return next(({"x": x.numpy()} for x in self.pending), None)
+
+    source = export_float(model, batches[0], path.with_suffix(".float.onnx"))
+    quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        source,
+        path,
+        Reader(),
+        per_channel=True,
+        activation_type=unsigned,
+        weight_type=unsigned,
+        extra_options={"WeightSymmetric": True},
+    )
+    return path
+
+
+def torchao_qat(model, example):
+    from torchao.quantization.pt2e import move_exported_model_to_train
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+    from torchao.testing.pt2e._xnnpack_quantizer import (
+        XNNPACKQuantizer,
+        get_symmetric_quantization_config,
+    )
+
+    config = get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    graph = torch.export.export(copy.deepcopy(model).train(), (example,)).module()
+    return move_exported_model_to_train(prepare_qat_pt2e(graph, XNNPACKQuantizer().set_global(config)))
+
+
+def eager_qat(name):
+    """torchvision's twin of a model, rewritten for `torch.ao`."""
+    import torchvision
+
+    model = getattr(torchvision.models.quantization, name)(quantize=False).train()
+    model.fuse_model(is_qat=True)
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    return torch.ao.quantization.prepare_qat(model)

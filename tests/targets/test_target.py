@@ -1,0 +1,68 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TESTS, assert_exact, calibrated, images
+
+import bittrue as bt
+
+
+def load(folder, text, encoding="utf-8"):
+    (folder / "chip.toml").write_text(text, encoding)
+    return bt.Target.load(folder / "chip.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_extends_merges_tables(tmp_path, encoding):
+    target = load(tmp_path, 'extends = "onnxruntime"\n[weights]\nper_channel = false', encoding)
+    assert (target.name, target.weights.per_channel) == ("chip", False)
+    assert target.weights.scheme == "symmetric"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "onnxruntime"\n[weights]\nper_chanel = true', "per_chanel.*'per_channel'"),
+        ('extend = "onnxruntime"', "'extends'"),
+        ('extends = "onnxruntim"', "Did you mean 'onnxruntime'"),
+        ('extends = "chip.toml"', "extends itself"),
+        ('extends = "onnxruntime"\n[activations]\nbits = [32]', "activations.bits"),
+        ('extends = "onnxruntime"\nformat_version = 99', "format_version"),
+        ("", "lacks the key"),
+        ("[[[", "cannot be read"),
+    ],
+)
+def test_a_wrong_file_names_the_key(tmp_path, text, message):
+    with pytest.raises(bt.QuantizationError, match=message):
+        load(tmp_path, text)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_a_damaged_file_loads_or_is_refused_cleanly(tmp_path, data):
+    text = (TESTS / "data/target-v1.toml").read_text()
+    start = data.draw(st.integers(0, len(text)))
+    text = text[:start] + data.draw(st.text("[]=\"'.,0a\n", max_size=3)) + text[start + 3 :]
+    try:
+        assert isinstance(load(tmp_path, text), bt.Target)
+    except bt.QuantizationError as error:
+        assert "chip.toml" in str(error)
+
+
+def test_a_version_1_file_opens_whole():
+    target = bt.Target.load(TESTS / "data/target-v1.toml")
+    assert (target.name, target.integer_ops) == ("small-chip", ("conv", "linear", "add"))
+    assert str(target.weights.format(4)) == "4-bit narrow power-of-two half_away"
+    assert str(target.activations.format(8)) == "8-bit unsigned power-of-two"
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        '[weights]\nscheme = "narrow"\n[activations]\nscheme = "narrow"',
+        '[weights]\nscheme = "asymmetric"\nper_channel = false\n[activations]\nscheme = "unsigned"',
+        '[weights]\npower_of_two = true\n[activations]\nscheme = "symmetric"\npower_of_two = true',
+        '[weights]\nrounding = "half_away"',
+    ],
+)
+def test_every_scheme_exports_exactly(tmp_path, rules):
+    assert_exact(calibrated(target=load(tmp_path, f'extends = "onnxruntime"\n{rules}')), images())
