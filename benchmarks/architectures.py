@@ -37,7 +37,9 @@ def trial(build, make_batch, dynamic_shapes):
     assert all(p.grad.isfinite().all() for p in qmodel.parameters() if p.grad is not None)
     optimizer.step()
     with tempfile.TemporaryDirectory() as folder:
-        return bt.verify(qmodel, bt.export(qmodel, Path(folder) / "m.onnx"), [data[0], make_batch()])
+        return bt.verify(
+            qmodel, bt.export(qmodel, Path(folder) / "m.onnx"), [data[0], make_batch()]
+        )
 
 
 def main():

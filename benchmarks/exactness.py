@@ -1,6 +1,6 @@
 """Pretrained classifiers: is the exported file exact, and how close is it to float?
 
-python benchmarks/exactness.py IMAGES [--models resnet18 ...] [--effort default]
+python benchmarks/exactness.py IMAGES [--models resnet18:default resnet50:fast ...]
 """
 
 import argparse
@@ -18,28 +18,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="holds calibration/ and evaluation/")
     parser.add_argument(
-        "--models", nargs="+", default=["resnet18", "resnet50", "efficientnet_lite0"]
+        "--models",
+        nargs="+",
+        default=["resnet18:default", "resnet50:fast", "efficientnet_lite0:fast"],
     )
-    parser.add_argument("--effort", default="default")
     args = parser.parse_args()
     print(
         "| Model | Equal logits | Float ops | SQNR (dB) | Top-1, float | Top-1, file | Same class | MB | Seconds |"
     )
     print("|---" * 9 + "|")
-    for name in args.models:
+    for name, effort in (entry.split(":") for entry in args.models):
         model, normalization = load_model(name)
         calibration, _ = load_images(args.images / "calibration", normalization)
         images, labels = load_images(args.images / "evaluation", normalization)
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            qmodel = bt.quantize(model, calibration.split(16), effort=args.effort)
+            qmodel = bt.quantize(model, calibration.split(16), effort=effort)
             path = bt.export(qmodel, Path(folder) / "model.onnx")
             seconds = time.perf_counter() - start
             deployed, size = run_file(path, images)[0], path.stat().st_size
             floats = Counter(bt.verify(qmodel, path, images[:2]).float_ops)
         reference, simulated = run_module(model, images), run_module(qmodel, images)
         print(
-            f"| {name} | {int((simulated == deployed).sum()):,} of {deployed.numel():,} "
+            f"| {name}, `{effort}` | {int((simulated == deployed).sum()):,} of {deployed.numel():,} "
             f"| {', '.join(f'{n} {op}' for op, n in floats.items()) or 'none'} "
             f"| {sqnr(reference, deployed):.1f} | {top1(reference, labels):.1f} "
             f"| {top1(deployed, labels):.1f} | {top1(deployed, reference.argmax(1)):.1f}% "

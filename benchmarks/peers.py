@@ -10,6 +10,13 @@ import torch
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 
+EXPORT = {
+    "input_names": ["x"],
+    "output_names": ["y"],
+    "dynamic_axes": {"x": {0: "batch"}},
+    "dynamo": False,
+}
+
 
 def aimet(model, batches, *, bits=(8, 8), per_channel=True, equalize=False, scheme="tf_enhanced"):
     """A calibrated AIMET simulation with batch norm folded away. `bits`: weights, activations."""
@@ -41,17 +48,23 @@ def calibrate_aimet(simulation, batches):
         simulation.compute_encodings(lambda model: [model(x) for x in batches] and None)
 
 
+def sequential_mse(simulation, batches):
+    from aimet_torch.seq_mse import apply_seq_mse
+
+    apply_seq_mse(simulation, batches)
+    calibrate_aimet(simulation, batches)
+    return simulation
+
+
 def export_aimet(simulation, example, path):
     import aimet_torch
 
-    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
-    aimet_torch.onnx.export(simulation.model.eval(), example, str(path), opset_version=21, **options)
+    aimet_torch.onnx.export(simulation.model.eval(), example, str(path), opset_version=21, **EXPORT)
     return path
 
 
 def export_float(model, example, path):
-    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
-    torch.onnx.export(model, example, str(path), opset_version=17, **options)
+    torch.onnx.export(model, example, str(path), opset_version=17, **EXPORT)
     return path
 
 
@@ -99,7 +112,9 @@ def torchao_qat(model, example):
 
     config = get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
     graph = torch.export.export(copy.deepcopy(model).train(), (example,)).module()
-    return move_exported_model_to_train(prepare_qat_pt2e(graph, XNNPACKQuantizer().set_global(config)))
+    return move_exported_model_to_train(
+        prepare_qat_pt2e(graph, XNNPACKQuantizer().set_global(config))
+    )
 
 
 def eager_qat(name):

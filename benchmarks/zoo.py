@@ -75,7 +75,10 @@ def from_hf(name, batch, dynamic_shapes=None, **config):
 
 
 def _whisper_batch():
-    return {"input_features": torch.randn(2, 80, 100), "decoder_input_ids": torch.randint(99, (2, 5))}
+    return {
+        "input_features": torch.randn(2, 80, 100),
+        "decoder_input_ids": torch.randint(99, (2, 5)),
+    }
 
 
 PIXELS = noise(3, 64, 64, key="pixel_values")
@@ -97,7 +100,11 @@ ZOO = {
     "deeplabv3_mobilenet_v3_large": vision("deeplabv3_mobilenet_v3_large", weights_backbone=None),
     "r2plus1d_18": (torchvision.models.video.r2plus1d_18, noise(3, 4, 32, 32), None),
     "unet": (UNet, noise(3, 64, 64), None),
-    "ssdlite320": (lambda: BackboneAndHeads("ssdlite320_mobilenet_v3_large"), noise(3, 96, 96), None),
+    "ssdlite320": (
+        lambda: BackboneAndHeads("ssdlite320_mobilenet_v3_large"),
+        noise(3, 96, 96),
+        None,
+    ),
     "retinanet": (lambda: BackboneAndHeads("retinanet_resnet50_fpn"), noise(3, 64, 64), None),
     "ghostnet_050": from_timm("ghostnet_050"),
     "tf_efficientnet_lite0": from_timm("tf_efficientnet_lite0"),

@@ -4,7 +4,12 @@ from hypothesis import HealthCheck, Phase, settings
 
 # Shrinking a failure would export hundreds of models.
 settings.register_profile(
-    "seeded", phases=[Phase.explicit, Phase.generate], derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

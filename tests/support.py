@@ -49,7 +49,9 @@ def images(count=3, rows=4, channels=3, side=8):
 
 
 def calibrated(model=None, data=None, **options):
-    return bt.quantize(Net() if model is None else model, data or images(), effort="fast", **options)
+    return bt.quantize(
+        Net() if model is None else model, data or images(), effort="fast", **options
+    )
 
 
 def sqnr(reference, other):

@@ -13,7 +13,9 @@ PER_TENSOR = {"*": {"per_channel": False}}
 
 def smooth(count, rows=8):
     """Neighbouring pixels are alike, as in photographs."""
-    return [nn.functional.interpolate(x, 12, mode="bilinear") + 0.5 for x in images(count, rows, side=3)]
+    return [
+        nn.functional.interpolate(x, 12, mode="bilinear") + 0.5 for x in images(count, rows, side=3)
+    ]
 
 
 def plain():
@@ -94,7 +96,9 @@ def test_more_effort_does_better_and_is_repeatable():
     )
     assert score(model, fast) + 6 < min(score(model, default), score(model, best))
     assert same_state(state_of(default), state_of(again))
-    assert not fast.improvements and "round_weights" in [s.name for s in default.improvements if s.kept]
+    assert not fast.improvements and "round_weights" in [
+        s.name for s in default.improvements if s.kept
+    ]
 
 
 def test_a_harmful_step_is_undone():
@@ -115,8 +119,12 @@ def test_bad_data_changes_nothing(method):
 
 
 def average_bits(qmodel):
-    layers = {name: m.weight.numel() for name, m in qmodel.model.named_children() if hasattr(m, "weight")}
-    return sum(qmodel.plan[f"{n}.weight"].format.bits * k for n, k in layers.items()) / sum(layers.values())
+    layers = {
+        name: m.weight.numel() for name, m in qmodel.model.named_children() if hasattr(m, "weight")
+    }
+    return sum(qmodel.plan[f"{n}.weight"].format.bits * k for n, k in layers.items()) / sum(
+        layers.values()
+    )
 
 
 def test_mixed_widths_meet_the_budget_beat_one_width_and_can_be_reused(tmp_path):

@@ -43,7 +43,11 @@ def test_masks_never_set_a_range(how, fill, tmp_path):
         elif how == "additive input":
             scores = scores + mask
         else:
-            scores = torch.where(mask, scores, fill) if how == "where" else scores.masked_fill(~mask, fill)
+            scores = (
+                torch.where(mask, scores, fill)
+                if how == "where"
+                else scores.masked_fill(~mask, fill)
+            )
         weights = scores.softmax(-1)
         return weights, m.out(weights @ x)
 

@@ -58,7 +58,13 @@ def test_values_and_gradients_match_pytorchs_learnable_kernel():
 
 def test_gradient_is_zero_outside_the_range():
     x = torch.tensor([-9.0, -0.3, 0.0, 2.2, 9.0])
-    assert both_passes(x, torch.ones(1), 3, "half_even", torch.ones(5))[2].tolist() == [0, 1, 1, 1, 0]
+    assert both_passes(x, torch.ones(1), 3, "half_even", torch.ones(5))[2].tolist() == [
+        0,
+        1,
+        1,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])

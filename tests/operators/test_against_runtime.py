@@ -253,6 +253,21 @@ def test_multihead_attention_has_integer_projections(batch_first):
     assert "Gemm" not in result.float_ops
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.LeakyReLU])
+@pytest.mark.parametrize("shape", [(16,), (3, 16)])
+def test_a_linear_in_a_float_stretch_stays_integer_before_an_activation(activation, shape):
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), activation(), nn.Linear(16, 4))
+    assert not {"Gemm", "MatMul"} & set(check(model, shape, float_ops=None, exact=False).float_ops)
+
+
+def test_a_standardized_weight_is_a_constant():
+    def forward(m, x):
+        weight = F.batch_norm(m.weight.view(1, 4, -1), None, None, training=True)
+        return F.conv2d(x, weight.view_as(m.weight))
+
+    check(Lambda(forward, weight=nn.Parameter(torch.randn(4, 3, 3, 3))), (3, 5, 5))
+
+
 def test_transformer_encoder_layer():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     assert "Gemm" not in check(layer, (5, 16), float_ops=None, exact=False, least=30).float_ops

@@ -96,7 +96,9 @@ def test_batch_forms_and_generators_give_the_same_model(wrap):
 def test_a_loader_with_forked_workers():
     model, x = Net(), images(rows=12)[0]
     expected = state_of(calibrated(model, list(x.split(4))))
-    assert same_state(expected, state_of(calibrated(model, DataLoader(TensorDataset(x), 4, num_workers=1))))
+    assert same_state(
+        expected, state_of(calibrated(model, DataLoader(TensorDataset(x), 4, num_workers=1)))
+    )
 
 
 @pytest.mark.parametrize("effort", ["fast", "default"])

@@ -24,7 +24,10 @@ import bittrue as bt
 
 
 def test_before_calibration(tmp_path):
-    qmodel, data = bt.prepare(Net().eval(), images()[0], overrides={"fc": {"weight_bits": 4}}), images()
+    qmodel, data = (
+        bt.prepare(Net().eval(), images()[0], overrides={"fc": {"weight_bits": 4}}),
+        images(),
+    )
     bt.save(qmodel, tmp_path / "q.safetensors")
     loaded = bt.load(tmp_path / "q.safetensors", Net())
     for each in (qmodel, loaded):

@@ -63,7 +63,9 @@ def test_no_optimizer_ruins_the_scales(make):
 def test_weight_decay_does_not_collapse_the_scales():
     qmodel = calibrated().train().configure_training(freeze_batch_norm=True)
     before = scales(qmodel)
-    train_steps(qmodel, torch.optim.SGD(qmodel.quantizers.parameters(), 0.1, weight_decay=5), images(30))
+    train_steps(
+        qmodel, torch.optim.SGD(qmodel.quantizers.parameters(), 0.1, weight_decay=5), images(30)
+    )
     assert (scales(qmodel) > 0.8 * before).all()
 
 
@@ -173,7 +175,9 @@ def test_eval_sees_writes_through_data():
 def test_torch_compile_takes_the_same_steps():
     qmodel, data = calibrated().train(), images()
     compiled = torch.compile(copy.deepcopy(qmodel), backend="aot_eager")
-    losses = [train_steps(m, torch.optim.SGD(m.parameters(), 0.1), data) for m in (qmodel, compiled)]
+    losses = [
+        train_steps(m, torch.optim.SGD(m.parameters(), 0.1), data) for m in (qmodel, compiled)
+    ]
     assert losses[0] == losses[1]
     assert_exact(compiled, data)
 
@@ -230,7 +234,11 @@ def test_lightning(tmp_path):
     task, loader = Task(), torch.utils.data.DataLoader(images(rows=16)[0], 4)
     before = task.net.model.fc.weight.clone()
     trainer = lightning.Trainer(
-        max_epochs=2, accelerator="cpu", default_root_dir=tmp_path, logger=False, gradient_clip_val=1
+        max_epochs=2,
+        accelerator="cpu",
+        default_root_dir=tmp_path,
+        logger=False,
+        gradient_clip_val=1,
     )
     trainer.fit(task, loader, loader)
     restored = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, "cpu")

@@ -9,7 +9,9 @@ def test_reestimated_statistics_are_those_of_the_data():
     qmodel, data = calibrated(Net(dropout=0.5)), images(6, rows=16)
     weight = qmodel.model.conv1.weight.clone()
     bt.reestimate_batch_norm(qmodel, data)
-    assert sqnr(qmodel.model.conv1(torch.cat(data)).var((0, 2, 3)), qmodel.model.bn1.running_var) > 25
+    assert (
+        sqnr(qmodel.model.conv1(torch.cat(data)).var((0, 2, 3)), qmodel.model.bn1.running_var) > 25
+    )
     assert torch.equal(weight, qmodel.model.conv1.weight)
     assert not qmodel.model.bn1.training and qmodel.model.bn1.momentum == 0.1
 

@@ -27,6 +27,9 @@ from bittrue.simulation.model import QuantizedModel, unwrap
 
 # A norm of this order stands in for each maximum, which makes the problem smooth.
 _ORDER = 16
+_CAUTION = 4.0
+# Second-order rounding later removes most of the noise that weights cause.
+_WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
 
 
@@ -101,7 +104,9 @@ class _Group:
     reach: Tensor  # (2, channels): below and above the shift
 
 
-def _group(qmodel: QuantizedModel, key: str, layers: list[Layer]) -> _Group:
+def _group(
+    qmodel: QuantizedModel, key: str, layers: list[Layer], measured: ChannelStatistics | None
+) -> _Group:
     quantizers = qmodel.quantizers
     low, high = quantizers.channel_ranges[:, quantizers.scaling_spans[key]].cpu().double()
     if quantizers.calibrated < 0.5:
@@ -117,9 +122,31 @@ def _group(qmodel: QuantizedModel, key: str, layers: list[Layer]) -> _Group:
     )
     reach = torch.stack([shift - low, high - shift]).clamp(min=0)
     # A channel that was quiet in calibration need not stay so.
-    return _Group(
-        shift, reach + 0.05 * reach.median(1, keepdim=True).values + 1e-4 * reach.max() + 1e-20
-    )
+    reach = reach + 0.05 * reach.median(1, keepdim=True).values + 1e-4 * reach.max() + 1e-20
+    if measured is not None:
+        reach = _with_headroom(reach, qmodel, key, measured).minimum(reach.amax(1, keepdim=True))
+    return _Group(shift, reach)
+
+
+def _with_headroom(
+    reach: Tensor, qmodel: QuantizedModel, key: str, measured: ChannelStatistics
+) -> Tensor:
+    """How far each channel may reach on other data.
+
+    Two halves of the data nearly agree on a busy channel, and not at all on one that fires for
+    few inputs. Stretching such a channel over the whole grid would clip it later. How far it
+    swings before its ReLU says something even about a channel that never fired.
+    """
+    plan = qmodel.plan
+
+    def peaks(names: list[str]) -> Tensor:
+        found = [measured.peaks.get((name, plan.scalings[key].axis)) for name in names]
+        return torch.stack([torch.zeros_like(reach), *(p for p in found if p is not None)]).amax(0)
+
+    seen = peaks([grid.observed for grid in plan.grids.values() if grid.scaling == key])
+    swing = peaks([step.last_folded for step in plan.steps if step.writes_scaled == key]).amax(0)
+    apart = (seen + 0.01 * seen.median() + 1e-20).log().diff(dim=0)[0].abs().clamp(max=5)
+    return reach * (_CAUTION * (apart + apart.square().mean().sqrt())).exp() + swing
 
 
 def _soft_max(values: Tensor) -> Tensor:
@@ -131,7 +158,9 @@ def _set_factors(qmodel: QuantizedModel, measured: ChannelStatistics | None) -> 
     plan, quantizers = qmodel.plan, qmodel.quantizers
     layers = [layer for layer in qmodel._layers() if layer.step.operands]
     groups = {
-        key: _group(qmodel, key, layers) for key, s in plan.scalings.items() if not s.smoothed
+        key: _group(qmodel, key, layers, measured)
+        for key, s in plan.scalings.items()
+        if not s.smoothed
     }
     if not groups:
         return
@@ -231,6 +260,7 @@ def _weight_noise(
         harm = _floored(measured.harm.get((step.last_folded, axis), 0 * harm) * size) / size
     elif source and step.reads_scaled:
         guessed[step.reads_scaled] += (harm.view(count, 1, -1) @ squares).flatten()
+    harm = harm * _WEIGHT_SHARE
     largest = float(weight.max()) + 1e-100
     powers = (weight.amax(3) / largest).clamp(min=1e-9) ** _ORDER
     taps, one = weight.shape[3], torch.ones((), dtype=torch.float64)

@@ -30,6 +30,7 @@ from bittrue.terminal import progress as progress_bar
 
 # A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
 MAX_COLUMNS = 10_000
+_BAND = 576
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Rounding:
 
 
 QUICK = Rounding(patches=20_000, clips=3, sweeps=0)
-THOROUGH = Rounding(patches=80_000, clips=7, sweeps=4)
+THOROUGH = Rounding(patches=80_000, clips=7, sweeps=2)
 
 
 def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
@@ -174,11 +175,14 @@ def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, T
         # Bias correction removes the mean. Taking off an estimate first keeps float32 sums sound.
         centre = vectors.mean(1, keepdim=True) if centre is None else centre
         vectors, missing = vectors - centre, errors @ weight.mT
-        covariance.baddbmm_(vectors.mT, vectors)
+        for start in range(0, vectors.shape[2], _BAND):  # the upper half is enough
+            rows = slice(start, start + _BAND)
+            covariance[:, rows, start:].baddbmm_(vectors[..., rows].mT, vectors[..., start:])
         cross.baddbmm_(vectors.mT, missing)
         total = total + torch.cat([vectors, missing], 2).sum(1, keepdim=True)
         count += vectors.shape[1]
     sums, missed = torch.as_tensor(total).split([weight.shape[2], weight.shape[1]], 2)
+    covariance = covariance.triu() + covariance.triu(1).mT
     covariance.baddbmm_(sums.mT, sums, alpha=-1 / count)
     covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)
     return covariance / count, (cross - sums.mT @ missed / count) / count, count
@@ -191,9 +195,11 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
         return
     covariance, cross, count = moments
     # The fewer vectors a column has, the less their covariance is trusted.
-    curvature = Curvature(covariance, TUNE[0] + TUNE[1] * columns / count)
+    curvature = Curvature(covariance, 0.01 + 0.7 * columns / count)
     weight = layer.weight.reshape(len(covariance), -1, columns)
-    weight = weight + TUNE[2] * curvature.solve(cross).mT
+    # Least squares undoes earlier layers' errors, but also fits these samples' noise, so only a
+    # share of it is taken: more where the errors are large.
+    weight = weight + (0.9 if fmt.bits <= 4 else 0.65) * curvature.solve(cross).mT
     if not weight.isfinite().all():
         return
     smallest = 0.9 if fmt.bits >= 8 else 0.7 if fmt.bits >= 6 else 0.5 if fmt.bits >= 4 else 0.3
@@ -229,6 +235,3 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
     quantizers.set_offset(
         layer.key, torch.where(layer.gain.abs() > 1e-20, rounded / layer.gain - layer.raw, 0)
     )
-
-
-TUNE = [0.01, 0.3, 1.0]

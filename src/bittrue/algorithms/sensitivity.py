@@ -5,6 +5,7 @@ tensor, the mean of (sum of g * d) squared is the energy that d adds to the outp
 is first divided by its own size, so that all count alike.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -85,6 +86,9 @@ class ChannelStatistics:
                 axes.setdefault(grid.observed, set()).add(plan.scalings[grid.scaling].axis)
         self.harm: dict[tuple[str, int], Tensor] = {}
         self.power: dict[tuple[str, int], Tensor] = {}
+        # The largest magnitudes in the odd and in the even samples, (2, channels).
+        self.peaks: dict[tuple[str, int], Tensor] = {}
+        visits: Counter[tuple[str, int]] = Counter()
 
         def visit(name: str, x: Tensor, grad: Tensor) -> None:
             for axis in axes[name]:
@@ -93,6 +97,11 @@ class ChannelStatistics:
                 self.harm[key] = self.harm.get(key, 0) + channel_sums(
                     grad.square().mul_(x != 0), axis
                 )
+                peaks = self.peaks.setdefault(key, torch.zeros(2, x.shape[axis]).double())
+                others = [other for other in range(x.dim()) if other != axis]
+                peak = x.abs().amax(others) if others else x.abs()
+                peaks[visits[key] % 2].clamp_(min=peak.cpu())
+                visits[key] += 1
                 share = x.shape[axis] / x.numel() / len(samples)
                 self.power[key] = self.power.get(key, 0) + channel_sums(x.square(), axis) * share
 

@@ -140,7 +140,9 @@ class Lowering:
         named = {a.name: self._read(given.get(a.name, a.default_value)) for a in schema.arguments}
         random = torch.Tag.nondeterministic_seeded in target.tags
         random = random and named.get("dropout_p") != 0 and named.get("train") is not False
-        updates = named.get("training") or (named.get("use_input_stats") and named["running_mean"])
+        updates = named.get("running_mean") and (
+            named.get("training") or named.get("use_input_stats")
+        )
         impure = bool(random or updates)
         node = replace(node, op=op, overload=target._overloadname, args=named, impure=impure)
         alias = schema.arguments[0].alias_info if schema.arguments else None
@@ -196,7 +198,9 @@ class Lowering:
             if [a.name for a in getattr(packet, overload)._schema.arguments] == list(args):
                 value = self.builder.add(replace(node, overload=overload, args=args))
                 copy = {"self": node.args["out"], "src": value}
-                return self._mutate(replace(node, op="copy_", overload="default", args=copy), target)
+                return self._mutate(
+                    replace(node, op="copy_", overload="default", args=copy), target
+                )
         raise QuantizationError(
             f"{node.source or 'The model'} calls {node.op} with out=. Use its result instead."
         )

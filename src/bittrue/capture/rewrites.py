@@ -88,7 +88,9 @@ def simplify(b: Builder, node: Node, parts: list[dict[str, Any]]) -> Ref | list[
         )
     x = node.first
     # A buffer may be written again before the backward pass reads its copy.
-    if _changes_nothing(node, source) and not (b.training and (op, source.op) == ("clone", "state")):
+    if _changes_nothing(node, source) and not (
+        b.training and (op, source.op) == ("clone", "state")
+    ):
         return x
     if op == "batch_norm" and args["momentum"] == CUMULATIVE:
         return b.add(replace(node, args=args | {"momentum": _one_over_count(b, node)}))
@@ -151,7 +153,9 @@ def _extremes_alone(b: Builder, node: Node) -> Ref | None:
     pairs: list[Any] = list(zip(b[x].sizes[-dims:], node.sizes[-dims:], strict=True))
     if all(result == 1 for _, result in pairs):
         return b.derive(node, "amax", self=x, dim=list(range(-dims, 0)), keepdim=True)
-    if any(isinstance(size, str) or isinstance(result, str) or size % result for size, result in pairs):
+    if any(
+        isinstance(size, str) or isinstance(result, str) or size % result for size, result in pairs
+    ):
         return None
     kernel = [size // result for size, result in pairs]
     options = {"padding": [0] * dims, "dilation": [1] * dims, "ceil_mode": False}

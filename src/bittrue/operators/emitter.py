@@ -49,14 +49,18 @@ class Emitter(OnnxGraph):
             self.reals[name] = self.constant(self.constants(argument), self.type_of(node), name)
         if name in self.dequantized or name not in self.reals:
             value = self.dequantize(*self.codes[name])
-            if self.shielded:
-                # The runtime would quantize a float op that it finds between DQ and Q.
-                value = self.op("Sum", value)
-                self.nodes[-1].name = self.node_name(f"{self.scope}/keep_float")
+            if self.shielded:  # the runtime would quantize a float op between DQ and Q
+                value = self.barrier(value)
         else:
             value = self.reals[name]
         if dtype is not None and numpy_type(dtype) != self.type_of(node):
             value = self.op("Cast", value, to=onnx_type(dtype))
+        return value
+
+    def barrier(self, value: str) -> str:
+        """The same float value, behind a node that the runtime fuses nothing across."""
+        value = self.op("Sum", value)
+        self.nodes[-1].name = self.node_name(f"{self.scope}/keep_float")
         return value
 
     def type_of(self, node: Node) -> np.dtype:

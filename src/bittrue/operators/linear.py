@@ -49,6 +49,8 @@ class Linear(Weighted):
         y = e.op("Gemm", e.dequantize(codes, grid), *parameters, transB=1, main=True)
         if encodings.output is not None:
             y = e.quantize(y, encodings.output)
+        elif node.rank == 2:  # the runtime would rather fuse a float Gemm with an activation
+            y = e.barrier(y)
         return y if node.rank == 2 else e.reshape_like(y, node)
 
 
