@@ -24,7 +24,8 @@ def main():
     )
     args = parser.parse_args()
     print(
-        "| Model | Equal logits | Float ops | SQNR (dB) | Top-1, float | Top-1, file | Same class | MB | Seconds |"
+        "| Model | Equal logits | Float ops | SQNR (dB) | Top-1, float | Top-1, file | Same class "
+        "| MB | Seconds |"
     )
     print("|---" * 9 + "|")
     for name, effort in (entry.split(":") for entry in args.models):
@@ -40,7 +41,8 @@ def main():
             floats = Counter(bt.verify(qmodel, path, images[:2]).float_ops)
         reference, simulated = run_module(model, images), run_module(qmodel, images)
         print(
-            f"| {name}, `{effort}` | {int((simulated == deployed).sum()):,} of {deployed.numel():,} "
+            f"| {name}, `{effort}` | {int((simulated == deployed).sum()):,} of "
+            f"{deployed.numel():,} "
             f"| {', '.join(f'{n} {op}' for op, n in floats.items()) or 'none'} "
             f"| {sqnr(reference, deployed):.1f} | {top1(reference, labels):.1f} "
             f"| {top1(deployed, labels):.1f} | {top1(deployed, reference.argmax(1)):.1f}% "

@@ -1,5 +1,7 @@
 """The "slim" face and landmark detector of github.com/biubug6/Face-Detector-1MB-with-landmark."""
 
+from itertools import pairwise
+
 import safetensors.torch
 import torch
 from imagenet import load_images
@@ -23,7 +25,7 @@ class FaceDetector(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv1 = nn.Sequential(*_normalized(3, 16, 3, 2))
-        for n, (inputs, outputs) in enumerate(zip(WIDTHS, WIDTHS[1:], strict=False), 2):
+        for n, (inputs, outputs) in enumerate(pairwise(WIDTHS), 2):
             depthwise = _normalized(inputs, inputs, 3, 2 if n in (3, 5, 9, 12) else 1, inputs)
             self.add_module(f"conv{n}", nn.Sequential(*depthwise, *_normalized(inputs, outputs, 1)))
         self.conv14 = nn.Sequential(

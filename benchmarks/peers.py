@@ -125,3 +125,12 @@ def eager_qat(name):
     model.fuse_model(is_qat=True)
     model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
     return torch.ao.quantization.prepare_qat(model)
+
+
+def aimet_unprepared(model, example):
+    """For a model that AIMET's preparer cannot trace: only its modules are quantized."""
+    from aimet_torch import QuantizationSimModel
+
+    simulation = QuantizationSimModel(copy.deepcopy(model).eval(), example[:2])
+    calibrate_aimet(simulation, [example])
+    return simulation.model

@@ -18,11 +18,15 @@ from zoo import LENGTH
 import bittrue as bt
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SUBJECTS = ["the plot", "her performance", "this sequel", "the soundtrack", "every scene", "the script",
-            "the ending", "his directing", "the dialogue", "the whole film", "the pacing"]  # fmt: skip
-VERDICTS = ["is wonderful", "drags badly", "feels honest", "is a mess", "made me laugh", "is not bad",
-            "never quite works", "is oddly moving", "is forgettable", "rewards patience", "is long",
-            "tries too hard", "could hardly be better", "is what you expect", "left me cold"]  # fmt: skip
+SUBJECTS = [
+    "the plot", "her performance", "this sequel", "the soundtrack", "every scene", "the script",
+    "the ending", "his directing", "the dialogue", "the whole film", "the pacing",
+]  # fmt: skip
+VERDICTS = [
+    "is wonderful", "drags badly", "feels honest", "is a mess", "made me laugh", "is not bad",
+    "never quite works", "is oddly moving", "is forgettable", "rewards patience", "is long",
+    "tries too hard", "could hardly be better", "is what you expect", "left me cold",
+]  # fmt: skip
 LINKS = [", but ", ", and ", ", although ", ". still, ", "; worse, ", " because "]
 
 
@@ -80,7 +84,8 @@ def main():
             "" if labels is None else f"{top1(expected, labels):.1f}, {top1(deployed, labels):.1f}"
         )
         print(
-            f"| {name} | {top1(deployed, expected.argmax(1)):.1f}% | {sqnr(expected, deployed):.1f} "
+            f"| {name} | {top1(deployed, expected.argmax(1)):.1f}% | "
+            f"{sqnr(expected, deployed):.1f} "
             f"| {scores} | {sum(op in ('Conv', 'Gemm') for op in result.float_ops)} "
             f"| {time.perf_counter() - start:.0f} |",
             flush=True,

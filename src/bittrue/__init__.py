@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from bittrue.algorithms.mixed_precision import mix_precision
     from bittrue.algorithms.recipe import quantize
     from bittrue.algorithms.reconstruction import adaround, correct_bias
+    from bittrue.analysis.diagnosis import analyze
+    from bittrue.analysis.inspection import inspect
     from bittrue.exporters import export
     from bittrue.runtimes.verification import verify
     from bittrue.simulation.calibration import calibrate
@@ -27,10 +29,12 @@ _HOMES = {
     "QuantizedModel": "simulation.model",
     "Target": "targets",
     "adaround": "algorithms.reconstruction",
+    "analyze": "analysis.diagnosis",
     "calibrate": "simulation.calibration",
     "correct_bias": "algorithms.reconstruction",
     "equalize": "algorithms.equalization",
     "export": "exporters",
+    "inspect": "analysis.inspection",
     "load": "simulation.checkpoint",
     "mix_precision": "algorithms.mixed_precision",
     "oscillation_penalty": "training.oscillation",
@@ -48,10 +52,12 @@ __all__ = [
     "QuantizedModel",
     "Target",
     "adaround",
+    "analyze",
     "calibrate",
     "correct_bias",
     "equalize",
     "export",
+    "inspect",
     "load",
     "mix_precision",
     "oscillation_penalty",

@@ -21,7 +21,7 @@ def test_a_hugging_face_model_works_as_it_is(attention):
         vocab_size=100, dim=32, n_layers=1, n_heads=2, hidden_dim=64, attn_implementation=attention
     )
     model = transformers.DistilBertForSequenceClassification(config).eval()
-    qmodel = bt.quantize(model, [sentences(n) for n in (9, 5, 12, 7)], dynamic_shapes=LENGTH)
+    qmodel = bt.quantize(model, [sentences(n) for n in (9, 5, 12, 7) * 8], dynamic_shapes=LENGTH)
     batch = sentences(17)
     expected, actual = model(**batch), qmodel(**batch)
     assert type(actual) is type(expected) and qmodel.config.dim == 32

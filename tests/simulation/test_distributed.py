@@ -14,7 +14,8 @@ torch.manual_seed(1 + rank)
 data = [x * 100**rank for x in images()]
 qmodel = bt.prepare(model, data[0])
 bt.calibrate(qmodel, data)
-report = {"data": data, "calibrated": state_of(qmodel), "improved": state_of(bt.quantize(model, data))}
+report = {"data": data, "calibrated": state_of(qmodel)}
+report["improved"] = state_of(bt.quantize(model, data))
 try:
     bt.calibrate(qmodel, [] if rank == 0 else [data[0] * torch.nan])
 except bt.QuantizationError as error:

@@ -54,7 +54,8 @@ def mix_precision(
     choices = sorted(set(widths or [bits for bits in allowed if bits <= 8] or allowed))
     if wrong := [bits for bits in choices if bits not in allowed]:
         raise QuantizationError(
-            f"The target {qmodel.target.name!r} has no {wrong[0]}-bit weights. Choose from: {allowed}."
+            f"The target {qmodel.target.name!r} has no {wrong[0]}-bit weights. Choose from: "
+            f"{allowed}."
         )
     before = qmodel._options, qmodel.plan, qmodel.quantizers, qmodel.improvements
     try:
@@ -92,6 +93,16 @@ def _harm(layer: Layer, bits: int, measured: ChannelStatistics) -> float:
     return float((per_row * layer.affine[0] ** 2 * harm).sum())
 
 
+def _left_by_rounding(layer: Layer, rows: int) -> float:
+    """Roughly the share of a weight's harm that second-order rounding leaves.
+
+    It needs many input vectors for each column, which a wide layer on a small map does not get.
+    """
+    positions = math.prod(layer.node.example[1:]) / len(layer.raw)
+    doubt = 2 * layer.raw[0].numel() / (rows * positions)
+    return 0.1 + 0.9 * doubt / (1 + doubt)
+
+
 class _Search:
     def __init__(
         self,
@@ -118,11 +129,19 @@ class _Search:
             )
         self.counts = {key: group[0].raw.numel() for key, group in self.layers.items()}
         measured = ChannelStatistics(qmodel, samples, progress)
-        # Embeddings are not measured, and keep their width.
+        rows = sum(sample.rows for sample in samples)
+        left = {
+            layer.key: 1.0 if effort == "fast" else _left_by_rounding(layer, rows)
+            for layer in qmodel._layers()
+        }
+        # Embeddings and the products inside a recurrence are not measured, and keep their width.
         self.harm = {
-            key: {bits: sum(_harm(layer, bits, measured) for layer in group) for bits in choices}
+            key: {
+                bits: sum(_harm(layer, bits, measured) * left[layer.key] for layer in group)
+                for bits in choices
+            }
             for key, group in self.layers.items()
-            if all(layer.step.operands for layer in group)
+            if all(layer.step.operands and not layer.step.within for layer in group)
         }
         self.fixed = {
             key: group[0].format.bits for key, group in self.layers.items() if key not in self.harm
@@ -159,8 +178,8 @@ class _Search:
         widths = self.ladder(budget)[-1]
         if (cost := self.cost(widths)) > budget:
             raise QuantizationError(
-                f"The budget is below the smallest model: {math.ceil(cost / 8):,} bytes of weights, or "
-                f"{cost / sum(self.counts.values()):.2f} bits each. Raise the budget."
+                f"The budget is below the smallest model: {math.ceil(cost / 8):,} bytes of "
+                f"weights, or {cost / sum(self.counts.values()):.2f} bits each. Raise the budget."
             )
         return widths
 

@@ -107,9 +107,14 @@ def reconstruct(
         key: IntegerProgram(deployment, graph, g, qmodel.model, qmodel._device)
         for key, g in graphs.items()
     }
-    cursors = [_Cursor(qmodel, programs[id(sample.graph)], sample) for sample in samples]
-    uses = Counter(step.weight for step in plan.steps)
-    steps = [step for step in plan.layers.values() if step.operands]
+
+    def start() -> list[_Cursor]:
+        return [_Cursor(qmodel, programs[id(sample.graph)], sample) for sample in samples]
+
+    cursors, uses = start(), Counter(step.weight for step in plan.steps)
+    steps = [
+        s for s in plan.layers.values() if s.operands and not (s.within and uses[s.weight] > 1)
+    ]
     with progress_bar(
         "Rounding weights" if rounding else "Correcting biases", len(steps), progress
     ) as advance:
@@ -125,6 +130,8 @@ def reconstruct(
             if present and weight:
                 _correct_bias(layer, present, weight.codes * rows_like(weight.scale, weight.codes))
                 _update(deployment, layer, weight)
+            if step.within:  # its recurrence has run already, with the old weights
+                cursors = start()
             advance()
 
 
@@ -134,7 +141,8 @@ def _update(deployment: Deployment, layer: Layer, weight: Any) -> None:
 
 
 def _correct_bias(layer: Layer, cursors: list[_Cursor], quantized: Tensor) -> None:
-    operator, node, total, count = layer.operator, layer.node, 0.0, 0
+    operator, node, count = layer.operator, layer.node, 0
+    total = quantized.new_zeros(())
     axis = operator.channel_axis(node)
     for cursor in cursors:
         # The layer is linear, so its mean output is its output for the mean input.
@@ -152,9 +160,7 @@ def _correct_bias(layer: Layer, cursors: list[_Cursor], quantized: Tensor) -> No
         )
         count += rows
     offset = total / count / (layer.output_factors[0] if layer.output_factors else 1)
-    layer.quantizers.bias_offset[layer.quantizers.bias_spans[layer.step.name]] = torch.as_tensor(
-        offset
-    )
+    layer.quantizers.bias_offset[layer.quantizers.bias_spans[layer.step.name]] = offset
 
 
 def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, Tensor, int] | None:
@@ -162,7 +168,7 @@ def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, T
     operator, shape = layer.operator, layer.weight.shape
     weight = layer.weight.reshape(operator.groups(layer.node), -1, shape[1:].numel())
     covariance = weight.new_zeros(len(weight), weight.shape[2], weight.shape[2])
-    cross, count, centre, total = torch.zeros_like(weight.mT), 0, None, 0.0
+    cross, count, centre, total = torch.zeros_like(weight.mT), 0, None, weight.new_zeros(())
     for cursor in cursors:
         exact, given = cursor.inputs(layer)
         seed, pair = int(torch.randint(2**31, ())), []
@@ -181,7 +187,7 @@ def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, T
         cross.baddbmm_(vectors.mT, missing)
         total = total + torch.cat([vectors, missing], 2).sum(1, keepdim=True)
         count += vectors.shape[1]
-    sums, missed = torch.as_tensor(total).split([weight.shape[2], weight.shape[1]], 2)
+    sums, missed = total.split([weight.shape[2], weight.shape[1]], 2)
     covariance = covariance.triu() + covariance.triu(1).mT
     covariance.baddbmm_(sums.mT, sums, alpha=-1 / count)
     covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)

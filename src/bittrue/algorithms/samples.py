@@ -65,7 +65,8 @@ class Reservoir:
             for name, b in zip(graph.inputs, batched, strict=True)
             if b
         )
-        if not (divisible and any(batched)):
+        elsewhere = any(a and n == BATCH for axes in self._main.axes for a, n in axes.items())
+        if elsewhere or not (divisible and any(batched)):
             self._offer(Sample(graph, inputs, len(inputs[0]) if inputs[0].dim() else 1))
             return
         total = len(inputs[batched.index(True)])
@@ -90,15 +91,17 @@ class Reservoir:
 
 
 def collect(qmodel: QuantizedModel, data: Any, progress: bool | None) -> list[Sample]:
-    reservoir, seen = Reservoir(qmodel), []
+    reservoir, seen = Reservoir(qmodel), 0
 
     def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
+        nonlocal seen
         for name, x in zip(graph.inputs, inputs, strict=True):
             if x.isnan().any() or (name in qmodel.plan.grids and x.isinf().any()):
                 raise QuantizationError(
-                    f"Batch {len(seen)} has NaN or infinity in the input {name!r}. Nothing was changed. Remove it."
+                    f"Batch {seen} has NaN or infinity in the input {name!r}. Nothing was "
+                    "changed. Remove it."
                 )
-        seen.append(None)
+        seen += 1
         reservoir(graph, inputs)
         return FloatRun(graph, qmodel.model, inputs).run() if is_function(data) else []
 
@@ -138,7 +141,8 @@ class Judge:
         self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
 
     def __call__(self) -> float:
-        q, energies = self._qmodel, {}
+        q = self._qmodel
+        energies: dict[str, Any] = {}
         graphs = {id(sample.graph): sample.graph for sample in self._samples}
         programs = {
             key: IntegerProgram(q._deployment(), q._graph, g, q.model, q._device)

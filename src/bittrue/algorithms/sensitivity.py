@@ -75,7 +75,8 @@ class ChannelStatistics:
     def __init__(
         self, qmodel: QuantizedModel, samples: list[Sample], progress: bool | None
     ) -> None:
-        plan, axes = qmodel.plan, {}
+        plan = qmodel.plan
+        axes: dict[str, set[int]] = {}
         for layer in qmodel._layers():
             if layer.step.operands:
                 axis = layer.operator.channel_axis(layer.node)

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from bittrue.capture.packing import packed, padded
 from bittrue.capture.structure import flatten, unflatten
 from bittrue.errors import QuantizationError
 
 # For each tensor of a call, its dynamic axes and their names.
 DynamicAxes = list[dict[int, str]]
 BATCH = "batch"
+
+
+def is_several(value: Any) -> bool:
+    return isinstance(value, tuple | list) and not isinstance(value, PackedSequence)
 
 
 @dataclass(frozen=True)
@@ -53,14 +59,14 @@ class Call:
                     leading and required and not keyword
                 ):
                     positional.append(name)
-        return cls(*flatten(named), positional)
+        return cls(*flatten(padded(named)), positional)
 
     @classmethod
     def from_example(cls, model: nn.Module, example: Any) -> "Call":
         if isinstance(example, Mapping):
             call = cls.of(model, (), example)
         else:
-            call = cls.of(model, example if isinstance(example, tuple | list) else (example,), {})
+            call = cls.of(model, example if is_several(example) else (example,), {})
         if not call.tensors:
             raise QuantizationError(
                 f"The example input ({type(example).__name__}) holds no tensor. Pass what you "
@@ -69,7 +75,7 @@ class Call:
         return call
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        kwargs = dict(unflatten(self.template, self.tensors))
+        kwargs = dict(packed(unflatten(self.template, self.tensors)))
         args: list[Any] = []
         for name in self.positional:
             args += kwargs.pop(name[1:]) if name.startswith("*") else [kwargs.pop(name)]
@@ -77,7 +83,7 @@ class Call:
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.arguments()
-        return model(*args, **kwargs)
+        return padded(model(*args, **kwargs))
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return replace(self, tensors=list(tensors))

@@ -84,12 +84,12 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
         if grown and not _runs(model, example):
             axes = [{a: n for a, n in dynamic.items() if n not in grown} for dynamic in axes]
             example = call.resized(axes, {})
-        graph = _checked_trace(model, example, axes)
+        graph = checked_trace(model, example, axes)
         kept = _still_dynamic(graph, axes)
         if kept != axes and grown:
             kept = [{a: n for a, n in dynamic.items() if n in _names(kept)} for dynamic in axes]
             example = call.resized(kept, grown)
-            graph = _checked_trace(model, example, kept)
+            graph = checked_trace(model, example, kept)
         found = Capture(graph, _still_dynamic(graph, kept), signature_of(call))
         if thorough:
             _report_fixed_axes(model, call, axes, found.axes)
@@ -97,7 +97,7 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
         elif not (found.accepts(call) and (1 not in given.values() or _agrees(model, graph, call))):
             static: DynamicAxes = [{} for _ in axes]
             found = Capture(
-                _checked_trace(model, call.resized(static, {}), static), static, found.signature
+                checked_trace(model, call.resized(static, {}), static), static, found.signature
             )
         return found
 
@@ -125,7 +125,7 @@ def _runs(model: nn.Module, call: Call) -> bool:
     return True
 
 
-def _checked_trace(model: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
+def checked_trace(model: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
     scratch = copy_module(model, share_parameters=True)
     before = _python_random_state()
     try:
@@ -160,7 +160,9 @@ def _python_random_state() -> Any:
 
 
 def _where_random(model: nn.Module, call: Call) -> str:
-    before, frames, found = _python_random_state(), [], []
+    before = _python_random_state()
+    frames: list[tuple[str, int]] = []
+    found: list[str] = []
 
     def watch(frame: Any, event: str, _: Any) -> Any:
         place = frame.f_code.co_filename, frame.f_lineno
@@ -245,7 +247,7 @@ def _try_other_sizes(model: nn.Module, example: Call, found: Capture) -> None:
         call = example.resized(found.axes, trial)
         if _runs(model, call) and not _agrees(model, found.graph, call):
             static: DynamicAxes = [{} for _ in found.axes]
-            where = _first_difference(found.graph, _checked_trace(model, call, static))
+            where = _first_difference(found.graph, checked_trace(model, call, static))
             raise QuantizationError(
                 f"The model takes another path at the sizes {trial}{where}, and one graph cannot "
                 "hold both. Remove the branch on the size, or fix the axis: "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.graph import Graph, Node, Ref, map_refs
+from bittrue.capture.recurrence import RECUR, recur
 
 PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch, "builtins": builtins}
 
@@ -20,6 +21,8 @@ def function_of(op: str, overload: str) -> Callable[..., Any]:
     if overload == "python":
         module, name = op.split(".")
         return getattr(PYTHON_MODULES[module], name)
+    if op == RECUR:
+        return recur
     namespace, _, name = op.rpartition("::")
     return getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from bittrue.capture.recurrence import PARTS, RECUR
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -63,6 +65,7 @@ class Node:
     example: Any = None
     # Whether it changes a buffer or draws random numbers.
     impure: bool = False
+    label: str = ""  # what to call it within its module, where the operation's name says little
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -87,6 +90,17 @@ class Node:
     @property
     def place(self) -> str:
         return f"{self.name!r} ({self.source})" if self.source else repr(self.name)
+
+
+def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
+    """Each recurrence's results and the linear nodes that read them: its name, and the part."""
+    found: dict[str, tuple[str, str]] = {}
+    for node in nodes.values():
+        if node.op == "operator.getitem" and nodes[node.inputs[0]].op == RECUR:
+            found[node.name] = node.inputs[0], PARTS[node.args["1"]]
+        elif node.op == "linear" and node.inputs[0] in found:
+            found[node.name] = found[node.inputs[0]]
+    return found
 
 
 @dataclass(frozen=True)
@@ -127,6 +141,10 @@ class Graph:
     @cached_property
     def dead_after(self) -> list[list[str]]:
         return last_reads([node.inputs for node in self], self.outputs)
+
+    @cached_property
+    def probes(self) -> dict[str, tuple[str, str]]:
+        return probes_in(self.nodes)
 
     def __deepcopy__(self, memo: Any) -> "Graph":
         return self

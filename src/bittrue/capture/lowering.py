@@ -37,7 +37,9 @@ class _Value:
 
 def _describe(value: Any) -> dict[str, Any]:
     def hint(size: Any) -> Any:
-        return size.node.hint if hasattr(size, "node") else size
+        if not hasattr(size, "node"):
+            return size
+        return 2 if size.node.hint is None else size.node.hint  # a size that depends on values
 
     if not isinstance(value, Tensor):
         return {"example": None if isinstance(value, list | tuple) else hint(value)}
@@ -138,6 +140,8 @@ class Lowering:
             return None
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | dict(kwargs)
         named = {a.name: self._read(given.get(a.name, a.default_value)) for a in schema.arguments}
+        if "memory_format" in named:  # it changes no value, and cannot be pickled
+            named["memory_format"] = None
         random = torch.Tag.nondeterministic_seeded in target.tags
         random = random and named.get("dropout_p") != 0 and named.get("train") is not False
         updates = named.get("running_mean") and (

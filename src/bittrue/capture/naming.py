@@ -38,7 +38,7 @@ def name_nodes(graph: Graph, model: nn.Module, input_names: list[str]) -> Graph:
     names |= {node.name: unique(node.args["path"], taken) for node in graph if node.op == "state"}
     kinds: dict[str, list[str]] = defaultdict(list)
     for node in graph:
-        if node.shape is not None and node.name not in graph.constants:
+        if node.shape is not None and node.name not in graph.constants and not node.label:
             kinds[node.module].append(node.op)
     layers = {path for path, module in modules.items() if path and _is_layer(module)}
     main = {path: _main_op(ops) for path, ops in kinds.items() if path in layers}
@@ -47,7 +47,10 @@ def name_nodes(graph: Graph, model: nn.Module, input_names: list[str]) -> Graph:
     for node in graph:
         if node.name in names:
             continue
-        if main.get(node.module) == node.op and node.name not in graph.constants:
+        if node.label:
+            name = f"{node.module}.{node.label}".lstrip(".")
+            free = name not in reserved
+        elif main.get(node.module) == node.op and node.name not in graph.constants:
             name = node.module
             free = name not in taken
         else:
@@ -68,7 +71,8 @@ def _is_layer(module: nn.Module) -> bool:
     weighted = own and isinstance(
         module, nn.modules.conv._ConvNd | nn.Linear | nn.modules.batchnorm._NormBase
     )
-    return weighted or not any(True for _ in module.children())
+    recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase)
+    return weighted or not (recurrent or any(True for _ in module.children()))
 
 
 def _main_op(ops: list[str]) -> str:
@@ -82,10 +86,10 @@ def align(variant: Graph, main: Graph) -> Graph:
     """Give the nodes of another capture of the same model the names of their twins in `main`."""
 
     def grouped(nodes: Iterable[Node], by_line: bool) -> dict[object, list[Node]]:
-        groups = defaultdict(list)
+        groups: dict[object, list[Node]] = defaultdict(list)
         for node in nodes:
             identity = node.name if node.op in ("input", "state") else node.module
-            groups[identity, node.op, by_line and node.source].append(node)
+            groups[identity, node.op, node.label, by_line and node.source].append(node)
         return groups
 
     names: dict[str, str] = {}

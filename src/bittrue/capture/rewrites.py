@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from bittrue.capture.graph import Node, Ref
+from bittrue.capture.recurrence import PARTS, RECUR
 from bittrue.errors import QuantizationError
 
 _COPIES = {
@@ -98,6 +99,8 @@ def simplify(b: Builder, node: Node, parts: list[dict[str, Any]]) -> Ref | list[
         indices = {"0": b.add(node), "1": 1}
         item = replace(node, op="operator.getitem", overload="python", args=indices, **parts[1])
         return [values, b.add(item)]
+    if op == RECUR:
+        return _with_probes(b, node, parts)
     if op == "detach":
         return b.detach(x)
     if op in _CASTS:
@@ -133,6 +136,23 @@ def _changes_nothing(node: Node, source: Node) -> bool:
     if op in ("pad", "constant_pad_nd"):
         return all(amount == 0 for amount in args["pad"])
     return op in _COPIES or (same and (op in _CASTS or op.startswith("adaptive_avg_pool")))
+
+
+def _with_probes(b: Builder, node: Node, parts: list[dict[str, Any]]) -> list[Ref]:
+    """A recurrence, its results, and a linear node for each product inside it."""
+    args, suffix = node.args, node.args["suffix"]
+    b.nodes[node.first.name] = replace(b[node.first], label=f"ih{suffix}")
+    whole, results = b.add(replace(node, label=f"steps{suffix}")), []
+    products = ("hh", args["weight"], args["bias"]), None, ("hr", args["projection"], None)
+    for index, (about, name, product) in enumerate(zip(parts, PARTS, products, strict=True)):
+        item = replace(node, op="operator.getitem", overload="python", label=name + suffix, **about)
+        results.append(b.add(replace(item, args={"0": whole, "1": index})))
+        if product and product[1]:
+            rows = b[product[1]].example[0]
+            shape, example = (*item.sizes[:2], rows), (*item.example[:2], rows)
+            like = replace(item, shape=shape, example=example, label=product[0] + suffix)
+            b.derive(like, "linear", input=results[-1], weight=product[1], bias=product[2])
+    return results
 
 
 def _one_over_count(b: Builder, norm: Node) -> Ref:

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module)
+_OPAQUE = (
+    Tensor,
+    torch.SymInt,
+    type,
+    enum.Enum,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    torch.nn.Module,
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +27,7 @@ class Slot:
     index: int
 
 
-def _rebuild(value: Any, kinds: Any, swap: Callable[[Any, str], Any], path: str = "") -> Any:
+def rebuild(value: Any, kinds: Any, swap: Callable[[Any, str], Any], path: str = "") -> Any:
     """Copy containers, swapping each instance of `kinds`. Parts that hold none are not copied."""
     if isinstance(value, kinds):
         return swap(value, path)
@@ -32,7 +41,7 @@ def _rebuild(value: Any, kinds: Any, swap: Callable[[Any, str], Any], path: str 
         items = vars(value)
     else:
         return value
-    new = {key: _rebuild(item, kinds, swap, f"{path}\0{key}") for key, item in items.items()}
+    new = {key: rebuild(item, kinds, swap, f"{path}\0{key}") for key, item in items.items()}
     if all(new[key] is item for key, item in items.items()):
         return value
     if isinstance(value, list | tuple):
@@ -65,9 +74,9 @@ def flatten(value: Any, kinds: Any = Tensor) -> tuple[list[Any], list[str], Any]
         names.append(path.strip("\0").replace("\0", "_"))
         return Slot(len(leaves) - 1)
 
-    template = _rebuild(value, kinds, take)
+    template = rebuild(value, kinds, take)
     return leaves, names, template
 
 
 def unflatten(template: Any, leaves: Sequence[Any]) -> Any:
-    return _rebuild(template, Slot, lambda slot, _: leaves[slot.index])
+    return rebuild(template, Slot, lambda slot, _: leaves[slot.index])

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.calls import Call, DynamicAxes
-from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.capture.graph import Graph, Node, Ref, probes_in
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
+from bittrue.capture.recurrent_modules import recurrences_as_nodes
 from bittrue.capture.rewrites import CUMULATIVE
 from bittrue.capture.sources import source_of_error
 from bittrue.capture.structure import flatten
@@ -105,9 +106,9 @@ class _Flat(nn.Module):
         self.note = seen.update
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
-        leaves, names, template = flatten(
-            self.call(tensors).run(self.model), (Tensor, torch.SymInt)
-        )
+        with recurrences_as_nodes(self.model):
+            result = self.call(tensors).run(self.model)
+        leaves, names, template = flatten(result, (Tensor, torch.SymInt))
         self.note(names=names, template=template)
         return leaves
 
@@ -161,6 +162,9 @@ def _needed(nodes: dict[str, Node], outputs: list[Ref], training: bool) -> dict[
     for node in reversed(nodes.values()):
         if node.name in live or node.op == "input" or (node.impure and training):
             live.update([node.name, *node.inputs])
+    live |= {
+        n for n, (within, _) in probes_in(nodes).items() if within in live and nodes[n].rank > 1
+    }
     return {name: node for name, node in nodes.items() if name in live}
 
 
@@ -168,7 +172,7 @@ def _guards(program: Any) -> list[Any]:
     for node in program.graph.nodes:
         for size in getattr(node.meta.get("val"), "shape", ()):
             if isinstance(size, torch.SymInt):
-                env = size.node.shape_env
+                env: Any = size.node.shape_env
                 return list(dict.fromkeys(env.replace(guard.expr) for guard in env.guards))
     return []
 

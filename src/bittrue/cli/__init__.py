@@ -4,14 +4,20 @@ import sys
 import warnings
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Option
 
 from bittrue.errors import QuantizationError
 
+if TYPE_CHECKING:
+    from bittrue.cli.job import Job
+
 app = typer.Typer(
-    help="Quantize a PyTorch model to an integer ONNX file, and verify it on the real runtime.",
+    help="Quantize a PyTorch model to an integer ONNX file, and verify it on the real runtime.\n\n"
+    "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 a limit is "
+    "missed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -25,49 +31,138 @@ class Effort(StrEnum):
     best = "best"
 
 
-Out = Annotated[Path, typer.Option("--out", "-o", help="Folder for model.onnx.")]
+Model = Annotated[
+    str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory.")
+]
+Data = Annotated[Path, Option(help="A folder of images, a .npy or .npz file, or lines of text.")]
+Out = Annotated[Path, Option("--out", "-o", help="The folder of model.onnx and the other results.")]
+Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict.")]
+RecipeFile = Annotated[Path | None, Option(help="A TOML file of options. Flags win over it.")]
+Labels = Annotated[Path | None, Option(help="A CSV file of samples and their classes.")]
+TargetName = Annotated[
+    str | None, Option(help="A built-in target or a TOML file. [default: onnxruntime]")
+]
+Bits = Annotated[int | None, Option(help="[default: 8]")]
+Size = Annotated[int | None, Option(help="The side of a square input image.")]
+Mean = Annotated[str | None, Option(help="Per channel, for pixels in 0..1: 0.5,0.5,0.5.")]
+Std = Annotated[str | None, Option(help="Likewise the standard deviation.")]
+Count = Annotated[int | None, Option(help="Use at most this many, spread evenly. [default: 256]")]
+BatchSize = Annotated[int | None, Option(help="[default: 16]")]
+MinSqnr = Annotated[float | None, Option(help="Exit with 3 below this SQNR, in dB.")]
+MinAgreement = Annotated[
+    float | None, Option(help="Exit with 3 below this percentage of same classes.")
+]
+MaxDrop = Annotated[float | None, Option(help="Exit with 3 if accuracy falls by more points.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def _job(context: typer.Context) -> "Job":
+    """Everything that can be checked cheaply is checked before the model is loaded."""
+    given = {key: value for key, value in context.params.items() if value is not None}
+    for key in ("data", "eval_data", "labels", "weights", "recipe"):
+        if key in given and not Path(given[key]).exists():
+            flag = key.replace("_", "-")
+            raise QuantizationError(f"--{flag} {str(given[key])!r} does not exist. Check the path.")
+    from bittrue.cli.job import Job
+    from bittrue.cli.recipe import Recipe, load_recipe
+
+    recipe, weights = (Path(given[key]) if key in given else None for key in ("recipe", "weights"))
+    flags = {key: getattr(v, "value", v) for key, v in given.items() if key in Recipe.model_fields}
+    options = load_recipe(recipe, flags)
+    return Job(given["model"], weights, options, Path(given.get("out", ".")), given["as_json"])
 
 
 @app.command()
 def quantize(
-    model: Annotated[str, typer.Argument(help="timm:NAME, torchvision:NAME or file.py:factory.")],
-    data: Annotated[Path, typer.Option(help="Folder of calibration images, or a .npy/.npz file.")],
+    context: typer.Context,
+    model: Model,
+    data: Data,
     out: Out = Path("out"),
-    weights: Annotated[Path | None, typer.Option(help="A safetensors file or state dict.")] = None,
-    target: Annotated[str, typer.Option(help="A built-in target or a TOML file.")] = "onnxruntime",
-    effort: Annotated[Effort, typer.Option(help="How hard to work for accuracy.")] = Effort.default,
-    weight_bits: int = 8,
-    activation_bits: int = 8,
-    size: Annotated[
-        int | None, typer.Option(min=1, max=8192, help="Side of the square input.")
-    ] = None,
-    mean: Annotated[
-        str | None, typer.Option(help="Per channel, for pixels in 0..1: 0.5,0.5,0.5.")
-    ] = None,
-    std: Annotated[str | None, typer.Option(help="Likewise the standard deviation.")] = None,
-    samples: Annotated[
-        int, typer.Option(min=1, help="Use at most this many, spread evenly.")
-    ] = 256,
-    batch_size: Annotated[int, typer.Option(min=1)] = 16,
+    weights: Weights = None,
+    recipe: RecipeFile = None,
+    target: TargetName = None,
+    effort: Annotated[Effort | None, Option(help="How hard to work for accuracy.")] = None,
+    weight_bits: Bits = None,
+    activation_bits: Bits = None,
+    eval_data: Annotated[Path | None, Option(help="Other data, to score the file on.")] = None,
+    labels: Labels = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    samples: Count = None,
+    batch_size: BatchSize = None,
+    min_sqnr: MinSqnr = None,
+    min_agreement: MinAgreement = None,
+    max_drop: MaxDrop = None,
+    as_json: Json = False,
 ) -> None:
-    """Quantize MODEL, write OUT/model.onnx and verify it.
+    """Quantize MODEL, write model.onnx, a checkpoint and report.html, and verify the file."""
+    job = _job(context)
+    from bittrue.cli.job import Limits
 
-    Exits with 0 if every integer layer is exact, 1 if one is not, and 2 for bad input.
-    """
-    from bittrue.cli.data import load_batches
-    from bittrue.cli.job import run_job
-    from bittrue.cli.models import load_model
-    from bittrue.targets import Target
-
-    hardware = Target.load(target)
-    if not data.exists():
-        raise QuantizationError(f"--data {str(data)!r} does not exist. Give a folder of images.")
-    network, preprocessing = load_model(model, weights)
-    batches = load_batches(data, preprocessing.overridden(size, mean, std), samples, batch_size)
-    options = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     raise typer.Exit(
-        run_job(network, batches, out, effort=effort.value, target=hardware, **options)
+        job.quantize(data, eval_data, labels, Limits(min_sqnr, min_agreement, max_drop))
     )
+
+
+@app.command()
+def verify(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    out: Out = Path("out"),
+    weights: Weights = None,
+    recipe: RecipeFile = None,
+    labels: Labels = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    batch_size: BatchSize = None,
+    min_sqnr: MinSqnr = None,
+    min_agreement: MinAgreement = None,
+    max_drop: MaxDrop = None,
+    as_json: Json = False,
+) -> None:
+    """Run the file that quantize wrote on all of the data, against the simulation and float."""
+    job = _job(context)
+    from bittrue.cli.job import Limits
+
+    raise typer.Exit(job.verify(data, labels, Limits(min_sqnr, min_agreement, max_drop)))
+
+
+@app.command()
+def analyze(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    out: Out = Path("out"),
+    weights: Weights = None,
+    recipe: RecipeFile = None,
+    labels: Labels = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    samples: Count = None,
+    batch_size: BatchSize = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the layers of what quantize wrote by their harm, and write report.html again."""
+    raise typer.Exit(_job(context).analyze(data, labels))
+
+
+@app.command()
+def inspect(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[Path | None, Option(help="Only needed for the shape of the input.")] = None,
+    weights: Weights = None,
+    recipe: RecipeFile = None,
+    target: TargetName = None,
+    size: Size = None,
+    as_json: Json = False,
+) -> None:
+    """List the layers of MODEL that the target cannot run in integers."""
+    raise typer.Exit(_job(context).inspect(data))
 
 
 @app.command()

@@ -1,162 +1,148 @@
-"""Calibration data from a folder of images or a NumPy file."""
+"""Samples as people keep them: a folder of images, NumPy arrays, or lines of text."""
 
 import math
-import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
-from torch import Tensor
 
-from bittrue.errors import QuantizationError, first_line
+from bittrue.cli import images
+from bittrue.cli.models import Source
+from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.schema import read_text
 
-MAX_PIXELS = 80_000_000
-_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-}
+MAX_TEXT_BYTES = 100_000_000
+_MAX_TOKENS = 512
+_LABEL_KEYS = ("label", "labels", "y", "target", "targets")
 
 
 @dataclass(frozen=True)
-class Preprocessing:
-    channels: int = 3
-    size: tuple[int, int] | None = None
-    crop_share: float = 1.0
-    interpolation: str = "bilinear"
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
+class Samples:
+    """Iterating gives batches. They are read afresh, so memory does not grow with the data."""
 
-    def overridden(self, size: int | None, mean: str | None, std: str | None) -> "Preprocessing":
-        return replace(
-            self,
-            size=(size, size) if size else self.size,
-            mean=self._numbers("--mean", mean) if mean else self.mean,
-            std=self._numbers("--std", std) if std else self.std,
-        )
-
-    def _numbers(self, flag: str, text: str) -> list[float]:
-        try:
-            numbers = [float(part) for part in text.replace(",", " ").split()]
-        except ValueError:
-            numbers = []
-        sound = all(math.isfinite(n) and (n > 0 or flag == "--mean") for n in numbers)
-        if len(numbers) not in (1, self.channels) or not sound:
-            raise QuantizationError(
-                f"{flag} {text!r} is not usable. Give one number, or {self.channels} with commas between."
-            )
-        return numbers
-
-    def __call__(self, path: Path) -> Tensor:
-        assert self.size is not None
-        image, (height, width) = _open(path, "L" if self.channels == 1 else "RGB"), self.size
-        zoom = max(height // self.crop_share / image.height, width // self.crop_share / image.width)
-        resample = Image.Resampling[self.interpolation.upper()]
-        if max(image.size) > 16 * min(image.size):  # enlarging all of a thin strip takes gigabytes
-            image = ImageOps.fit(image, (width, height), resample)
-        else:
-            scaled = (
-                max(int(image.width * zoom + 1e-6), width),
-                max(int(image.height * zoom + 1e-6), height),
-            )
-            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
-            image = image.resize(scaled, resample).crop((left, top, left + width, top + height))
-        pixels = torch.from_numpy(np.array(image, np.float32)).view(height, width, -1) / 255
-        return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
-
-
-def _open(path: Path, mode: str) -> Image.Image:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling
-                image = Image.fromarray(
-                    (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)
-                )
-            return image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise QuantizationError(
-            f"The image {str(path)!r} cannot be read ({first_line(error)}). Remove or replace it."
-        ) from error
-
-
-@dataclass(frozen=True)
-class ImageBatches:
-    """Read afresh on each pass, so that memory does not grow with the folder."""
-
-    files: list[Path]
-    preprocessing: Preprocessing
+    names: Sequence[str]  # of all the samples: relative paths, texts, or row numbers
+    read: Callable[[Sequence[int]], Any]
+    kind: str  # "images", "arrays" or "text"
+    rows: Sequence[int]  # the samples in use, in the order of the batches
     batch_size: int
+    labels: Sequence[str] | None = None  # those that the file itself holds
 
     def __len__(self) -> int:
-        return math.ceil(len(self.files) / self.batch_size)
+        return math.ceil(len(self.rows) / self.batch_size)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        # Each batch takes from all over the folder, which is often sorted by class.
-        for start in range(len(self)):
-            yield torch.stack([self.preprocessing(file) for file in self.files[start :: len(self)]])
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self.rows), self.batch_size):
+            yield self.read(self.rows[start : start + self.batch_size])
+
+    def spread(self, most: int) -> "Samples":
+        """Evenly spaced samples, mixed so that each batch draws on all of a sorted folder."""
+        total, count = len(self.rows), min(len(self.rows), most)
+        rows = [self.rows[i * total // count] for i in range(count)]
+        step = math.ceil(count / self.batch_size)
+        return replace(self, rows=[row for start in range(step) for row in rows[start::step]])
+
+    def without(self, other: "Samples") -> "Samples":
+        return replace(self, rows=sorted(set(self.rows) - set(other.rows)))
 
 
-def _spread(total: int, most: int) -> list[int]:
-    return [i * total // min(total, most) for i in range(min(total, most))]
+def load_samples(path: Path, source: Source, batch_size: int, flag: str = "--data") -> Samples:
+    place, labels = f"{flag} {str(path)!r}", None
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        kind, (names, read) = "images", _images(path, source, place)
+    elif path.suffix.lower() in (".npy", ".npz"):
+        kind, (names, read, labels) = "arrays", _arrays(path, source, place)
+    else:
+        kind, (names, read) = "text", _lines(path, source, place)
+    return Samples(names, read, kind, range(len(names)), batch_size, labels)
 
 
-def load_batches(
-    path: Path, preprocessing: Preprocessing, samples: int, batch_size: int
-) -> ImageBatches | list[Tensor]:
-    if path.is_file():
-        return list(_read_array(path, samples).split(batch_size))
-    files, visited = [], set()
-    for folder, inner, names in os.walk(path, followlinks=True):
-        fresh = Path(folder).resolve() not in visited
-        visited.add(Path(folder).resolve())
-        inner[:] = sorted(
-            name for name in inner if fresh and not name.startswith((".", "__MACOSX"))
-        )
-        files += [
-            Path(folder, n)
-            for n in sorted(names)
-            if fresh and n[0] != "." and Path(n).suffix.lower() in _SUFFIXES
-        ]
+def _images(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
+    files, preprocessing = images.find(path) if path.is_dir() else [path], source.preprocessing
     if not files:
         raise QuantizationError(
-            f"--data {str(path)!r} holds no image ({', '.join(sorted(_SUFFIXES))}). Check the folder."
+            f"{place} holds no image ({', '.join(sorted(images.SUFFIXES))}). Check the folder."
+        )
+    if source.tokenizer is not None:
+        raise QuantizationError(
+            f"{place} holds images, and the model reads text. Give a text file."
         )
     if preprocessing.size is None or preprocessing.channels not in (1, 3):
         raise QuantizationError(
             "The model does not say how to prepare images. Give --size, and --mean and --std if it "
             "needs them; or give ready inputs as a .npy file. Images need 1 or 3 channels."
         )
-    return ImageBatches([files[i] for i in _spread(len(files), samples)], preprocessing, batch_size)
+    root = path if path.is_dir() else path.parent
+    names = [file.relative_to(root).as_posix() for file in files]
+    return names, lambda rows: torch.stack([preprocessing(files[row]) for row in rows])
 
 
-def _read_array(path: Path, samples: int) -> Tensor:
+def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
+    if (tokenizer := source.tokenizer) is None:
+        raise QuantizationError(
+            f"{place} is taken for text, and the model has no tokenizer. Give a folder of images, "
+            "a .npy or .npz file, or an hf: text model."
+        )
+    lines = [" ".join(line.split()) for line in read_text(path, place, MAX_TEXT_BYTES).split("\n")]
+    if not (lines := [line for line in lines if line]):
+        raise QuantizationError(f"{place} holds no text. Put one sample on each line.")
+    limit = min(tokenizer.model_max_length, _MAX_TOKENS)
+
+    def read(rows: Sequence[int]) -> dict[str, torch.Tensor]:
+        texts = [lines[row] for row in rows]
+        batch = tokenizer(
+            texts, padding=True, truncation=True, max_length=limit, return_tensors="pt"
+        )
+        if batch["input_ids"].shape[1] == limit:
+            warnings.warn(
+                f"Long lines are cut to {limit} tokens.", QuantizationWarning, stacklevel=1
+            )
+        return dict(batch)
+
+    return lines, read
+
+
+def _arrays(
+    path: Path, source: Source, place: str
+) -> tuple[list[str], Callable[..., Any], list[str] | None]:
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        if not isinstance(array, np.ndarray):
-            if len(array.files) != 1:
-                raise ValueError(f"it holds the arrays {', '.join(array.files)}, not just one")
-            array = array[array.files[0]]
-        if array.dtype.kind != "f" or array.ndim < 2 or not len(array):
-            raise ValueError(f"it holds {array.dtype} of shape {array.shape}")
-        return torch.from_numpy(array[_spread(len(array), samples)].astype(np.float32))
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        labels = next((arrays.pop(k) for k in list(arrays) if k.lower() in _LABEL_KEYS), None)
+        count = len(next(iter(arrays.values())))
+        takes_integers = any(isinstance(m, torch.nn.Embedding) for m in source.model.modules())
+        for name, array in arrays.items():
+            usable = array.dtype.kind == "f" or (
+                array.dtype.kind in "biu" and (takes_integers or len(arrays) > 1)
+            )
+            if not (
+                usable and count and len(array) == count and array.ndim >= 2 - (len(arrays) > 1)
+            ):
+                raise ValueError(f"{name or 'it'} is {array.dtype} of shape {array.shape}")
+        if labels is not None and labels.size != count:
+            raise ValueError(f"it has {count} samples and labels of shape {labels.shape}")
     except Exception as error:
         raise QuantizationError(
-            f"--data {str(path)!r} is not usable ({first_line(error)}). Give a folder of images, or "
-            "one float array of preprocessed inputs with the samples along its first axis."
+            f"{place} is not usable ({first_line(error)}). Give preprocessed float inputs with the "
+            "samples along the first axis: one array, or one named after each argument of forward."
         ) from error
+
+    def read(rows: Sequence[int]) -> Any:
+        batch = {
+            name: torch.from_numpy(
+                array[list(rows)].astype(
+                    {"f": np.float32, "b": bool}.get(array.dtype.kind, np.int64)
+                )
+            )
+            for name, array in arrays.items()
+        }
+        return batch if len(batch) > 1 else next(iter(batch.values()))
+
+    return (
+        list(map(str, range(count))),
+        read,
+        None if labels is None else list(map(str, labels.flat)),
+    )

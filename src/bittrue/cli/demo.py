@@ -7,8 +7,12 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from bittrue.cli.job import run_job
-from bittrue.runtimes.onnx_runtime import Session
+import bittrue as bt
+from bittrue.algorithms.samples import collect
+from bittrue.analysis.diagnosis import diagnose
+from bittrue.analysis.verdict import judge_file
+from bittrue.reporting.text import verdict_rows
+from bittrue.terminal import table
 
 
 class DigitNet(nn.Module):
@@ -43,12 +47,11 @@ def run_demo(out: Path) -> int:
             optimizer.step()
     model.eval()
 
-    code = run_job(model, images[train][:256].split(32), out)
-    deployed = torch.from_numpy(Session(out / "model.onnx").run([images[test].numpy()])[0])
-    float_score, file_score = (
-        (y.argmax(1) == labels[test]).float().mean() for y in (model(images[test]), deployed)
+    qmodel, others = bt.quantize(model, images[train][:256].split(32)), images[test].split(100)
+    path = bt.export(qmodel, out / "model.onnx")
+    verdict = judge_file(qmodel, path, others, "digits that it has not seen", labels[test])
+    report = diagnose(qmodel, collect(qmodel, others[:1], None), verdict).to_html(
+        out / "report.html"
     )
-    print(
-        f"Accuracy on {len(deployed)} other digits: float {float_score:.1%}, exported file {file_score:.1%}"
-    )
-    return code
+    print(table([("model", path), ("report", report), *verdict_rows(verdict)]))
+    return int(not verdict.exact)

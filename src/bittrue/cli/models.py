@@ -2,25 +2,36 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
-from bittrue.cli.data import Preprocessing
+from bittrue.cli import hugging_face
+from bittrue.cli.images import Preprocessing
+from bittrue.cli.weights import load_weights, read_weights
 from bittrue.errors import QuantizationError, first_line, suggest
 
 
-def load_model(spec: str, weights: Path | None) -> tuple[nn.Module, Preprocessing]:
-    source, _, name = spec.partition(":")
-    if source in ("timm", "torchvision") and name:
-        build = _from_timm if source == "timm" else _from_torchvision
+@dataclass(frozen=True)
+class Source:
+    model: nn.Module
+    preprocessing: Preprocessing
+    tokenizer: Any = None
+    classes: Sequence[Sequence[str]] = ()  # the spellings of each class
+
+
+def load_model(spec: str, weights: Path | None) -> Source:
+    library, _, name = spec.partition(":")
+    builders = {"timm": _from_timm, "torchvision": _from_torchvision, "hf": _from_hugging_face}
+    if library in builders and name:
         try:
-            model, preprocessing = build(name, weights is None)
+            source = builders[library](name, weights)
         except QuantizationError:
             raise
         except Exception as error:
@@ -31,14 +42,16 @@ def load_model(spec: str, weights: Path | None) -> tuple[nn.Module, Preprocessin
     elif spec.rpartition(":")[0].endswith(".py"):
         model = _from_file(*spec.rsplit(":", 1))
         first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
-        preprocessing = Preprocessing(channels=first.in_channels if first else 3)
+        source = Source(model, Preprocessing(channels=first.in_channels if first else 3))
     else:
         raise QuantizationError(
-            f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME or file.py:factory."
+            f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME, hf:NAME or "
+            "file.py:factory."
         )
     if weights is not None:
-        _load_weights(model, weights)
-    return model.eval(), preprocessing
+        load_weights(source.model, weights)
+    source.model.eval()
+    return source
 
 
 def _optional(package: str) -> Any:
@@ -50,44 +63,69 @@ def _optional(package: str) -> Any:
         ) from None
 
 
-def _from_timm(name: str, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+def _from_hugging_face(name: str, weights: Path | None) -> Source:
+    return Source(*hugging_face.load(_optional("transformers"), name, weights is None))
+
+
+def _imagenet_classes(count: int) -> list[list[str]]:
+    """Synset IDs and names, if timm is there to supply them."""
+    if count != 1000 or importlib.util.find_spec("timm") is None:
+        return []
+    info = _optional("timm.data").ImageNetInfo()
+    return [
+        [synset, *info.label_name_to_description(synset, detailed=False).split(", ")]
+        for synset in info.label_names()
+    ]
+
+
+def _with_own_head(build: Callable[..., nn.Module], weights: Path | None) -> nn.Module:
+    """Fine-tuned weights often have another number of classes than the architecture's default."""
+    model = build()
+    if weights is None:
+        return model
+    own, state = model.state_dict(), read_weights(weights, model)
+    differing = [key for key in own if key in state and state[key].shape[:1] != own[key].shape[:1]]
+    return build(num_classes=len(state[differing[-1]])) if differing else model
+
+
+def _from_timm(name: str, weights: Path | None) -> Source:
     timm = _optional("timm")
     if ":" not in name and not timm.is_model(name):
         raise QuantizationError(
             f"timm has no model {name!r}. {suggest(name.split('.')[0], timm.list_models())}"
         )
-    model = timm.create_model(name, pretrained=pretrained)
+    model = _with_own_head(partial(timm.create_model, name, pretrained=weights is None), weights)
     config = timm.data.resolve_model_data_config(model)
     channels, height, width = config["input_size"]
-    return model, Preprocessing(
-        channels,
-        (height, width),
-        config["crop_pct"],
-        config["interpolation"],
-        config["mean"],
-        config["std"],
-    )
+    keys = "crop_pct", "interpolation", "mean", "std"
+    preprocessing = Preprocessing(channels, (height, width), *(config[key] for key in keys))
+    preprocessing = replace(preprocessing, keeps_aspect=config.get("crop_mode") != "squash")
+    return Source(model, preprocessing, classes=_imagenet_classes(getattr(model, "num_classes", 0)))
 
 
-def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
+def _from_torchvision(name: str, weights: Path | None) -> Source:
     models = _optional("torchvision").models
     if name not in models.list_models():
         raise QuantizationError(
             f"torchvision has no model {name!r}. {suggest(name, models.list_models())}"
         )
     default = models.get_model_weights(name).DEFAULT
+    options = {"weights": None if weights else default}
+    if "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
+        options["weights_backbone"] = None
     model, recipe = (
-        models.get_model(name, weights=default if pretrained else None),
+        _with_own_head(partial(models.get_model, name, **options), weights),
         default.transforms(),
     )
     side = getattr(recipe, "crop_size", recipe.resize_size)[0]
-    return model, Preprocessing(
-        3,
-        (side, side),
-        side / recipe.resize_size[0],
-        recipe.interpolation.value,
-        recipe.mean,
-        recipe.std,
+    share = side / recipe.resize_size[0]
+    preprocessing = Preprocessing(
+        3, (side, side), share, recipe.interpolation.value, recipe.mean, recipe.std
+    )
+    names = default.meta.get("categories", [])
+    synsets = _imagenet_classes(len(names)) or [[] for _ in names]
+    return Source(
+        model, preprocessing, classes=[[n, *more] for n, more in zip(names, synsets, strict=True)]
     )
 
 
@@ -114,35 +152,3 @@ def _from_file(file: str, factory: str) -> nn.Module:
             f"{file}:{factory} gives a {type(model).__name__}. Return a torch.nn.Module."
         )
     return model
-
-
-def _load_weights(model: nn.Module, path: Path) -> None:
-    place = f"--weights {str(path)!r}"
-    try:
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        state: Any = (
-            safetensors.torch.load_file(path)
-            if is_safetensors
-            else torch.load(path, "cpu", weights_only=True)
-        )
-    except Exception as error:
-        raise QuantizationError(
-            f"{place} cannot be read as plain tensors ({type(error).__name__}). Save "
-            "model.state_dict() with torch.save or safetensors; pickled objects are not opened."
-        ) from error
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping):
-        raise QuantizationError(f"{place} holds a {type(state).__name__}. Save model.state_dict().")
-    own = model.state_dict()
-    for prefix in ("module.", "_orig_mod.", "model."):
-        if own.keys().isdisjoint(state) and all(str(key).startswith(prefix) for key in state):
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
-    try:
-        model.load_state_dict(dict(state))
-    except RuntimeError as error:
-        detail = " ".join(str(error).split())[:400]
-        raise QuantizationError(
-            f"{place} does not fit the model. {detail} Give this architecture's weights."
-        ) from None

@@ -1,6 +1,7 @@
 """From the plan's steps to ONNX nodes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from onnx import helper
 from bittrue.capture.graph import Node, Ref
 from bittrue.operators.emitter import Emitter, storage_type
 from bittrue.operators.onnx_graph import OnnxGraph
+from bittrue.operators.recurrent import Recurrence
 from bittrue.planning import Kind, Step
 from bittrue.simulation.deployment import Deployment
 from bittrue.simulation.model import QuantizedModel
@@ -36,6 +38,8 @@ def build_graph(qmodel: QuantizedModel) -> BuiltGraph:
     e.reals = {name: e.tensor_name(name) for name in graph.inputs}
     outputs = [e.tensor_name(name) for name in graph.output_names]
     for step in qmodel.plan.steps:
+        if step.within:
+            continue
         e.scope, e.as_codes, e.dequantized, e.shielded = step.name, (), step.operands, False
         value = _emit_step(e, step, deployment)
         if step.grid is None:
@@ -73,7 +77,7 @@ def build_graph(qmodel: QuantizedModel) -> BuiltGraph:
     )
 
 
-def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> str:
+def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
     if step.kind is Kind.QUANTIZE:
         value = e.read(Ref(step.output))
         if factors := deployment.smoothing.get(step.name):
@@ -84,6 +88,8 @@ def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> str:
     if step.kind is Kind.FLOAT:
         e.shielded = not operator.inert
         return e.translate(node)
+    if step.kind is Kind.RECURRENT:
+        return Recurrence().emit_parts(e, node, deployment.parts(step.name, e.graph))
     encodings = deployment.encodings[step.name]
     if step.kind is Kind.JOIN:
         return _join(e, step, node)

@@ -1,4 +1,4 @@
-"""Fused, threaded CPU loops. Each takes NumPy arrays, and has a plain-torch twin beside its caller."""
+"""Fused, threaded CPU loops. Each takes NumPy arrays, and its caller has a plain-torch twin."""
 
 import os
 import threading
@@ -187,7 +187,7 @@ def requantize(acc: Any, bias: Any, multiplier: Any, low: Any, high: Any, mode: 
 def look_up(a: Any, b: Any, stride: int, offset: int, table: Any, out: Any) -> None:
     last = table.size - 1
     for i in prange(a.size):
-        index = np.int64(a[i]) * stride + np.int64(b[i]) + offset
+        index: Any = np.int64(a[i]) * stride + np.int64(b[i]) + offset
         out[i] = table[np.uint64(min(max(index, 0), last))]
 
 
@@ -204,15 +204,15 @@ def count_high_bits(words: Any, counts: Any) -> None:
             # tiny numbers, and gathering them afterwards, keeps the stores independent.
             key = np.uint32(part[i]) >> np.uint32(16)
             mine[np.uint64(key if key else i & 7)] += 1
-        for key in range(1, 8):
-            zeros += mine[key]
-            mine[key] = 0
+        for spare in range(1, 8):
+            zeros += mine[spare]
+            mine[spare] = 0
         mine[0] += zeros
 
 
 @_kernel()
 def checksum(words: Any) -> int:
-    total = 0
+    total: Any = 0
     for i in prange(words.size):
         total += np.int64(words[i]) * np.int64(np.int32(2 * i + 1))
     return total

@@ -20,7 +20,7 @@ def round_to_integer(x: Tensor, mode: Rounding = "half_even") -> Tensor:
     if mode == "half_even":
         return nearest
     # floor(x + 0.5) is wrong just below a half, where the sum itself rounds up.
-    nudge = {"half_up": 0.5, "half_away": 0.5 * x.sign(), "half_down": -0.5 * x.sign()}[mode]
+    nudge = 0.5 if mode == "half_up" else x.sign() * (0.5 if mode == "half_away" else -0.5)
     return torch.where((x - nearest).abs() == 0.5, x + nudge, nearest)
 
 

@@ -10,6 +10,7 @@ from bittrue.operators import (  # noqa: F401 (importing them fills the registry
     moves,
     normalization,
     pooling,
+    recurrent,
     resizing,
     sizes,
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -63,8 +63,10 @@ _WINDOWS = {
 class Unary(Operator):
     """Functions that squeeze or stretch their input too much for an 8-bit grid on both sides."""
 
-    names = ("exp", "log", "sqrt", "rsqrt", "reciprocal", "pow", "square", "sin", "cos", "erf",
-             "floor", "ceil", "round", "sign")  # fmt: skip
+    names: ClassVar[tuple[str, ...]] = (
+        "exp", "log", "sqrt", "rsqrt", "reciprocal", "pow", "square", "sin", "cos", "erf",
+        "floor", "ceil", "round", "sign",
+    )  # fmt: skip
     elementwise = True
     inert = True
 
@@ -96,18 +98,10 @@ class Unary(Operator):
 class Table(Unary):
     """An 8-bit input has 256 values, so the result is a table, whoever computes it."""
 
-    names = (
-        "tanh",
-        "hardsigmoid",
-        "hardswish",
-        "gelu",
-        "mish",
-        "elu",
-        "selu",
-        "celu",
-        "softplus",
+    names: ClassVar[tuple[str, ...]] = (
+        "tanh", "hardsigmoid", "hardswish", "gelu", "mish", "elu", "selu", "celu", "softplus",
         "abs",
-    )
+    )  # fmt: skip
     role = Role.TABLE
 
     def refusal(self, node: Node, graph: Graph) -> str | None:

@@ -25,6 +25,7 @@ class Role(enum.Enum):
     MOVE = "moves the integer codes"
     CLAMP = "fused into the layer before it, or clamps the codes"
     TABLE = "float kernel between two grids, exact"
+    RECURRENT = "integer products at each time step, gates from a table"
     SENSITIVE = "float, with the elementwise operations around it"
     FLOAT = "float"
 
@@ -113,7 +114,7 @@ class Operator:
         raise NotImplementedError
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        """Add the float form, or for a move the form on codes. None defers to PyTorch's exporter."""
+        """Add the float form, or for a move the form on codes. None defers to PyTorch."""
         return None
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:

@@ -134,9 +134,8 @@ class ConvTranspose(_Convolution):
         spans = [d * (k - 1) + 1 for k, d in zip(weight.codes.shape[2:], dilations, strict=True)]
         taps = [math.ceil(span / s) for span, s in zip(spans, strides, strict=True)]
         spread = weight.codes.new_zeros(*weight.codes.shape[:2], *np.multiply(taps, strides))
-        spread[(..., *(slice(0, n, d) for n, d in zip(spans, dilations, strict=True)))] = (
-            weight.codes
-        )
+        used = [slice(0, span, d) for span, d in zip(spans, dilations, strict=True)]
+        spread[(slice(None), slice(None), *used)] = weight.codes
         spread = spread.view(
             *spread.shape[:2], *(n for pair in zip(taps, strides, strict=True) for n in pair)
         )

@@ -57,6 +57,12 @@ class Emitter(OnnxGraph):
             value = self.op("Cast", value, to=onnx_type(dtype))
         return value
 
+    def once(self, key: str, add: Callable[[], str]) -> str:
+        """A value that all layers share."""
+        if key not in self._shared:
+            self._shared[key] = add()
+        return self._shared[key]
+
     def barrier(self, value: str) -> str:
         """The same float value, behind a node that the runtime fuses nothing across."""
         value = self.op("Sum", value)

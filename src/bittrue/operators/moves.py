@@ -1,5 +1,7 @@
 """Operations that only rearrange values, and so work on codes as they do on floats."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 
@@ -11,8 +13,10 @@ from bittrue.operators.emitter import Emitter
 
 
 class Move(Operator):
-    names = ("flip", "repeat", "tile", "index", "index_select", "gather", "pixel_unshuffle",
-             "repeat_interleave", "narrow", "unfold")  # fmt: skip
+    names: ClassVar[tuple[str, ...]] = (
+        "flip", "repeat", "tile", "index", "index_select", "gather", "pixel_unshuffle",
+        "repeat_interleave", "narrow", "unfold",
+    )  # fmt: skip
     role = Role.MOVE
 
 

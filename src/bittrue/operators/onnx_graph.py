@@ -53,6 +53,13 @@ class OnnxGraph:
         self.nodes.append(helper.make_node(kind, inputs, [output], name, **attributes))
         return output
 
+    def multiple(self, kind: str, inputs: list[str], count: int, **attributes: Any) -> list[str]:
+        """Add a node with several outputs."""
+        self.op(kind, *inputs, **attributes)
+        outputs = self.nodes[-1].output
+        outputs.extend(self.tensor_name(f"{self.scope}/{kind}") for _ in range(count - 1))
+        return list(outputs)
+
     def constant(self, value: Any, dtype: Any = None, name: str = "") -> str:
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().numpy()

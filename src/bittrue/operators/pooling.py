@@ -165,7 +165,10 @@ def _window_sum(x: Tensor, window: _Window, padding: float) -> Tensor:
     x = F.pad(x, pads, value=padding)
     for axis, (size, stride) in enumerate(zip(window.kernel, window.strides, strict=True)):
         x = x.unfold(2 + axis, size, stride)
-    taps = (x[(..., *tap)] for tap in itertools.product(*map(range, window.kernel)))
+    taps = (
+        x[(slice(None),) * (x.dim() - len(tap)) + tap]
+        for tap in itertools.product(*map(range, window.kernel))
+    )
     total = next(taps).clone()
     for tap in taps:
         total += tap

@@ -47,6 +47,15 @@ class SizeArithmetic(Operator):
         )
 
 
+class Scalar(Operator):
+    names = ("item", "_local_scalar_dense")
+    inert = True
+
+    def emit(self, e: Emitter, node: Node) -> str:
+        dtype = torch.int64 if isinstance(node.example, int) else torch.float32
+        return e.op("Reshape", e.read(node.first, dtype), e.ints([]))
+
+
 class Item(Operator):
     names = ("operator.getitem",)
 

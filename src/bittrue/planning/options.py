@@ -10,7 +10,13 @@ from bittrue.errors import QuantizationError, suggest
 from bittrue.targets import Target
 
 WEIGHT_KEYS = ("weight_bits", "per_channel")
-_TYPES = {"weight_bits": int, "activation_bits": int, "per_channel": bool, "wide_output": bool}
+OPTION_TYPES = {
+    "weight_bits": int,
+    "activation_bits": int,
+    "per_channel": bool,
+    "wide_output": bool,
+    "cell_bits": int,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Choice:
     per_channel: bool
     activation_bits: int | None = None  # None: no override names it
     wide_output: bool | None = None
+    cell_bits: int | None = None
     float_by: str | None = None  # the glob that keeps it in float
 
 
@@ -54,17 +61,18 @@ class Options:
 
 def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
     for key, value in options.items():
-        if key not in _TYPES:
+        if key not in OPTION_TYPES:
             raise QuantizationError(
-                f"{place} has an unknown option {key!r}. {suggest(key, _TYPES)}"
+                f"{place} has an unknown option {key!r}. {suggest(key, OPTION_TYPES)}"
             )
-        if type(value) is not _TYPES[key]:
+        if type(value) is not OPTION_TYPES[key]:
             raise QuantizationError(
-                f"{place} sets {key}={value!r}. Give it as {_TYPES[key].__name__}."
+                f"{place} sets {key}={value!r}. Give it as {OPTION_TYPES[key].__name__}."
             )
         allowed: Any = {
             "weight_bits": target.weights.bits,
             "activation_bits": target.activations.bits,
+            "cell_bits": target.activations.bits,
             "per_channel": (False, True) if target.weights.per_channel else (False,),
         }.get(key, (False, True))
         if value not in allowed:

@@ -19,6 +19,7 @@ class Kind(enum.StrEnum):
     MOVE = "move"  # rearranges or clamps codes
     JOIN = "join"  # concatenates codes into a model output, each slice keeping its own grid
     LOOKUP = "lookup"  # reads rows of an integer table
+    RECURRENT = "recurrent"  # a loop over time that uses the encodings of the steps `within` it
     FLOAT = "float"
 
 
@@ -38,6 +39,7 @@ class Step:
     bounds: Bounds = UNBOUNDED
     reads_scaled: str | None = None  # a key of `Plan.scalings`, which its weight undoes
     writes_scaled: str | None = None  # the one that it applies to its result
+    within: str | None = None  # the recurrence that does this step's work
 
     @property
     def covers(self) -> tuple[str, ...]:
@@ -60,6 +62,7 @@ class GridPlan:
     observed: str  # the node whose values set it
     window: Bounds = UNBOUNDED
     scaling: str | None = None
+    also: tuple[str, ...] = ()  # further nodes that set it
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,17 @@ class Plan:
     @cached_property
     def layers(self) -> dict[str, Step]:
         return {step.name: step for step in self.steps if step.weight is not None}
+
+    def parts(self, name: str, graph: Graph) -> dict[str, Step]:
+        """A recurrence's products ("hidden", "projection") and the grid of its "cell"."""
+        return {graph.probes[step.output][1]: step for step in self._inner.get(name, ())}
+
+    @cached_property
+    def _inner(self) -> dict[str | None, list[Step]]:
+        inner: dict[str | None, list[Step]] = {}
+        for step in self.steps:
+            inner.setdefault(step.within, []).append(step)
+        return inner
 
     @cached_property
     def rows(self) -> tuple[Row, ...]:

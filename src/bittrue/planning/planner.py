@@ -29,6 +29,7 @@ def make_plan(
             and node.name not in planner.covered
         ):
             planner.add(planner.decide(node))
+            planner.put_cell_on_grid(node)
     planner.check_overrides(options)
     unlisted = tuple(step.name for step in planner.steps if not graph[step.output].is_float)
     plan = Plan(tuple(planner.steps), planner.grids, planner.weights, unlisted)
@@ -50,6 +51,7 @@ class _Planner:
         self.grids: dict[str, GridPlan] = {}
         self.weights: dict[str, WeightPlan] = {}
         self.covered: set[str] = set()
+        self.loops: set[str] = set()  # the recurrences that run in integers
         self.grid_of: dict[str, str] = {}
         self._weight_keys: dict[str, str] = {}
         self._weight_uses: dict[str, tuple[str, Format | None]] = {}
@@ -62,6 +64,10 @@ class _Planner:
 
     def decide(self, node: Node) -> Step:
         graph, operator = self.graph, operator_for(node)
+        if operator.role is Role.RECURRENT:
+            return self._recurrence(node)
+        if node.name in graph.probes and (within := graph.probes[node.name][0]) not in self.loops:
+            return Step(node.name, Kind.FLOAT, node.name, f"{within} is float")
         operands = operator.operands(node, graph)
         affine = operator.affine(node, graph)
         if (
@@ -97,6 +103,29 @@ class _Planner:
                 bounds=bounds,
             )
         return self._compute(node, operator, operands)
+
+    def _recurrence(self, node: Node) -> Step:
+        graph = self.graph
+        probes = [name for name, (within, _) in graph.probes.items() if within == node.name]
+        globs = [glob for name in (node.name, *probes) if (glob := self.choices[name].float_by)]
+        weights = [node.args[key] for key in ("weight", "bias", "projection")]
+        if globs:
+            reason = f"the override {globs[0]!r}"
+        elif "recurrent" not in self.target.integer_ops or "linear" not in self.target.integer_ops:
+            reason = "the target has no integer recurrent"
+        elif not graph.is_constant(weights):
+            reason = "its weight depends on the input"
+        else:
+            self.loops.add(node.name)
+            return Step(node.name, Kind.RECURRENT, node.name, Role.RECURRENT.value)
+        return Step(node.name, Kind.FLOAT, node.name, reason)
+
+    def put_cell_on_grid(self, node: Node) -> None:
+        within, part = self.graph.probes.get(node.name, ("", ""))
+        if part == "cell" and within in self.loops and (bits := self.choices[node.name].cell_bits):
+            key = node.name + _ENTRY
+            self.grids[key] = GridPlan(self.target.activations.format(bits), node.name)
+            self.add(Step(key, Kind.QUANTIZE, node.name, "", grid=key))
 
     def _available(self, name: str) -> bool:
         """Whether reading the node as codes loses nothing more."""
@@ -197,7 +226,7 @@ class _Planner:
             node.name, Kind.INTEGER, last, "", tuple(operands), tuple(folded), weight=weight
         )
         in_stretch = node.op == "linear" and (
-            last in self.floating or last in self.feeding_sensitive
+            last in self.floating or last in self.feeding_sensitive or last in graph.probes
         )
         wide = self.choices[node.name].wide_output
         if wide is None:
@@ -269,7 +298,8 @@ class _Planner:
         first, earlier = self._weight_uses.setdefault(ref.name, (node.name, fmt))
         if earlier != fmt:
             raise QuantizationError(
-                f"{first!r} and {node.name!r} share the weight {ref.name!r}, but the overrides make "
+                f"{first!r} and {node.name!r} share the weight {ref.name!r}, but the overrides "
+                "make "
                 f"it {earlier or 'float'} in one and {fmt or 'float'} in the other. Give both the "
                 "same options."
             )
@@ -281,6 +311,11 @@ class _Planner:
             asked = [
                 key for key in (*WEIGHT_KEYS, "wide_output") if value != "float" and key in value
             ]
+            parts = {self.graph.probes.get(name, ("", ""))[1] for name in self.matches[glob]}
+            if value != "float" and "cell_bits" in value and "cell" not in parts:
+                raise QuantizationError(
+                    f"The override {glob!r} sets cell_bits, but matches no LSTM. Name one."
+                )
             if asked and layers.isdisjoint(self.matches[glob]):
                 raise QuantizationError(
                     f"The override {glob!r} sets {asked[0]}, but matches no deployed layer with "

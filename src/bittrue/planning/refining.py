@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from bittrue.capture.graph import Graph
 from bittrue.planning.plan import Kind, Plan, Step
+from bittrue.planning.recurrences import attach_probes
 from bittrue.planning.scalings import find_scalings
 
 
 def refine(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
-    return find_scalings(_share_with_concat(_drop_idle_inputs(plan, graph), graph), graph, floating)
+    plan = attach_probes(_share_with_concat(_drop_idle_inputs(plan, graph), graph), graph)
+    return find_scalings(plan, graph, floating)
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:

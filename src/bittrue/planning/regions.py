@@ -30,7 +30,9 @@ def feeding_sensitive(graph: Graph) -> set[str]:
             and node.args.get("keepdim")
             and node.args["dim"] in ([-1], [node.rank - 1])
         )
-        if _is_sensitive(node) or (node.name in found and (reduces or _passes_through(node))):
+        if operator_for(node).role is Role.RECURRENT:
+            found.add(node.first.name)
+        elif _is_sensitive(node) or (node.name in found and (reduces or _passes_through(node))):
             found.update(node.inputs)
     return found
 
@@ -70,9 +72,11 @@ def before_layers(graph: Graph) -> set[str]:
     """Nodes with a convolution or linear layer somewhere after them."""
     found: set[str] = set()
     for node in reversed(graph.nodes.values()):
-        if node.op != "sym_size" and (
-            node.name in found or operator_for(node).role is Role.WEIGHTED
-        ):
+        if (
+            node.op != "sym_size"
+            and node.name not in graph.probes
+            and (node.name in found or operator_for(node).role is Role.WEIGHTED)
+        ) or (node.op == "operator.getitem" and node.name in found):
             found.update(node.inputs)
     return found
 
@@ -96,9 +100,9 @@ def window_of(graph: Graph, name: str) -> Bounds:
         return UNBOUNDED
     if len(users) == 1:
         return operator_for(users[0]).window(users[0])
-    if len(users) == 2 and users[1].op == "mul" and graph.only_user(users[0].name) is users[1]:
-        if users[0].op in ("sigmoid", "hardsigmoid"):  # x * gate(x) dies away with the gate
-            return operator_for(users[0]).window(users[0])[0], math.inf
+    gated = len(users) == 2 and users[1].op == "mul" and graph.only_user(users[0].name) is users[1]
+    if gated and users[0].op in ("sigmoid", "hardsigmoid"):  # x * gate(x) dies away with the gate
+        return operator_for(users[0]).window(users[0])[0], math.inf
     return UNBOUNDED
 
 

@@ -30,7 +30,7 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
     grids, scalings = dict(plan.grids), {}
     seen: set[str] = set()
     for start in plan.producers:
-        if start in seen:
+        if start in seen or start in graph.probes:
             continue
         members = [start]
         for name in members:  # grows as it goes

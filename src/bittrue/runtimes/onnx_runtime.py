@@ -14,9 +14,9 @@ from bittrue.errors import QuantizationError, first_line
 
 _INTEGER = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear")
 _NO_ARITHMETIC = {
-    "Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Concat",
-    "Slice", "Split", "Gather", "Expand", "Cast", "ConstantOfShape", "DepthToSpace", "Tile",
-    "ReorderInput", "ReorderOutput",
+    "Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity",
+    "Concat", "Slice", "Split", "Gather", "Expand", "Cast", "ConstantOfShape", "DepthToSpace",
+    "Tile", "ReorderInput", "ReorderOutput", "Scan",
 }  # fmt: skip
 _PLAIN_NAMES = {
     "FusedConv": "Conv",
@@ -77,7 +77,7 @@ def float_nodes(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str
         session.run(inputs)
         # The runtime writes node names into the profile as they are, control characters and all.
         events = json.loads(Path(session._session.end_profiling()).read_text("utf-8"), strict=False)
-    found = []
+    found = {}  # a node inside a loop runs many times
     for event in events:
         about = event.get("args", {})
         kind, name = about.get("op_name"), event["name"].removesuffix("_kernel_time")
@@ -90,5 +90,5 @@ def float_nodes(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str
             and "/keep_float" not in name
             and any(t.startswith(("float", "double")) for t in types)
         ):
-            found.append((_PLAIN_NAMES.get(kind, kind), name.partition("/")[0]))
-    return found
+            found[name] = _PLAIN_NAMES.get(kind, kind), name.partition("/")[0]
+    return list(found.values())

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from bittrue.capture.calls import Call
+from bittrue.capture.calls import Call, is_several
 from bittrue.capture.checking import isolated
+from bittrue.capture.packing import Padded, padded
 from bittrue.capture.structure import Slot, flatten
 from bittrue.capture.tracing import copy_module
 from bittrue.errors import QuantizationError
 
+_ONE_BATCH = Tensor, np.ndarray, Mapping, PackedSequence
 _LABELS = {
     "label",
     "labels",
@@ -28,7 +31,7 @@ _LABELS = {
 
 def iterate(data: Any, purpose: str) -> Iterator[Any]:
     """The batches of `data`. A lone tensor or mapping is one batch, not a sequence of rows."""
-    if isinstance(data, Tensor | np.ndarray | Mapping):
+    if isinstance(data, _ONE_BATCH):
         return iter([data])
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
         raise QuantizationError(
@@ -36,15 +39,15 @@ def iterate(data: Any, purpose: str) -> Iterator[Any]:
         )
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise QuantizationError(
-            f"The {purpose} data is a {type(data).__name__}. Pass an iterable of batches, such as a "
-            "DataLoader or a list of tensors."
+            f"The {purpose} data is a {type(data).__name__}. Pass an iterable of batches, such as "
+            "a DataLoader or a list of tensors."
         )
     return iter(data)
 
 
 def count(data: Any) -> int | None:
     try:
-        return 1 if isinstance(data, Tensor | np.ndarray | Mapping) else len(data)
+        return 1 if isinstance(data, _ONE_BATCH) else len(data)
     except TypeError:
         return None
 
@@ -65,7 +68,9 @@ def _as_tensors(value: Any) -> Any:
 
 
 def call_for(example: Call, batch: Any, place: str) -> Call:
-    """Put a batch's items in the places of the example's inputs. Flags keep the example's values."""
+    """Put a batch's items in the places of the example's inputs. Flags keep their values."""
+    if isinstance(batch, Call):
+        return batch
     batch, template = _as_tensors(batch), dict(example.template)
     needed = [name for name, value in template.items() if _has_slot(value)]
     spread = next((name[1:] for name in example.positional if name.startswith("*")), None)
@@ -86,11 +91,14 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
             elif len(tensors) == 1:
                 given = {needed[0]: tensors[0]}
     else:
-        items = list(batch) if isinstance(batch, list | tuple) else [batch]
+        items = list(batch) if is_several(batch) else [batch]
         if (
             items
-            and isinstance(items[0], list | tuple)
-            and not isinstance(template[needed[0]], list | tuple)
+            and is_several(items[0])
+            and (
+                not isinstance(template[needed[0]], list | tuple)
+                or isinstance(template[needed[0]], Padded)
+            )
         ):
             items = list(items[0])  # (positional inputs, labels)
         for name, value in template.items():
@@ -104,7 +112,7 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
                 given[name], items = tuple(items[: len(value)]), items[len(value) :]
             elif items and (name in needed or type(items[0]) is type(value)):
                 given[name] = items.pop(0)
-    tensors, names, new = flatten(template | given)
+    tensors, names, new = flatten(template | padded(given))
     missing = [name for name in example.names if name not in names]
     if missing or len(names) != len(example.names):
         holds = (
@@ -172,10 +180,10 @@ def example_from(model: nn.Module, batch: Any) -> Any:
         tensors = [v for k, v in batch.items() if isinstance(v, Tensor) and k not in _LABELS]
         alone = len(tensors) == 1 and _outputs(model, tensors) is not None
         return (tensors[0],) if alone else (batch,)
-    items = list(batch) if isinstance(batch, list | tuple) else [batch]
-    if items and isinstance(items[0], list | tuple) and _outputs(model, items[:1]) is None:
-        if len(required) != 1 and _outputs(model, items[0]) is not None:
-            return tuple(items[0])
+    items = list(batch) if is_several(batch) else [batch]
+    nested = items and is_several(items[0]) and len(required) != 1
+    if nested and _outputs(model, items[:1]) is None and _outputs(model, items[0]) is not None:
+        return tuple(items[0])
     fewest = max(len(required), 1)
     variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
     most = fewest
@@ -183,7 +191,7 @@ def example_from(model: nn.Module, batch: Any) -> Any:
         item = items[most]
         classes = isinstance(item, Tensor) and item.dim() <= 1 and not item.is_floating_point()
         if (
-            not isinstance(item, Tensor)
+            not (isinstance(item, Tensor) or (is_several(item) and flatten(item)[0]))
             or classes
             or (most < len(named) and _is_label(named[most]))
         ):

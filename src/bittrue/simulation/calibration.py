@@ -62,7 +62,11 @@ class _Observation(FloatRun):
     def __init__(self, qmodel: QuantizedModel, graph: Graph, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph, qmodel.model, inputs)
         self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
-        self.watched = {grid.observed: key for key, grid in self.plan.grids.items()}
+        self.watched = {
+            name: key
+            for key, grid in self.plan.grids.items()
+            for name in (grid.observed, *grid.also)
+        }
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
 
@@ -86,7 +90,8 @@ class _Observation(FloatRun):
             if not planned.smoothed and (factors := self.quantizers.factors(scaling)):
                 gain, shift = (along(factor, planned.axis, x.dim()) for factor in factors)
                 x = (x - shift) * gain
-        histogram = self.statistics.histograms[key] = Histogram.of(x)
+        histogram = Histogram.of(x)
+        self.statistics.absorb(Statistics({key: histogram}))
         if not math.isfinite(histogram.low + histogram.high):
             self.nonfinite = node.name
         return value
@@ -155,7 +160,8 @@ def observe(
         total.absorb(part)
     if total.skipped and not total.batches:
         raise QuantizationError(
-            f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range was "
+            f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range "
+            "was "
             'changed. Calibrate with on_nonfinite="raise" to see where.'
         )
     if not total.batches and is_function(data):

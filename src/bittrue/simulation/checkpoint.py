@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bittrue.capture.calls import Call
 from bittrue.capture.graph import Graph
+from bittrue.capture.packing import Padded
 from bittrue.capture.structure import Slot
 from bittrue.errors import QuantizationError, first_line
 from bittrue.files import PathLike, as_path, staged
@@ -60,7 +61,7 @@ _HEADER = TypeAdapter(_Header)
 def _encode(value: Any) -> Any:
     if isinstance(value, Slot):
         return {"tensor": value.index}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, Padded):
         return {type(value).__name__: [_encode(item) for item in value]}
     if isinstance(value, dict):
         return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
@@ -78,11 +79,9 @@ def _decode(value: Any) -> Any:
     ((kind, content),) = value.items()
     if kind == "dict":
         return {_decode(key): _decode(item) for key, item in content}
-    return (
-        Slot(content)
-        if kind == "tensor"
-        else {"list": list, "tuple": tuple}[kind](map(_decode, content))
-    )
+    if kind == "tensor":
+        return Slot(content)
+    return {"list": list, "tuple": tuple, "Padded": Padded._make}[kind](map(_decode, content))  # type: ignore[operator]
 
 
 def _operations(graph: Graph) -> dict[str, str]:
@@ -116,7 +115,8 @@ def save(qmodel: QuantizedModel, path: PathLike) -> None:
     for key, value in qmodel.state_dict().items():
         if not isinstance(value, Tensor):
             raise QuantizationError(
-                f"{key!r} is a {type(value).__name__}, and a checkpoint holds only tensors. Use torch.save."
+                f"{key!r} is a {type(value).__name__}, and a checkpoint holds only tensors. Use "
+                "torch.save."
             )
         tensors[key] = (
             value.detach().to("cpu", copy=True).contiguous()
@@ -187,7 +187,8 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
             text = (opened.metadata() or {}).get(_KEY)
             if text is None:
                 raise QuantizationError(
-                    f"{place} was not written by bittrue.save. Load float weights into the model itself."
+                    f"{place} was not written by bittrue.save. Load float weights into the model "
+                    "itself."
                 )
             data = json.loads(text)
             if data["format_version"] > FORMAT_VERSION:

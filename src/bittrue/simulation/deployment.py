@@ -38,6 +38,9 @@ class Deployment:
         assert key is not None
         return self.grids[key]
 
+    def parts(self, name: str, graph: Graph) -> dict[str, Encodings]:
+        return {part: self.encodings[s.name] for part, s in self.plan.parts(name, graph).items()}
+
 
 def check_parameters(model: nn.Module, graph: Graph) -> None:
     """Refuse NaN in anything that the graph reads, and infinity in weights and statistics."""
@@ -58,7 +61,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     """Changes whenever a value does. Version counters would miss writes through `.data`."""
     marks: list[object] = []
     small: dict[object, list[Tensor]] = defaultdict(list)
-    large = []
+    large: list[Tensor] = []
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.execution import Constants, evaluate
-from bittrue.capture.graph import Graph, Ref, last_reads
+from bittrue.capture.graph import Graph, Node, Ref, last_reads, map_refs
 from bittrue.errors import QuantizationError
 from bittrue.operators.base import Encodings, IntegerKernel
+from bittrue.operators.recurrent import Recurrence
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.deployment import Deployment
@@ -35,7 +36,7 @@ def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
         if node.name in covered:
             continue
         step = planned.get(node.name, Step(node.name, Kind.FLOAT, node.name, "not in the example"))
-        fits = step.kind is Kind.FLOAT or (
+        fits = step.kind in (Kind.FLOAT, Kind.RECURRENT) or (
             all(
                 name in graph.nodes and reads(graph, name) == reads(main, name)
                 for name in step.covers
@@ -89,7 +90,7 @@ class IntegerProgram:
         model: nn.Module,
         device: torch.device,
     ) -> None:
-        self.deployment, self.graph, self.model = deployment, graph, model
+        self.deployment, self.graph, self.model, self._main = deployment, graph, model, main
         self.steps = steps_for(deployment.plan, main, graph)
         self.constants = deployment.constants if graph is main else Constants(graph, model, device)
         self.dead = last_reads([reads_of(step, graph) for step in self.steps], graph.outputs)
@@ -100,8 +101,9 @@ class IntegerProgram:
         values = Values(inputs, self.graph)
         with torch.autocast(values.device.type, enabled=False):
             for step, dead in zip(self.steps, self.dead, strict=True):
-                self.advance(step, values)
-                if tap and step.grid:
+                if not step.within:
+                    self.advance(step, values)
+                if tap and step.grid and not step.within:
                     values.codes[step.output] = tap(step, values.codes[step.output])
                 values.forget(dead)
             return [self.real(name, values) for name in self.graph.outputs]
@@ -124,6 +126,8 @@ class IntegerProgram:
         if step.kind is Kind.QUANTIZE:
             return self._quantize(step, values.reals[step.output])
         node, deployment = self.graph[step.name], self.deployment
+        if step.kind is Kind.RECURRENT:
+            return self._recur(node, values)
         codes = {name: values.codes[name] for name in step.operands}
         if step.kind is Kind.INTEGER:
             return self._kernel(step)([codes[name] for name in step.operands])
@@ -148,6 +152,12 @@ class IntegerProgram:
         if encodings and encodings.output and step.kind is Kind.EMULATED:
             return encodings.output.quantize(result)
         return result
+
+    def _recur(self, node: Node, values: Values) -> list[Tensor]:
+        cell = Recurrence().cell(node, self.graph, self.deployment.parts(node.name, self._main))
+        refs = [node.args[key] for key in ("gates", "h", "c", "live")]
+        gates, h, c, live = map_refs(refs, lambda ref: self.real(ref.name, values))
+        return cell.run(gates, h, c, live, node.args["reverse"])
 
     def _quantize(self, step: Step, x: Tensor) -> Tensor:
         if factors := self.deployment.smoothing.get(step.name):

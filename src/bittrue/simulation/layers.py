@@ -51,7 +51,7 @@ class Layer:
 
     @cached_property
     def affine(self) -> tuple[Tensor, Tensor]:
-        """The gain and shift that turn `raw`'s sums into the step's result, in float64 on the CPU."""
+        """The gain and shift that turn `raw`'s sums into the step's result: float64, on the CPU."""
         gain = torch.ones(len(self.raw), dtype=torch.float64)
         bias = self.operator.bias(self.node)
         shift = torch.zeros_like(gain) if bias is None else self.constants(bias).cpu().double()

@@ -12,6 +12,7 @@ from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
+from bittrue.capture.packing import packed
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.planning import Options, Plan
@@ -104,7 +105,9 @@ class QuantizedModel(nn.Module):
     # The graph is interpreted and its kernels are compiled already; a tracer gains nothing here.
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call.of(self.model, args, kwargs)
+        return packed(self._run(Call.of(self.model, args, kwargs)))
+
+    def _run(self, call: Call) -> Any:
         if not call.tensors:
             raise QuantizationError("The model was called without a tensor. Pass its inputs.")
         dtypes = [t.dtype for t in call.tensors if t.is_floating_point()]

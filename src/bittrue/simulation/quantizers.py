@@ -62,7 +62,7 @@ class Quantizers(nn.Module):
             operator, node = step.operator(graph), graph[name]
             assert isinstance(operator, Weighted)
             ref = operator.weight(node)
-            shape = graph[ref].example if ref else (node.sizes[1], 1)
+            shape = graph[ref].example if ref else (node.example[1], 1)
             shapes[name] = operator.canonical(node, torch.empty(shape, device="meta")).shape
         self.grid_index = {key: index for index, key in enumerate(plan.grids)}
         self.clip_spans, clips = _spans(
@@ -126,7 +126,12 @@ class Quantizers(nn.Module):
         return self.ranges.clone() * self._factor(self.range_gain)
 
     def current_clips(self) -> Tensor:
-        return self.weight_clip.clone() * self._factor(self.weight_gain)
+        gain: Tensor = self.weight_gain
+        if len(self.weight_offset):
+            # Learned rounding suits one set of scales: a change of 0.4% moves a code of 127 by
+            # half a step. The zero gradient keeps the parameter in use for DDP.
+            gain = gain.detach() + 0 * gain
+        return self.weight_clip.clone() * self._factor(gain)
 
     def levels(self) -> Levels:
         low, high = self.current_ranges().unbind(1)

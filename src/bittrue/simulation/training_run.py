@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bittrue.capture.execution import Constants, FloatRun
 from bittrue.capture.graph import Graph, Node, Ref, map_refs
+from bittrue.capture.recurrence import Cell, Function
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import UNBOUNDED, Format, Levels
 from bittrue.numerics.rounding import Rounding
@@ -42,7 +45,10 @@ class TrainingProgram:
             for name, step in plan.layers.items()
             if name in graph.nodes and name not in step.folded
         }
-        self.corrected = {step.last_folded: step for step in plan.layers.values()}
+        self.corrected = {s.last_folded: s for s in plan.layers.values() if not s.within}
+        self.loops = {
+            s.name: plan.parts(s.name, main) for s in plan.steps if s.kind is Kind.RECURRENT
+        }
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
         self.entries: dict[str, dict[str, str]] = {}
@@ -106,6 +112,10 @@ class TrainingRun(FloatRun):
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         program = self.program
+        if node.name in program.loops:
+            return self._recur(node, program.loops[node.name])
+        if node.op == "linear" and node.name in self.graph.probes:
+            return None
         if node.name in program.fused and not self._factors(program.sites[node.name][1]):
             return self.values[node.first.name]
         if entries := program.entries.get(node.name):
@@ -136,6 +146,27 @@ class TrainingRun(FloatRun):
         site = self.program.sites.get(node.name)
         return self._snap(node.name, value) if site and site[1].kind is not Kind.QUANTIZE else value
 
+    def _recur(self, node: Node, parts: dict[str, Step]) -> list[Tensor]:
+        args = map_refs(node.args, lambda ref: self.values[ref.name])
+
+        def snap(part: str) -> Function:
+            return partial(self._snap, (*parts[part].operands, parts[part].output)[0])
+
+        def product(part: str, weight: Tensor, bias: Tensor | None) -> Function:
+            name = parts[part].name
+            offset = self.quantizers.bias_offset[self.quantizers.bias_spans[name]].to(weight.dtype)
+            shift = offset.clone() if bias is None else bias + offset
+            return partial(F.linear, weight=self._weight(self.layers[name], weight), bias=shift)
+
+        hidden = product("hidden", args["weight"], args["bias"])
+        cell = Cell(args["mode"], hidden, snap_hidden=snap("hidden"))
+        if "cell" in parts:
+            cell = replace(cell, snap_cell=snap("cell"))
+        if "projection" in parts:
+            project, enter = product("projection", args["projection"], None), snap("projection")
+            cell = replace(cell, projection=lambda x: project(enter(x)))
+        return cell.run(*(args[key] for key in ("gates", "h", "c", "live", "reverse")))
+
     def _snap(self, name: str, x: Tensor) -> Tensor:
         index, step = self.program.sites[name]
         planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
@@ -148,7 +179,7 @@ class TrainingRun(FloatRun):
         return self._cast(y / gain + shift if factors else y, dtype)
 
     def _cast(self, y: Tensor, dtype: torch.dtype) -> Tensor:
-        """Under autocast a snapped value stays float32, since half precision would leave the grid."""
+        """Under autocast a snapped value stays float32: half precision would leave the grid."""
         return y if y.dtype == dtype or torch.is_autocast_enabled(self.device.type) else y.to(dtype)
 
     def _weight(self, layer: Layer, weight: Tensor) -> Tensor:

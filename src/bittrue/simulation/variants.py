@@ -48,7 +48,8 @@ class Variants:
                 and torch.distributed.is_initialized()
             ):
                 raise QuantizationError(
-                    f"{path!r} is a SyncBatchNorm, whose exchange between ranks cannot be captured. "
+                    f"{path!r} is a SyncBatchNorm, whose exchange between ranks cannot be "
+                    "captured. "
                     "Use plain batch norm, or qmodel.configure_training(freeze_batch_norm=True)."
                 )
         call = call.to(call.tensors[0].device, dtype)

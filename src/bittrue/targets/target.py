@@ -1,6 +1,5 @@
 """The schema of a target file, and reading one. docs/targets.md describes each key."""
 
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,13 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, 
 from bittrue.errors import QuantizationError, suggest
 from bittrue.files import PathLike, as_path
 from bittrue.numerics.formats import Format, Scheme
+from bittrue.schema import explain, read_toml
 
 _BUILT_IN = Path(__file__).parent / "data"
-_MAX_BYTES = 1_000_000
 
 Kernel = Literal[
     "conv", "conv_transpose", "linear", "matmul", "add", "mul", "concat",
-    "average_pool", "max_pool", "sigmoid", "leaky_relu", "embedding",
+    "average_pool", "max_pool", "sigmoid", "leaky_relu", "embedding", "recurrent",
 ]  # fmt: skip
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 
@@ -81,20 +80,13 @@ class Target(_Section):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            # A misspelt key also leaves the right one missing; the misspelling is the cause.
-            problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-            keys = [part for part in problem["loc"] if isinstance(part, str)]
-            key = ".".join(keys)
-            if problem["type"] == "extra_forbidden":
-                section = {"weights": Weights, "activations": Activations}.get(keys[0], cls)
-                valid = [*section.model_fields, *["extends"] * (section is cls)]  # type: ignore[attr-defined]
-                cause = f"has an unknown key {key!r}. {suggest(keys[-1], valid)}"
-            elif problem["type"] == "missing":
-                cause = f'lacks the key {key!r}. Add it, or inherit it: extends = "onnxruntime".'
-            else:
-                shown = "" if isinstance(problem["input"], dict) else f" ({problem['input']!r:.60})"
-                cause = f"has a wrong value at {key!r}{shown}. {problem['msg']}."
-            raise QuantizationError(f"{place} {cause}") from None
+            inherit = 'Add it, or inherit it: extends = "onnxruntime".'
+            raise QuantizationError(f"{place} {explain(error, _keys_at, inherit)}") from None
+
+
+def _keys_at(path: list[str]) -> list[str]:
+    sections: dict[str, type[BaseModel]] = {"weights": Weights, "activations": Activations}
+    return list(sections[path[0]].model_fields) if path else [*Target.model_fields, "extends"]
 
 
 def _locate(source: PathLike, folder: Path) -> Path:
@@ -113,17 +105,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     place = f"The target file {str(path)!r}"
     if path.resolve() in children:
         raise QuantizationError(f"{place} extends itself. Break the circle of 'extends' keys.")
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError("it is over 1 MB")
-        raw = path.read_bytes()
-        data = tomllib.loads(
-            raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-    except (OSError, ValueError, RecursionError) as error:
-        raise QuantizationError(
-            f"{place} cannot be read: {error}. It must be TOML, in UTF-8."
-        ) from None
+    data = read_toml(path, place)
     data.setdefault("name", path.stem)
     if (parent := data.pop("extends", None)) is None:
         return data

@@ -55,7 +55,8 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
             ).run()
             if not all(buffer.isfinite().all() for buffer in buffers):
                 raise QuantizationError(
-                    f"Batch {index} gives NaN or infinite statistics. Nothing was changed. Remove it."
+                    f"Batch {index} gives NaN or infinite statistics. Nothing was changed. Remove "
+                    "it."
                 )
             rows += len(call.tensors[0])
             for total, buffer, old in zip(sums, buffers, saved, strict=True):

@@ -46,7 +46,8 @@ class GradBoost(Optimizer):
         check_choice("rule", rule, get_args(Rule))
         if not 0 <= noise_decay <= 1 or not 0 <= (beta or 0) < 1 or warmup_steps < 0:
             raise QuantizationError(
-                f"GradBoost got noise_decay={noise_decay}, beta={beta} and warmup_steps={warmup_steps}. "
+                f"GradBoost got noise_decay={noise_decay}, beta={beta} and "
+                f"warmup_steps={warmup_steps}. "
                 "The first two must lie from 0 to 1, beta below 1, and the last cannot be negative."
             )
         self.optimizer = optimizer

@@ -1,0 +1,1 @@
+"""Finding what a target cannot run, and where a model's accuracy went."""

@@ -1,0 +1,172 @@
+"""`analyze`: which tensors cost the accuracy, why, and what to change."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bittrue.algorithms.samples import Judge, Sample, collect, undone_on_error
+from bittrue.analysis import causes, harm
+from bittrue.analysis.isolation import Errors, Key
+from bittrue.analysis.profiles import Profile, decibels, profiles
+from bittrue.analysis.verdict import Verdict, judge_file
+from bittrue.errors import QuantizationError
+from bittrue.exporters import export
+from bittrue.files import PathLike, as_path, staged
+from bittrue.planning import Kind, Plan
+from bittrue.reporting import html, text
+from bittrue.simulation.model import QuantizedModel, unwrap
+
+# A tensor gets advice if it alone brings the outputs below this SQNR, and causes this share of
+# the noise of all the tensors.
+_GOOD_ENOUGH, _NOTABLE = 35.0, 0.03
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight or activation. Shares run from 0 to 1, and SQNR is in dB."""
+
+    name: str  # of the layer
+    kind: str  # "weight" or "activation"
+    position: int  # in the order of execution
+    format: str
+    sqnr: float  # of the model's outputs, with this tensor alone quantized
+    measured: bool  # False if `sqnr` is a first-order estimate
+    share: float  # of all the tensors' noise
+    metric_drop: float | None
+    accumulated: float | None  # the SQNR of this activation in the quantized model
+    clipped: float
+    levels_used: float
+    spread: float  # the widest channel over the median one
+    cause: str
+    advice: str
+    overrides: dict[str, Any]
+    profile: Profile = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis:
+    """`overrides` holds the model's own, followed by those that the worst tensors call for."""
+
+    model: str
+    target: str
+    sqnr: float
+    layers: list[LayerReport]  # the most harmful first
+    overrides: dict[str, Any]
+    verdict: Verdict | None
+    problem: str | None  # why there is no verdict
+    plan: Plan
+
+    def __repr__(self) -> str:
+        return text.analysis(self)
+
+    def _repr_html_(self) -> str:
+        return html.fragment(self)
+
+    def to_html(self, path: PathLike) -> Path:
+        """Write one page that needs no other file and no network."""
+        file, page = as_path(path), html.page(self)
+        with staged(file) as scratch:
+            scratch.write_text(page, "utf-8", "replace")
+        return file
+
+
+def analyze(
+    qmodel: QuantizedModel,
+    data: Any,
+    *,
+    metric: Callable[[QuantizedModel], float] | None = None,
+    samples: int = 32,
+    progress: bool | None = None,
+) -> Analysis:
+    """Rank every quantized tensor by its harm to the outputs, on about `samples` rows of `data`.
+
+    With `metric`, higher being better, the ranking follows that instead. It is called once for
+    each tensor, with a model in which only that one is quantized.
+    """
+    qmodel = unwrap(qmodel, "analyze")
+    qmodel._require_calibration("Analysis")
+    if type(samples) is not int or samples < 1:
+        raise QuantizationError(f"samples={samples!r} is not usable. Give a positive integer.")
+    chosen = _spread(collect(qmodel, data, progress), samples)
+    return diagnose(qmodel, chosen, _verdict(qmodel, chosen), metric, progress)
+
+
+def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
+    """The analysis stands even if the model cannot be exported; then this gives the reason."""
+    calls = [qmodel._example.with_tensors(s.inputs) for s in samples if s.graph is qmodel._graph]
+    if not calls:
+        return "The data differs from the example in form or in a fixed size, so no file takes it."
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            path = export(qmodel, Path(folder) / "model.onnx")
+            return judge_file(qmodel, path, calls, "the analysis data")
+        except QuantizationError as error:
+            return str(error).replace(folder, "")
+
+
+def _spread(samples: list[Sample], rows: int) -> list[Sample]:
+    count = math.ceil(len(samples) * min(rows / sum(s.rows for s in samples), 1))
+    return [samples[index * len(samples) // count] for index in range(count)]
+
+
+def diagnose(
+    qmodel: QuantizedModel,
+    samples: list[Sample],
+    verdict: Verdict | str,
+    metric: Callable[[QuantizedModel], float] | None = None,
+    progress: bool | None = None,
+) -> Analysis:
+    with undone_on_error(qmodel):
+        errors = Errors(qmodel)
+        noise, measured = harm.output_noise(errors, samples, progress)
+        shapes, sqnr = profiles(errors, samples), Judge(qmodel, samples)()
+        drops = harm.metric_drops(errors, metric, progress) if metric else {}
+    places, total = _places(qmodel.plan), sum(noise.values()) + 1e-30
+    layers, overrides = [], dict(qmodel._options.overrides)
+    for key in sorted(shapes, key=lambda key: (-drops.get(key, 0), -noise[key])):
+        profile, alone = shapes[key], decibels(1, noise[key])
+        cause = causes.cause_of(errors, key, profile)
+        notable = alone < _GOOD_ENOUGH and noise[key] / total > _NOTABLE
+        remedy = causes.remedy(errors, key, cause)
+        planned: Any = (qmodel.plan.weights if key[0] == "weight" else qmodel.plan.grids)[key[1]]
+        layers.append(
+            LayerReport(
+                places[key][0],
+                key[0],
+                places[key][1],
+                str(planned.format),
+                alone,
+                key in measured,
+                noise[key] / total,
+                drops.get(key),
+                profile.accumulated,
+                profile.clipped,
+                profile.levels_used,
+                profile.spread,
+                cause,
+                causes.ADVICE[cause],
+                remedy,
+                profile,
+            )
+        )
+        for name, change in remedy.items() if notable else ():
+            old = overrides.pop(name, {})
+            overrides[name] = "float" if "float" in (old, change) else old | change
+    found, problem = (None, verdict) if isinstance(verdict, str) else (verdict, None)
+    name = type(qmodel.model).__name__
+    return Analysis(name, qmodel.target.name, sqnr, layers, overrides, found, problem, qmodel.plan)
+
+
+def _places(plan: Plan) -> dict[Key, tuple[str, int]]:
+    """The layer that each tensor belongs to, and the tensor's position."""
+    places: dict[Key, tuple[str, int]] = {}
+    for step in plan.steps:
+        if step.weight:
+            places.setdefault(("weight", step.weight), (step.name, len(places)))
+        if step.grid == step.name:
+            name = step.output if step.kind is Kind.QUANTIZE else step.name
+            places["activation", step.name] = name, len(places)
+    return places

@@ -1,0 +1,101 @@
+"""`inspect`: what will not run in integers on a target, found with no data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from bittrue.capture.graph import Graph
+from bittrue.files import PathLike
+from bittrue.operators import Role
+from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation.preparation import prepare
+from bittrue.targets import Target
+from bittrue.terminal import table
+
+
+@dataclass(frozen=True)
+class Finding:
+    layer: str
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    """`pieces` counts the integer parts that float operations cut the model into."""
+
+    target: str
+    findings: list[Finding]
+    pieces: int
+
+    def __repr__(self) -> str:
+        count = f"{len(self.findings)} float layer{'s' * (len(self.findings) != 1)}"
+        head = f"{self.target}: {count}, {self.pieces} integer piece{'s' * (self.pieces != 1)}"
+        rows = [(f.layer, f.reason, f.fix) for f in self.findings]
+        return f"{head}\n{table([('layer', 'reason', 'fix'), *rows])}" if rows else head
+
+
+def inspect(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    target: Target | PathLike = "onnxruntime",
+    **options: Any,
+) -> Inspection:
+    """List the layers that `target` computes in float. `options` are those of `prepare`."""
+    qmodel = prepare(model, example_inputs, target=target, **options)
+    plan, graph = qmodel.plan, qmodel._graph
+    findings = [
+        Finding(step.name, step.rule, fix) for step in plan.steps if (fix := _fix(step, graph))
+    ]
+    return Inspection(qmodel.target.name, findings, _pieces(plan, graph, findings))
+
+
+def _fix(step: Step, graph: Graph) -> str | None:
+    node, role = graph[step.output], step.operator(graph).role if step.covers else None
+    if step.kind is Kind.EMULATED:
+        return "Use at most 8 bits for its weights, inputs and result."
+    if step.kind is Kind.INTEGER and role is Role.TABLE:
+        return "Nothing, if the device has a table for it. Otherwise use ReLU or ReLU6."
+    if step.kind is not Kind.FLOAT or step.output in graph.probes:
+        return None
+    moves = role is Role.MOVE and not step.rule.startswith("the target")
+    if moves or node.op == "cat" or not (node.is_float or role is Role.RECURRENT):
+        return None
+    if not any(graph[name].dtype is None or graph[name].is_float for name in node.inputs):
+        return None
+    if all(graph[name].shape is None for name in node.inputs):  # it only makes a tensor of a size
+        return None
+    if step.rule.startswith("the override"):
+        return "Remove that override."
+    if step.rule.startswith(("its input is float", "next to")):
+        return "It follows the float layers beside it; change those."
+    if step.rule.startswith("the target"):
+        return f"Replace {node.op} with an operation in the target's integer_ops."
+    return "Replace it, move it out of the model, or let the CPU run it."
+
+
+def _pieces(plan: Plan, graph: Graph, findings: list[Finding]) -> int:
+    """Connected groups of integer steps. Moves and tables join what lies around them."""
+    floats = {finding.layer for finding in findings}
+    parent: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while parent[name] != name:
+            parent[name] = parent[parent[name]]
+            name = parent[name]
+        return name
+
+    working = set()
+    for step in plan.steps:
+        if step.kind in (Kind.FLOAT, Kind.EMULATED, Kind.QUANTIZE) or step.within:
+            continue
+        parent[step.output] = step.output
+        if step.name not in floats and step.kind is not Kind.MOVE:
+            working.add(step.output)
+        for name in step.operands or graph[step.name].inputs[:1]:
+            if name in parent or name in graph.inputs:
+                parent.setdefault(name, name)
+                parent[root(name)] = root(step.output)
+    return len({root(name) for name in working})

@@ -1,0 +1,142 @@
+"""How each tensor's values lie on its grid."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.algorithms.samples import Sample
+from bittrue.analysis.isolation import Errors, Key
+from bittrue.capture.execution import FloatRun
+from bittrue.capture.graph import Node
+from bittrue.numerics.formats import Bounds
+from bittrue.numerics.histogram import Histogram
+from bittrue.planning import Step
+from bittrue.simulation.integer_run import IntegerProgram
+from bittrue.simulation.layers import Layer, rows_like
+
+
+def decibels(signal: float, noise: float) -> float:
+    return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
+
+
+@dataclass
+class Profile:
+    """An activation in the units of its grid, or a weight in steps."""
+
+    histogram: Histogram
+    peaks: Tensor  # the largest magnitude in each channel
+    limits: Bounds
+    step: float
+    window: Bounds = (-math.inf, math.inf)
+    energies: list[float] = field(default_factory=lambda: [0.0, 0.0])  # signal; error so far
+
+    @property
+    def accumulated(self) -> float | None:
+        return decibels(*self.energies) if any(self.energies) else None
+
+    @property
+    def clipped(self) -> float:
+        values, counts = self.histogram.sorted_values()
+        values = values.clamp(*self.window)
+        # A bin is known to one part in 128, so values at the very end do not count.
+        low, high = (limit * (1 + 2**-7) for limit in self.limits)
+        outside = (values < low - self.step / 2) | (values > high + self.step / 2)
+        return float(counts[outside].sum() / counts.sum())
+
+    @property
+    def levels_used(self) -> float:
+        """The share of the levels that 99% of the values other than zero lie on."""
+        values, counts = self.histogram.sorted_values()
+        codes = (values.clamp(*self.limits) / self.step).round()
+        widths = (values.abs() / 128 / self.step).clamp(min=1)  # a bin may span many fine levels
+        distinct, index = codes[values != 0].unique(return_inverse=True)
+        held = torch.zeros_like(distinct).index_add_(0, index, counts[values != 0])
+        spans = torch.ones_like(distinct).scatter_(0, index, widths[values != 0])
+        order = (held / spans).argsort(descending=True)
+        needed = held[order].cumsum(0) - held[order] < 0.99 * held.sum()
+        levels = (self.limits[1] - self.limits[0]) / self.step + 1
+        return min(float(spans[order][needed].sum()) / levels, 1.0)
+
+    @property
+    def spread(self) -> float:
+        """The widest channel over the median of those that are not always zero."""
+        live = self.peaks[self.peaks > 0]
+        return float(live.max() / live.median()) if len(live) else 1.0
+
+    @property
+    def dead(self) -> float:
+        return float((self.peaks == 0).float().mean())
+
+
+def weight_profile(errors: Errors, layer: Layer) -> Profile:
+    weight = errors.deployment.encodings[layer.step.name].weight
+    assert weight is not None
+    steps, half = (
+        layer.weight / rows_like(weight.scale, layer.weight),
+        2 ** (weight.format.bits - 1),
+    )
+    low = -weight.zero_point if weight.format.scheme == "asymmetric" else -half
+    peaks = layer.weight.flatten(1).abs().amax(1).cpu()
+    return Profile(Histogram.of(steps), peaks, (low, low + 2 * half - 1), 1.0)
+
+
+class _Recorder(FloatRun):
+    def __init__(self, errors: Errors, sample: Sample) -> None:
+        super().__init__(sample.graph, errors.qmodel.model, sample.inputs)
+        self.errors = errors
+        self.kept: dict[str, Tensor] = {}
+
+    def result(self, node: Node, value: Any) -> Any:
+        if node.name in self.errors.sites:
+            key = self.errors.sites[node.name].grid or ""
+            self.kept[node.name] = self.errors.scaled(key, value)[0]
+        return value.to(node.dtype) if node.op == "state" else value
+
+
+def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
+    plan, q = errors.plan, errors.qmodel
+    found = {
+        ("weight", key): weight_profile(errors, errors.layers[planned.step])
+        for key, planned in plan.weights.items()
+    }
+    programs: dict[int, IntegerProgram] = {}
+    for sample in samples:
+        recorder = _Recorder(errors, sample)
+        recorder.run()
+        for key, planned in plan.grids.items():
+            if planned.observed in recorder.kept:
+                _absorb(found, errors, key, recorder.kept[planned.observed])
+
+        def tap(step: Step, codes: Tensor, kept: dict[str, Tensor] = recorder.kept) -> Tensor:
+            key = step.grid or ""
+            if plan.grids[key].observed == step.output and step.output in kept:
+                exact = kept.pop(step.output).clamp(*plan.grids[key].window)
+                error = errors.deployment.grids[key].dequantize(codes) - exact
+                for index, x in enumerate((exact, error)):
+                    found["activation", key].energies[index] += float(x.square().sum())
+            return codes
+
+        if id(sample.graph) not in programs:
+            program = IntegerProgram(errors.deployment, q._graph, sample.graph, q.model, q._device)
+            programs[id(sample.graph)] = program
+        programs[id(sample.graph)].run(sample.inputs, tap)
+    return found
+
+
+def _absorb(found: dict[Key, Profile], errors: Errors, key: str, x: Tensor) -> None:
+    planned, grid = errors.plan.grids[key], errors.deployment.grids[key]
+    last = any(user.op == "linear" for user in errors.qmodel._graph.users[planned.observed])
+    axis = -1 if last or x.dim() < 3 or errors.qmodel._graph[planned.observed].op == "linear" else 1
+    x = torch.atleast_1d(x)
+    peaks = x.abs().movedim(axis, 0).reshape(x.shape[axis], -1).amax(1).cpu()
+    if old := found.get(("activation", key)):
+        old.histogram += Histogram.of(x)
+        old.peaks = old.peaks.maximum(peaks) if old.peaks.shape == peaks.shape else old.peaks
+    else:
+        limits = grid.low * grid.scale, grid.high * grid.scale
+        found["activation", key] = Profile(
+            Histogram.of(x), peaks, limits, grid.scale, planned.window
+        )

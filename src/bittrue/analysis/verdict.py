@@ -1,0 +1,129 @@
+"""The summary of one exported file: size, agreement with float, exactness and latency."""
+
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.analysis.profiles import decibels
+from bittrue.capture.calls import BATCH, Call
+from bittrue.capture.execution import FloatRun
+from bittrue.errors import QuantizationError
+from bittrue.exporters import export
+from bittrue.planning import Options, make_plan
+from bittrue.runtimes.onnx_runtime import Session
+from bittrue.runtimes.verification import verify
+from bittrue.simulation import batches
+from bittrue.simulation.model import QuantizedModel
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Shares run from 0 to 1. What does not apply to the model or the data is None."""
+
+    data: str  # what the figures were measured on
+    samples: int
+    bytes: int
+    float_bytes: int
+    sqnr: float  # in dB, the mean over the outputs
+    agreement: float | None  # with the float model's top class
+    accuracy: float | None
+    float_accuracy: float | None
+    exact: bool
+    float_rounding_only: bool
+    max_steps: float
+    first_difference: str | None
+    float_ops: dict[str, int]
+    milliseconds: float  # for one sample
+    float_milliseconds: float | None
+
+
+@torch.no_grad()
+def judge_file(
+    qmodel: QuantizedModel, path: Path, data: Iterable[Any], what: str, labels: Tensor | None = None
+) -> Verdict:
+    """`data` is read twice. `labels` has one class for each of its rows."""
+    checked, session = verify(qmodel, path, data), Session(path)
+    energies, classes, rows = torch.zeros(len(session.outputs), 2).double(), [], 0
+    for index, batch in enumerate(data):
+        call = batches.call_for(qmodel._example, batch, f"Batch {index}").to(qmodel._device)
+        graph = qmodel._variants.for_eval(qmodel.model, call)
+        expected = [
+            torch.as_tensor(y).cpu() for y in FloatRun(graph, qmodel.model, call.tensors).run()
+        ]
+        actual = [torch.from_numpy(y) for y in session.run(_arrays(call))]
+        for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
+            if f.is_floating_point() and f.numel() == y.numel():
+                pair = torch.stack([f, f - y.view(f.shape)]).nan_to_num(0, 0, 0)
+                energies[slot] += pair.double().square().view(2, -1).sum(1)
+        if expected[0].dim() == 2 and expected[0].shape[1] > 1 and expected[0].is_floating_point():
+            classes.append(torch.stack([expected[0].argmax(1), actual[0].argmax(1)]))
+        rows += call.sizes(qmodel._variants.main.axes).get(BATCH, 1)
+    ratios = [decibels(signal, noise) for signal, noise in energies.tolist() if signal]
+    chosen = torch.cat(classes, 1) if classes else None
+    scores = (
+        [None] * 2
+        if chosen is None or labels is None
+        else (chosen == labels).double().mean(1).tolist()
+    )
+    files = path, path.with_name(f"{path.name}.data")
+    return Verdict(
+        what,
+        rows,
+        sum(file.stat().st_size for file in files if file.exists()),
+        sum(4 * t.numel() for t in (*qmodel.model.parameters(), *qmodel.model.buffers())),
+        statistics.mean(ratios or [0.0]),
+        None if chosen is None else float((chosen[0] == chosen[1]).double().mean()),
+        scores[1],
+        scores[0],
+        checked.exact,
+        checked.float_rounding_only,
+        checked.max_steps,
+        checked.first_difference,
+        dict(Counter(checked.float_ops).most_common()),
+        *_latencies(qmodel, session, call.resized(qmodel._variants.main.axes, {BATCH: 1})),
+    )
+
+
+def _arrays(call: Call) -> list[np.ndarray]:
+    return [tensor.cpu().contiguous().numpy() for tensor in call.tensors]
+
+
+def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
+    options = Options(overrides={"*": "float"})
+    plan = make_plan(qmodel._graph, qmodel.target, options, {"": [""]})
+    example = qmodel._example.with_tensors(
+        [torch.empty_like(t, device=qmodel._device) for t in qmodel._example.tensors]
+    )
+    twin = QuantizedModel(
+        qmodel.model, example, qmodel._variants.main, qmodel.target, options, plan
+    )
+    twin.quantizers.set_ranges([])
+    return twin
+
+
+def _latencies(qmodel: QuantizedModel, session: Session, call: Call) -> tuple[float, float | None]:
+    """Medians of interleaved runs of the file and of the same graph in float, in milliseconds."""
+    inputs, sessions = _arrays(call), [session]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            sessions.append(Session(export(_float_twin(qmodel), Path(folder) / "float.onnx")))
+            sessions[1].run(inputs)
+        except QuantizationError:
+            sessions = [session]
+        times: list[list[float]] = [[] for _ in sessions]
+        while len(times[0]) < 3 or (len(times[0]) < 30 and sum(map(sum, times)) < 2000):
+            for each, taken in zip(sessions, times, strict=True):
+                start = time.perf_counter()
+                each.run(inputs)
+                taken.append(1000 * (time.perf_counter() - start))
+    ours, *theirs = map(statistics.median, times)
+    return ours, next(iter(theirs), None)

@@ -1,0 +1,96 @@
+"""Finding images in a folder, and turning each into a model's input."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from bittrue.errors import QuantizationError, first_line
+
+MAX_PIXELS = 80_000_000
+SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+    ".ppm", ".pgm",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    channels: int = 3
+    size: tuple[int, int] | None = None
+    crop_share: float = 1.0
+    interpolation: str = "bilinear"
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    keeps_aspect: bool = True
+
+    def overridden(
+        self, size: int | None, mean: Sequence[float] | None, std: Sequence[float] | None
+    ) -> "Preprocessing":
+        for name, numbers in (("mean", mean), ("std", std)):
+            if numbers is not None and len(numbers) not in (1, self.channels):
+                raise QuantizationError(
+                    f"{name} has {len(numbers)} numbers, and the model reads {self.channels} "
+                    "channels. Give one number, or one for each."
+                )
+        shape = (size, size) if size else self.size
+        return replace(self, size=shape, mean=mean or self.mean, std=std or self.std)
+
+    def __call__(self, path: Path) -> Tensor:
+        assert self.size is not None
+        image, (height, width) = _open(path, "L" if self.channels == 1 else "RGB"), self.size
+        zoom = max(height // self.crop_share / image.height, width // self.crop_share / image.width)
+        resample = Image.Resampling[self.interpolation.upper()]
+        # Enlarging all of a thin strip would take gigabytes.
+        if self.keeps_aspect and max(image.size) > 16 * min(image.size):
+            image = ImageOps.fit(image, (width, height), resample)
+        else:
+            scaled = (
+                max(int(image.width * zoom + 1e-6), width),
+                max(int(image.height * zoom + 1e-6), height),
+            )
+            if not self.keeps_aspect:
+                scaled = round(width / self.crop_share), round(height / self.crop_share)
+            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+            image = image.resize(scaled, resample).crop((left, top, left + width, top + height))
+        pixels = torch.from_numpy(np.array(image, np.float32)).view(height, width, -1) / 255
+        return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
+
+
+def _open(path: Path, mode: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling
+                image = Image.fromarray(
+                    (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)
+                )
+            if image.mode == "F":
+                raise ValueError("its pixels are floats of unknown range")
+            return image.convert(mode)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise QuantizationError(
+            f"The image {str(path)!r} cannot be read ({first_line(error)}). Remove or replace it."
+        ) from error
+
+
+def find(root: Path) -> list[Path]:
+    """The images at any depth, in sorted order, leaving out hidden files and folders."""
+    files, visited = [], set()
+    for folder, inner, names in os.walk(root, followlinks=True):
+        if Path(folder).resolve() in visited:  # a link that leads back
+            inner.clear()
+            continue
+        visited.add(Path(folder).resolve())
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        shown = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        files += [file for file in shown if file.suffix.lower() in SUFFIXES]
+    return files

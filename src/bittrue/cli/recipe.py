@@ -1,0 +1,82 @@
+"""The options of a command: a TOML recipe, with the flags laid over it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from bittrue.errors import QuantizationError
+from bittrue.planning.options import OPTION_TYPES
+from bittrue.schema import explain, read_toml
+from bittrue.targets import Target
+
+
+class Recipe(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    target: str = "onnxruntime"
+    effort: Literal["fast", "default", "best"] = "default"
+    method: Literal["auto", "minmax", "percentile", "mse"] = "auto"
+    weight_bits: int = 8
+    activation_bits: int = 8
+    wide_outputs: bool = False
+    overrides: dict[str, Any] = {}
+    size: Annotated[int, Field(ge=1, le=8192)] | None = None
+    mean: list[float] | None = None
+    std: list[Annotated[float, Field(gt=0)]] | None = None
+    samples: Annotated[int, Field(ge=1)] = 256
+    batch_size: Annotated[int, Field(ge=1)] = 16
+
+    def prepare_options(self) -> dict[str, Any]:
+        keys = {"target", "weight_bits", "activation_bits", "wide_outputs", "overrides"}
+        return self.model_dump(include=keys)
+
+
+def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:
+    """`flags` that are None were not given."""
+    data: dict[str, Any] = {}
+    if path is not None:
+        place = f"The recipe {str(path)!r}"
+        data = read_toml(path, place)
+        if isinstance(target := data.get("target"), str) and target not in Target.names():
+            data["target"] = str(path.parent / target) if target.endswith(".toml") else target
+        if isinstance(data.get("overrides"), dict):
+            data["overrides"] = _by_layer(data["overrides"])
+        data |= {key: [data[key]] for key in ("mean", "std") if type(data.get(key)) in (int, float)}
+        _validated(data, place)
+    given = {key: value for key, value in flags.items() if value is not None}
+    given |= {key: _numbers(key, given[key]) for key in ("mean", "std") if key in given}
+    recipe = _validated(data | given, "The command line")
+    Target.load(recipe.target)  # before a model is downloaded
+    return recipe
+
+
+def _validated(data: dict[str, Any], place: str) -> Recipe:
+    try:
+        return Recipe.model_validate(data)
+    except ValidationError as error:
+        raise QuantizationError(
+            f"{place} {explain(error, lambda _: Recipe.model_fields, '')}"
+        ) from None
+
+
+def _numbers(key: str, text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise QuantizationError(
+            f"--{key} {text!r} is not usable. Give numbers with commas between."
+        ) from None
+
+
+def _by_layer(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads an unquoted `layer1.0.conv1` as nested tables. Join the name up again."""
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            found |= _by_layer(value, f"{prefix}{key}.")
+        elif not prefix or (isinstance(value, str) and key not in OPTION_TYPES):
+            found[prefix + key] = value
+        else:
+            found.setdefault(prefix[:-1], {})[key] = value
+    return found

@@ -1,0 +1,76 @@
+"""Choosing the samples that calibrate and those that score, and finding the latter's labels."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bittrue.capture.structure import flatten
+from bittrue.cli.data import Samples
+from bittrue.cli.labels import Classes, csv_labels, folder_labels
+from bittrue.cli.models import Source
+from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+
+MAX_SCORED = 1000  # of the samples that calibration leaves over; --eval-data is used whole
+
+
+@dataclass(frozen=True)
+class Scoring:
+    samples: Samples
+    what: str
+    classes: list[int] | None  # for all of `samples.names`
+
+    @property
+    def labels(self) -> Tensor | None:
+        return None if self.classes is None else torch.tensor(self.classes)[list(self.samples.rows)]
+
+
+def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> Scoring:
+    """A CSV that does not fit is an error. Folders that are no classes only earn a warning."""
+    if file is not None:
+        labels = csv_labels(file, samples.names, samples.kind == "images")
+        return Scoring(
+            samples, what, _classes(samples, source).indices(labels, f"--labels {str(file)!r}")
+        )
+    folders = folder_labels(samples.names) if samples.kind == "images" else None
+    if not (found := samples.labels or folders):
+        return Scoring(samples, what, None)
+    try:
+        place = "The data's folders" if folders else "The data's labels"
+        return Scoring(
+            samples, what, _classes(samples, source).indices(found, place, bool(folders))
+        )
+    except QuantizationError as error:
+        warnings.warn(f"{error} No accuracy is given.", QuantizationWarning, stacklevel=1)
+        return Scoring(samples, what, None)
+
+
+def split(scoring: Scoring, most: int) -> tuple[Samples, Scoring]:
+    """At most `most` samples to calibrate on, and others to score if there are enough."""
+    everything, total = scoring.samples, len(scoring.samples.rows)
+    if scoring.classes is not None and total > 1:  # accuracy needs samples of its own
+        most = min(most, max(total * 3 // 4, 1))
+    elif total < most + 32:
+        return everything.spread(most), replace(scoring, what="the calibration data", classes=None)
+    calibration = everything.spread(most)
+    rest = everything.without(calibration).spread(MAX_SCORED)
+    return calibration, replace(scoring, samples=rest, what="data held back from calibration")
+
+
+@torch.no_grad()
+def _classes(samples: Samples, source: Source) -> Classes:
+    batch = samples.read(samples.rows[:1])
+    try:
+        y = flatten(source.model(**batch) if isinstance(batch, dict) else source.model(batch))[0][0]
+    except Exception as error:
+        raise QuantizationError(
+            f"The model fails on the data ({first_line(error)}). Check its size and channels."
+        ) from error
+    if y.dim() != 2 or y.shape[1] < 2:
+        raise QuantizationError(
+            f"The model returns the shape {tuple(y.shape)}, not a score for each class, so labels "
+            "cannot be used."
+        )
+    return Classes(y.shape[1], source.classes if len(source.classes) == y.shape[1] else ())

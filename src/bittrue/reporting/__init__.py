@@ -1,0 +1,1 @@
+"""The terminal and HTML forms of the records that `analysis` makes."""

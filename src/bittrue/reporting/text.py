@@ -1,0 +1,71 @@
+"""Results as plain rows, for terminals and for the page's tables."""
+
+from typing import Any
+
+from bittrue.terminal import printable, table
+
+LAYER_COLUMNS = (
+    "layer", "tensor", "alone (dB)", "of noise", "so far (dB)", "clipped", "levels",
+    "spread", "cause",
+)  # fmt: skip
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.2f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
+
+
+def verdict_rows(v: Any) -> list[tuple[str, str]]:
+    exact = "yes: the runtime gives every value that eval() gives"
+    if not v.exact:
+        exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
+        exact += "; every integer layer is exact, and float ones round" * v.float_rounding_only
+    top = "" if v.agreement is None else f"same top class as float on {v.agreement:.1%}, "
+    beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
+    rows = [
+        (
+            "size",
+            f"{_size(v.bytes)}, {v.bytes / max(v.float_bytes, 1):.0%} of float "
+            f"({_size(v.float_bytes)})",
+        ),
+        ("measured on", f"{v.samples:,} samples of {v.data}"),
+        ("agreement", f"{top}SQNR {v.sqnr:.1f} dB"),
+        ("exact", exact),
+        ("float ops", ", ".join(f"{n} {op}" for op, n in v.float_ops.items()) or "none"),
+        ("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"),
+    ]
+    if v.accuracy is not None:
+        rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
+    return rows
+
+
+def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
+    """A header and one row each. A tilde marks an estimate."""
+    scored = any(layer.metric_drop is not None for layer in layers)
+    rows = [
+        (
+            layer.name,
+            layer.kind,
+            f"{'~' * (not layer.measured)}{layer.sqnr:.1f}",
+            f"{layer.share:.0%}",
+            "" if layer.accumulated is None else f"{layer.accumulated:.1f}",
+            f"{layer.clipped:.2%}",
+            f"{layer.levels_used:.0%}",
+            f"{layer.spread:,.1f}",
+            layer.cause,
+            *([f"{layer.metric_drop:.4g}"] if scored else []),
+        )
+        for layer in layers
+    ]
+    return [(*LAYER_COLUMNS, *["metric drop"] * scored), *rows]
+
+
+def analysis(result: Any, most: int = 10) -> str:
+    verdict = verdict_rows(result.verdict) if result.verdict else [("no file", result.problem)]
+    parts = [table(verdict)]
+    if layers := result.layers:
+        more = f"\n... and {len(layers) - most} more" * (len(layers) > most)
+        parts.append(table(layer_rows(layers[:most])) + more)
+        parts.append(printable(f"{layers[0].name}: {layers[0].advice}"))
+    if result.overrides:
+        parts.append(printable(f"overrides={result.overrides!r}"))
+    return "\n\n".join(parts)

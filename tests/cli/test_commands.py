@@ -1,0 +1,148 @@
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from PIL import Image
+from support import run_python
+
+from bittrue.cli import main
+
+MODEL = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """In a folder with a classifier of colours, its weights, and images in class folders."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "net.py").write_text(MODEL)
+    state = {"module.0.weight": torch.eye(3).view(3, 3, 1, 1), "module.0.bias": torch.zeros(3)}
+    torch.save({"epoch": 3, "state_dict": state}, "weights.pt")
+    generator = np.random.default_rng(0)
+    for channel, name in enumerate(["a red", "b grün", "c blue"]):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for index in range(8):
+            pixels = generator.integers(0, 100, (10 + index, 12, 3), np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(tmp_path / "data" / name / f"{name[0]}{index}.PNG")
+    (tmp_path / "data/.DS_Store").write_bytes(b"\0")
+
+    def command(line):
+        monkeypatch.setattr(sys, "argv", ["bittrue", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        return stop.value.code, printed.out, printed.err
+
+    return command
+
+
+COMMON = "net.py:build --weights weights.pt --size 8 --data data"
+
+
+def test_quantize_verify_and_analyze(run, tmp_path):
+    code, out, _ = run(f"quantize {COMMON} --json")
+    result = json.loads(out)
+    assert (code, result["exact"], result["accuracy"], result["samples"]) == (0, True, 1, 6)
+    assert "held back" in result["data"] and (tmp_path / "out/report.html").is_file()
+    code, out, _ = run(f"verify {COMMON} --max-drop 0")
+    assert code == 0 and "100.0%; float has 100.0%" in out and "24 samples" in out
+    code, _, err = run(f"verify {COMMON} --min-sqnr 200")
+    assert code == 3 and "--min-sqnr 200 is missed" in err
+    code, out, _ = run(f"analyze {COMMON} --json")
+    assert code == 0 and "0" in [layer["name"] for layer in json.loads(out)["layers"]]
+
+    model = onnx.load("out/model.onnx")
+    weight = next(t for t in model.graph.initializer if t.name == "0.weight")
+    weight.raw_data = weight.raw_data[3:] + weight.raw_data[:3]
+    onnx.save(model, "out/model.onnx")
+    assert run(f"verify {COMMON}")[0] == 1
+
+
+def test_a_recipe_and_flags_over_it(run, tmp_path):
+    (tmp_path / "r.toml").write_text('size = 8\nweight_bits = 1\n[overrides]\n2 = "float"')
+    assert run("inspect net.py:build --recipe r.toml")[0] == 2
+    code, out, _ = run(f"quantize {COMMON} --recipe r.toml --weight-bits 4 --effort fast --json")
+    assert (code, json.loads(out)["float_ops"]) == (0, {"GlobalAveragePool": 1})
+
+
+def test_folders_that_are_no_classes_give_no_score(run, tmp_path):
+    (tmp_path / "data/a red").rename(tmp_path / "data/z red")  # sorts into another order
+    code, out, err = run(f"quantize {COMMON} --effort fast --json")
+    assert code == 0 and json.loads(out)["accuracy"] is None and "guessing" in err
+    (tmp_path / "data/z red").rename(tmp_path / "red")
+    code, out, err = run(f"verify {COMMON} --max-drop 1")
+    assert code == 3 and "accuracy" not in out and "not one of the model's classes" in err
+
+
+def test_arrays_with_labels(run):
+    x = torch.rand(40, 3, 1, 1).expand(-1, -1, 4, 4).double()
+    np.savez("data.npz", images=x.numpy(), labels=x[..., 0, 0].argmax(1).numpy())
+    code, out, _ = run("quantize net.py:build --weights weights.pt --data data.npz --json")
+    assert code == 0 and json.loads(out)["float_accuracy"] == 1
+
+
+def test_a_text_model_from_a_folder(run, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("bert")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+    transformers.BertForSequenceClassification(config).save_pretrained("bert")
+    (tmp_path / "lines.txt").write_bytes(b"good film\r\n\r\nbad\r\nbad bad good film\r\nfilm\r\n")
+    code, out, _ = run("quantize hf:bert --data lines.txt --batch-size 2 --effort fast --json")
+    assert (code, json.loads(out)["samples"]) == (0, 4)
+
+
+def test_inspect_takes_the_shape_from_the_model(run, tmp_path):
+    import timm
+
+    torch.save(timm.create_model("test_resnet", num_classes=7).state_dict(), "tuned.pt")
+    code, out, _ = run("inspect timm:test_resnet --weights tuned.pt --json")
+    assert code == 0 and json.loads(out)["pieces"] >= 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize net.py:build --data nowhere", "does not exist"),
+        ("quantize net.py:biuld --data data", "Did you mean 'build'"),
+        ("quantize resnet18 --data data", "timm:NAME"),
+        ("quantize timm:resnet81 --data data", "Did you mean"),
+        ("quantize net.py:build --data data", "--size"),
+        ("quantize net.py:build --data net.py", "no tokenizer"),
+        ("quantize net.py:build --data data --weights net.py", "plain tensors"),
+        (f"quantize {COMMON} --std 1,0,1", "'std'"),
+        (f"quantize {COMMON} --mean 1,2", "3 channels"),
+        (f"quantize {COMMON} -o net.py", "is a file"),
+        (f"verify {COMMON}", "bittrue quantize wrote"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(run, tmp_path, line, message):
+    code, _, err = run(line)
+    assert code == 2 and message in err and not (tmp_path / "out").exists()
+
+
+def test_a_damaged_image_is_named(run, tmp_path):
+    file = tmp_path / "data/c blue/c0.PNG"
+    file.write_bytes(file.read_bytes()[:99])
+    code, _, err = run(f"quantize {COMMON} --eval-data data")
+    assert code == 2 and "c0.PNG" in err
+
+
+def test_the_demo(run, tmp_path):
+    code, out, _ = run("demo")
+    assert code == 0 and "exact        yes" in out and (tmp_path / "out/demo/model.onnx").is_file()
+
+
+def test_help_does_not_import_torch():
+    check = "import sys, bittrue.cli as c; c.app(['--help'], standalone_mode=False); "
+    assert run_python("-c", check + "print('torch' in sys.modules)").endswith("False\n")

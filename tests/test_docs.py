@@ -1,0 +1,58 @@
+"""Every Python block in the manual runs. A page's blocks share their variables."""
+
+import re
+import runpy
+
+import pytest
+from support import TESTS, run_python
+
+import bittrue as bt
+from bittrue.cli.recipe import load_recipe
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_blocks(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page, "toml"):
+        (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    assert runpy.run_path(str(tmp_path / "page.py"))["bt"] is bt
+
+
+def test_the_recipe_in_the_manual(tmp_path):
+    (tmp_path / "recipe.toml").write_text(blocks(ROOT / "docs/command-line.md", "toml")[0])
+    assert load_recipe(tmp_path / "recipe.toml", {}).overrides["fc"] == {"weight_bits": 8}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_the_reference_pages_are_current():
+    generated = runpy.run_path(str(ROOT / "docs/make_operators.py"))["page"]()
+    assert (ROOT / "docs/operators.md").read_text("utf-8") == generated + "\n"
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [
+        name for name in bt.__all__ if f"`{name}" not in reference or not getattr(bt, name)
+    ] == []
+
+
+def test_the_training_example(tmp_path):
+    printed = run_python(ROOT / "examples/train_digits.py", cwd=tmp_path)
+    assert re.search("exact +yes", printed) and float(printed.split()[-1]) > 0.95
+
+
+def test_the_split_example_writes_one_file_from_two_processes(tmp_path):
+    for command in ("calibrate", "export"):
+        printed = run_python(ROOT / "examples/split_and_residuals.py", command, tmp_path)
+        assert re.search("exact +yes", printed) and re.search("float ops +none", printed)
+    assert (tmp_path / "calibrate.onnx").read_bytes() == (tmp_path / "export.onnx").read_bytes()
