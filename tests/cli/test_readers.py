@@ -3,12 +3,13 @@ import csv
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 import bittrue as bt
-from bittrue.cli import images
+from bittrue.cli import hugging_face, images
 from bittrue.cli.labels import Classes, csv_labels, folder_labels
 from bittrue.cli.recipe import load_recipe
 
@@ -126,3 +127,22 @@ def test_a_wrong_recipe(tmp_path, text, message):
     (tmp_path / "r.toml").write_text(text)
     with pytest.raises(bt.QuantizationError, match=message):
         load_recipe(tmp_path / "r.toml", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("ViTImageProcessor", {}),
+        ("ConvNextImageProcessor", {"size": {"shortest_edge": 224}}),
+        ("CLIPImageProcessor", {}),
+        ("DeiTImageProcessor", {}),
+    ],
+)
+def test_preprocessing_follows_a_hugging_face_processor(tmp_path, name, options):
+    coarse = np.random.default_rng(0).integers(0, 255, (6, 8, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
+    image.save(tmp_path / "a.png")
+    processor = getattr(transformers, name)(**options)
+    theirs = processor(image, return_tensors="pt")["pixel_values"][0]
+    ours = hugging_face.preprocessing_of(processor.to_dict(), 3)(tmp_path / "a.png")
+    assert (ours - theirs).abs().mean() < 0.03

@@ -244,3 +244,12 @@ def test_lightning(tmp_path):
     restored = Task.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, "cpu")
     assert not torch.equal(before, task.net.model.fc.weight)
     assert same_state(state_of(task), state_of(restored))
+
+
+def test_training_does_not_move_the_scales_under_rounded_weights():
+    qmodel = calibrated()
+    bt.adaround(qmodel, images())
+    clips = qmodel.quantizers.current_clips().detach()
+    train_steps(qmodel.train(), torch.optim.AdamW(qmodel.parameters(), 0.01), images())
+    assert torch.equal(clips, qmodel.quantizers.current_clips())
+    assert qmodel.quantizers.range_gain.any()

@@ -30,13 +30,13 @@ def load(
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     return (
         model,
-        _preprocessing(processor.to_dict(), getattr(config, "num_channels", 3)),
+        preprocessing_of(processor.to_dict(), getattr(config, "num_channels", 3)),
         None,
         classes,
     )
 
 
-def _preprocessing(settings: dict[str, Any], channels: int) -> Preprocessing:
+def preprocessing_of(settings: dict[str, Any], channels: int) -> Preprocessing:
     size = {key: value for key, value in dict(settings["size"]).items() if value}
     crop = settings.get("crop_size") if settings.get("do_center_crop") else None
     side = size.get("shortest_edge") or size["height"]

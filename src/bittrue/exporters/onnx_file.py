@@ -42,6 +42,10 @@ def write_onnx(built: BuiltGraph, path: Path) -> None:
         helper.set_model_props(model, built.metadata)
         try:
             model = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+            for body in (
+                a.g for node in model.graph.node for a in node.attribute if a.HasField("g")
+            ):
+                del body.value_info[:]  # a runtime infers these again
             scratch.write_bytes(model.SerializeToString())
             onnx.checker.check_model(scratch)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

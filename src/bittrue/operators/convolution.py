@@ -44,12 +44,10 @@ class _Convolution(Weighted):
             acc = e.op("ConvInteger", codes, stored, *zero_points, main=True, **attributes)
             column = bias.view(-1, *[1] * (weight.codes.dim() - 2))
             acc = e.op("Add", acc, e.constant(column, np.int32, f"{e.scope}.bias"))
-            return e.dequantize_channels(
-                acc, weight.scale * grid.scale, np.int32(0), e.scope, axis=1
-            )
+            return e.dequantize_channels(acc, weight.scale * grid.scale, None, e.scope, axis=1)
         # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
         depthwise = weight.codes.shape[:2] == (attributes["group"], 1) and attributes["group"] > 1
-        parameters = self.emit_parameters(e, weight, bias, grid, can_saturate=not depthwise)
+        parameters = self.emit_parameters(e, encodings, can_saturate=not depthwise)
         y = e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **attributes)
         return y if encodings.output is None else e.quantize(y, encodings.output)
 

@@ -174,10 +174,8 @@ class Emitter(OnnxGraph):
         self, codes: str, scale: torch.Tensor, zero_point: Any, name: str, axis: int = 0
     ) -> str:
         scale = scale.squeeze(0)  # one scale must be a scalar
-        zero_points = self.constant(
-            np.broadcast_to(zero_point, scale.shape), name=f"{name}/zero_point"
-        )
-        scales = self.constant(scale, np.float32, f"{name}/scale")
-        return self.op(
-            "DequantizeLinear", codes, scales, zero_points, axis=axis if scale.dim() else None
-        )
+        inputs = [codes, self.constant(scale, np.float32, f"{name}/scale")]
+        if zero_point is not None:  # int32 has none
+            zero_points = np.broadcast_to(zero_point, scale.shape)
+            inputs.append(self.constant(zero_points, name=f"{name}/zero_point"))
+        return self.op("DequantizeLinear", *inputs, axis=axis if scale.dim() else None)

@@ -39,13 +39,13 @@ class Linear(Weighted):
         return e.op("Add", product, e.read(bias)) if bias else product
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
-        weight, bias = encodings.weight, encodings.bias
-        assert weight is not None and bias is not None
+        weight = encodings.weight
+        assert weight is not None
         codes, grid = e.codes[node.first.name]
         # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
         if node.rank != 2:
             codes = e.op("Reshape", codes, e.ints([-1, weight.codes.shape[1]]))
-        parameters = self.emit_parameters(e, weight, bias, grid)
+        parameters = self.emit_parameters(e, encodings)
         y = e.op("Gemm", e.dequantize(codes, grid), *parameters, transB=1, main=True)
         if encodings.output is not None:
             y = e.quantize(y, encodings.output)

@@ -28,6 +28,7 @@ class OnnxGraph:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: dict[str, np.ndarray] = {}
         self.scope = ""
+        self.brief = False  # inside a loop, where long names would rival a small model's weights
         self._tensors: dict[str, int] = {}
         self._node_names: dict[str, int] = {}
 
@@ -41,7 +42,7 @@ class OnnxGraph:
         return candidate
 
     def tensor_name(self, name: str) -> str:
-        return self._claim(name, self._tensors)
+        return self._claim("t" if self.brief and "/" in name else name, self._tensors)
 
     def node_name(self, name: str) -> str:
         return self._claim(name, self._node_names)

@@ -22,10 +22,25 @@ _PER_UNIT, _REACH = 256, 12 * 256
 
 
 @cache
+def _rises() -> Tensor:
+    """How much sigmoid grows, in 65536ths, from each entry at or above zero to the next."""
+    x = torch.arange(_REACH + 1, dtype=torch.float64) / _PER_UNIT
+    return (x.sigmoid() * 2**16).round().diff().float()
+
+
 def _sigmoid_table() -> Tensor:
-    """In 65536ths, and rolled so that a negative index finds its entry."""
-    x = torch.arange(-_REACH, _REACH + 1, dtype=torch.float64).roll(-_REACH) / _PER_UNIT
-    return (x.sigmoid() * 2**16).round().clamp(max=2**16 - 1).float()
+    """In 65536ths, and laid out so that a negative index finds its entry."""
+    above = _rises().cumsum(0)
+    return torch.cat([torch.zeros(1), above, -above.flip(0)]) + 2**15
+
+
+def _emit_sigmoid_table(e: Emitter) -> str:
+    """The same, from a byte for each pair of entries. The runtime unfolds it when it loads."""
+    rises = e.op("Cast", e.constant(_rises(), np.uint8, "sigmoid_rises"), to=TensorProto.FLOAT)
+    above = e.op("CumSum", rises, e.constant(0, np.int64))
+    below = e.op("Slice", e.op("Neg", above), *(e.ints([n]) for n in (-1, -_REACH - 1, 0, -1)))
+    whole = e.op("Concat", e.constant([0], np.float32), above, below, axis=0)
+    return e.op("Add", whole, e.constant(2**15, np.float32))
 
 
 def _gate_functions(look_up: Callable[[Any], Any]) -> dict[str, Function]:
@@ -49,10 +64,12 @@ class _Value:
 
     def op(self, kind: str, *others: Any, **attributes: Any) -> "_Value":
         names = [
-            self.e.constant(o, np.float32) if isinstance(o, int | float) else getattr(o, "name", o)
-            for o in others
+            self._number(o) if isinstance(o, int | float) else getattr(o, "name", o) for o in others
         ]
         return _Value(self.e, self.e.op(kind, self.name, *names, **attributes))
+
+    def _number(self, value: float) -> str:
+        return self.e.once(repr(value), lambda: self.e.constant(value, np.float32, f"{value:g}"))
 
     def __add__(self, other: Any) -> "_Value":
         return self.op("Add", other)
@@ -114,10 +131,6 @@ class Recurrence(Operator):
         return _scan(e, node, Cell(args["mode"], hidden, projection, sigmoid=sigmoid, tanh=tanh))
 
     def emit_parts(self, e: Emitter, node: Node, parts: Mapping[str, Encodings]) -> list[str]:
-        def table() -> str:
-            stored = e.constant(_sigmoid_table(), np.uint16, "sigmoid_table")
-            return e.op("Cast", stored, to=TensorProto.FLOAT)
-
         def product(encodings: Encodings) -> Function:
             source, weight = encodings.inputs[0], encodings.weight
             assert weight is not None
@@ -145,7 +158,7 @@ class Recurrence(Operator):
             index = x.op("Round").op("Clip", -_REACH, _REACH).op("Cast", to=TensorProto.INT32)
             return _Value(e, entries).op("Gather", index)
 
-        entries, grid = e.once("sigmoid_table", table), parts["hidden"].inputs[0]
+        entries, grid = e.once("sigmoid", lambda: _emit_sigmoid_table(e)), parts["hidden"].inputs[0]
         return _scan(e, node, _assemble(node, parts, product, snap, grid, _gate_functions(look_up)))
 
 
@@ -179,7 +192,7 @@ def _scan(e: Emitter, node: Node, cell: Cell) -> list[str]:
         kind = TensorProto.BOOL if key == "live" else TensorProto.FLOAT
         return helper.make_tensor_value_info(value.name, kind, [None, e.graph[args[key]].sizes[-1]])
 
-    outer, e.nodes = e.nodes, []
+    outer, e.nodes, e.brief = e.nodes, [], True
     inside = {key: _Value(e, e.tensor_name(f"{e.scope}/{key}")) for key in carried + scanned}
     cell = replace(cell, relu=lambda x: x.op("Relu"))
     states = cell.step(inside["gates"], inside["h"], inside.get("c"), inside.get("live"))
@@ -187,7 +200,7 @@ def _scan(e: Emitter, node: Node, cell: Cell) -> list[str]:
     results = [describe(s.op("Identity"), key) for s, key in zip(states, carried, strict=False)]
     results += [describe(s.op("Identity"), key) for s, key in zip(states, carried, strict=False)]
     body = helper.make_graph(e.nodes, e.scope, [describe(v, k) for k, v in inside.items()], results)
-    e.nodes = outer
+    e.nodes, e.brief = outer, False
     outputs = e.multiple(
         "Scan",
         [*(state.name for state in first), *sequences],

@@ -11,7 +11,7 @@ from torch import Tensor
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics import integer
 from bittrue.numerics.formats import Grid
-from bittrue.operators.base import Encodings, IntegerKernel, IntegerWeight, Operator, Role
+from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
 
 
@@ -112,14 +112,17 @@ class Weighted(Operator):
         return split(0, codes)
 
     def emit_parameters(
-        self, e: Emitter, weight: IntegerWeight, bias: Tensor, x: Grid, can_saturate: bool = True
+        self, e: Emitter, encodings: Encodings, can_saturate: bool = True
     ) -> list[str]:
         """The dequantized weight and bias."""
+        weight, bias, x = encodings.weight, encodings.bias, encodings.inputs[0]
+        assert weight is not None and bias is not None
         stored, zero_point = e.stored_weight(weight, can_saturate)
-        name = f"{e.scope}.bias"
-        return [
-            e.dequantize_channels(stored, weight.scale, zero_point, weight.name),
-            e.dequantize_channels(
-                e.constant(bias, np.int32, name), weight.scale * x.scale, np.int32(0), name
-            ),
-        ]
+        real = e.dequantize_channels(stored, weight.scale, zero_point, weight.name)
+        scales, name = e.nodes[-1].input[1], f"{e.scope}.bias"
+        codes = e.constant(bias, np.int32, name)
+        if encodings.output is not None:
+            return [real, e.dequantize_channels(codes, weight.scale * x.scale, None, name)]
+        # Deriving the scale saves four bytes a channel. The runtime folds it when it loads.
+        unit = e.op("Mul", scales, e.constant(x.scale, np.float32))
+        return [real, e.op("DequantizeLinear", codes, unit, axis=0)]

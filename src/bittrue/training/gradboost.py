@@ -29,7 +29,7 @@ class GradBoost(Optimizer):
         self,
         optimizer: Optimizer,
         *,
-        rule: Rule = "corrected",
+        rule: Rule = "released",
         clip_by: float = 1e-3,
         toss_coin: bool = True,
         noise_decay: float = 1e-2,
