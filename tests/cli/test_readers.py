@@ -92,10 +92,11 @@ def test_an_ambiguous_csv_is_refused(tmp_path, text, message):
 def test_labels_meet_the_models_classes():
     assert folder_labels([f"val/{name}" for name in FILES]) == ["cats", "dogs", "dogs"]
     assert PETS.indices(["Dog", "hot_dog", "n07697537"], "x") == [2, 1, 1]
-    assert PETS.indices(["2.0", "0"], "x") == [2, 0]
+    assert PETS.indices(["2.0", "0", "1.000e+00"], "x") == [2, 0, 1]
     assert Classes(2).indices(["b", "a"], "x", folders=True) == [1, 0]
     for classes, labels, message in [
         (PETS, ["cats", "dog", "hot dog"], "Did you mean 'cat'"),
+        (PETS, ["1", "n/a"], "'n/a' is not"),
         (PETS, ["1", "3"], "from 0 to 2"),
         (Classes(3), ["a", "b"], "3 unnamed classes"),
         (Classes(11), list(map(str, range(11))), "either order"),
@@ -118,10 +119,11 @@ def test_unquoted_layer_names_in_a_recipe(tmp_path):
     [
         ("weight-bits = 4", "Did you mean 'weight_bits'"),
         ('samples = "many"', "'samples'"),
+        ("", "sets nothing"),
         ("effort = best", "must be TOML"),
         ("#" * 1_000_001, "over 1 MB"),
     ],
-    ids=["key", "type", "syntax", "size"],
+    ids=["key", "type", "empty", "syntax", "size"],
 )
 def test_a_wrong_recipe(tmp_path, text, message):
     (tmp_path / "r.toml").write_text(text)

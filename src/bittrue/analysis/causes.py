@@ -15,7 +15,7 @@ ADVICE = {
     "uneven channels": "One scale serves rows of very different size. Try equalize.",
     "dead channels": "Many channels are always zero, so few carry the signal. Prune or retrain.",
     "too few bits": "Give it more bits, or train with quantization.",
-    "rounding": "Ordinary rounding noise.",
+    "rounding": "Nothing stands out; only more bits or training would help.",
 }
 
 

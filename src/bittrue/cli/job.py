@@ -24,7 +24,6 @@ from bittrue.terminal import printable, table
 
 MODEL, CHECKPOINT, REPORT = "model.onnx", "checkpoint.safetensors", "report.html"
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
-_ANALYZED = 32
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Job:
         bt.export(qmodel, self.out / MODEL)
         bt.save(qmodel, self.out / CHECKPOINT)
         verdict = self._verdict(qmodel, scoring)
-        self._report(qmodel, scoring, verdict)
+        self._report(qmodel, scoring, verdict, 16)
         return self._finish(
             verdict, limits, {"model": MODEL, "checkpoint": CHECKPOINT, "report": REPORT}
         )
@@ -108,7 +107,7 @@ class Job:
         scoring = labelled(
             self._samples(data).spread(self.recipe.samples), self.source, labels, "the given data"
         )
-        result = self._report(qmodel, scoring, self._verdict(qmodel, scoring))
+        result = self._report(qmodel, scoring, self._verdict(qmodel, scoring), 32)
         if self.as_json:
             layers = [
                 {k: v for k, v in vars(layer).items() if k != "profile"} for layer in result.layers
@@ -165,8 +164,10 @@ class Job:
         )
         return replace(verdict, accuracy=None, float_accuracy=None)
 
-    def _report(self, qmodel: bt.QuantizedModel, scoring: Scoring, verdict: Verdict) -> Analysis:
-        result = diagnose(qmodel, collect(qmodel, scoring.samples.spread(_ANALYZED), None), verdict)
+    def _report(
+        self, qmodel: bt.QuantizedModel, scoring: Scoring, verdict: Verdict, rows: int
+    ) -> Analysis:
+        result = diagnose(qmodel, collect(qmodel, scoring.samples.spread(rows), None), verdict)
         result.to_html(self.out / REPORT)
         return result
 

@@ -20,6 +20,14 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").casefold().split())
 
 
+def _whole_number(text: str) -> int | None:
+    """Also as spreadsheets and NumPy write them: 3.0, 3,0 and 3.000e+00."""
+    if not re.fullmatch(r"\+?\d{1,9}([.,]\d*)?([eE]\+?0?\d)?", text.strip()):
+        return None
+    value = float(text.replace(",", "."))
+    return int(value) if value.is_integer() else None
+
+
 @dataclass(frozen=True)
 class Classes:
     """`names` holds every spelling of each class, if the model has any."""
@@ -34,13 +42,8 @@ class Classes:
                 known[_plain(spelling)].add(index)
         if all(len(known.get(_plain(label), ())) == 1 for label in distinct):
             return [min(known[_plain(label)]) for label in labels]
-        numbers = [re.fullmatch(r"\+?(\d{1,9})([.,]0+)?", label.strip()) for label in distinct]
-        if all(numbers):
-            table = {
-                label: int(match[1])
-                for label, match in zip(distinct, numbers, strict=True)
-                if match
-            }
+        table = {label: n for label in distinct if (n := _whole_number(label)) is not None}
+        if len(table) == len(distinct):
             if max(table.values()) >= self.count:
                 raise QuantizationError(
                     f"{place} has the class {max(table.values())}, and the model's run from 0 to "
@@ -54,7 +57,8 @@ class Classes:
         elif folders and not self.names and len(distinct) == self.count:
             table = {label: index for index, label in enumerate(distinct)}  # as ImageFolder does
         else:
-            wrong = next(label for label in distinct if len(known.get(_plain(label), ())) != 1)
+            unknown = [label for label in distinct if len(known.get(_plain(label), ())) != 1]
+            wrong = min(unknown, key=lambda label: label in table)  # a stray word among numbers
             hint = (
                 suggest(_plain(wrong), known) if known else f"It has {self.count} unnamed classes."
             )

@@ -37,7 +37,8 @@ def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:
     data: dict[str, Any] = {}
     if path is not None:
         place = f"The recipe {str(path)!r}"
-        data = read_toml(path, place)
+        if not (data := read_toml(path, place)):
+            raise QuantizationError(f"{place} sets nothing. Fill it in, or leave out --recipe.")
         if isinstance(target := data.get("target"), str) and target not in Target.names():
             data["target"] = str(path.parent / target) if target.endswith(".toml") else target
         if isinstance(data.get("overrides"), dict):
