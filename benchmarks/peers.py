@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import warnings
 
 import onnx
@@ -51,7 +52,8 @@ def calibrate_aimet(simulation, batches):
 def sequential_mse(simulation, batches):
     from aimet_torch.seq_mse import apply_seq_mse
 
-    apply_seq_mse(simulation, batches)
+    samples = torch.cat(batches)
+    apply_seq_mse(simulation, list(samples.split(math.gcd(len(samples), 25))))  # of one size
     calibrate_aimet(simulation, batches)
     return simulation
 
