@@ -133,6 +133,10 @@ def snapshot(qmodel: QuantizedModel) -> dict[str, Tensor]:
     return {key: value.clone() for key, value in qmodel.quantizers.state_dict().items()}
 
 
+def decibels(signal: float, noise: float) -> float:
+    return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
+
+
 class Judge:
     """Scores a model by the mean SQNR of its outputs on some samples, in dB."""
 
@@ -162,8 +166,4 @@ class Judge:
                         .sum(1)
                     )
                     energies[name] = energies.get(name, 0) + pair
-        ratios = [
-            (signal + 1e-30) / (noise + 1e-15 * signal + 1e-30)
-            for signal, noise in energies.values()
-        ]
-        return sum(10 * math.log10(ratio) for ratio in ratios) / max(len(ratios), 1)
+        return sum(decibels(*pair) for pair in energies.values()) / max(len(energies), 1)

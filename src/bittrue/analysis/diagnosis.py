@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bittrue.algorithms.samples import Judge, Sample, collect, undone_on_error
+from bittrue.algorithms.samples import Sample, collect, decibels, undone_on_error
 from bittrue.analysis import causes, harm
 from bittrue.analysis.isolation import Errors, Key
-from bittrue.analysis.profiles import Profile, decibels, profiles
+from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
 from bittrue.exporters import export
@@ -52,7 +52,6 @@ class Analysis:
 
     model: str
     target: str
-    sqnr: float
     layers: list[LayerReport]  # the most harmful first
     overrides: dict[str, Any]
     verdict: Verdict | None
@@ -122,7 +121,7 @@ def diagnose(
     with undone_on_error(qmodel):
         errors = Errors(qmodel)
         noise, measured = harm.output_noise(errors, samples, progress)
-        shapes, sqnr = profiles(errors, samples), Judge(qmodel, samples)()
+        shapes = profiles(errors, samples)
         drops = harm.metric_drops(errors, metric, progress) if metric else {}
     places, total = _places(qmodel.plan), sum(noise.values()) + 1e-30
     layers, overrides = [], dict(qmodel._options.overrides)
@@ -157,7 +156,7 @@ def diagnose(
             overrides[name] = "float" if "float" in (old, change) else old | change
     found, problem = (None, verdict) if isinstance(verdict, str) else (verdict, None)
     name = type(qmodel.model).__name__
-    return Analysis(name, qmodel.target.name, sqnr, layers, overrides, found, problem, qmodel.plan)
+    return Analysis(name, qmodel.target.name, layers, overrides, found, problem, qmodel.plan)
 
 
 def _places(plan: Plan) -> dict[Key, tuple[str, int]]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.samples import Sample
+from bittrue.algorithms.samples import Sample, decibels
 from bittrue.analysis.isolation import Errors, Key
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
@@ -16,10 +16,6 @@ from bittrue.numerics.histogram import Histogram
 from bittrue.planning import Step
 from bittrue.simulation.integer_run import IntegerProgram
 from bittrue.simulation.layers import Layer, rows_like
-
-
-def decibels(signal: float, noise: float) -> float:
-    return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
 
 
 @dataclass

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.analysis.profiles import decibels
+from bittrue.algorithms.samples import decibels
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
 from bittrue.errors import QuantizationError
@@ -59,7 +58,7 @@ def judge_file(
         expected = [
             torch.as_tensor(y).cpu() for y in FloatRun(graph, qmodel.model, call.tensors).run()
         ]
-        actual = [torch.from_numpy(y) for y in session.run(_arrays(call))]
+        actual = [torch.from_numpy(y) for y in session.run(call.arrays())]
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
             if f.is_floating_point() and f.numel() == y.numel():
                 pair = torch.stack([f, f - y.view(f.shape)]).nan_to_num(0, 0, 0)
@@ -93,10 +92,6 @@ def judge_file(
     )
 
 
-def _arrays(call: Call) -> list[np.ndarray]:
-    return [tensor.cpu().contiguous().numpy() for tensor in call.tensors]
-
-
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"})
     plan = make_plan(qmodel._graph, qmodel.target, options, {"": [""]})
@@ -112,7 +107,7 @@ def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
 
 def _latencies(qmodel: QuantizedModel, session: Session, call: Call) -> tuple[float, float | None]:
     """Medians of interleaved runs of the file and of the same graph in float, in milliseconds."""
-    inputs, sessions = _arrays(call), [session]
+    inputs, sessions = call.arrays(), [session]
     with tempfile.TemporaryDirectory() as folder:
         try:
             sessions.append(Session(export(_float_twin(qmodel), Path(folder) / "float.onnx")))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -84,6 +85,9 @@ class Call:
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.arguments()
         return padded(model(*args, **kwargs))
+
+    def arrays(self) -> list[np.ndarray]:
+        return [tensor.detach().cpu().contiguous().numpy() for tensor in self.tensors]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return replace(self, tensors=list(tensors))

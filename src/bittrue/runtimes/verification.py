@@ -103,8 +103,8 @@ def verify(
             call = batches.call_for(qmodel._example, batch, f"Verification batch {index}").to(
                 qmodel._device
             )
-            actual = session.run(_arrays(call))
-            floats = float_nodes(file, _arrays(call)) if floats is None else floats
+            actual = session.run(call.arrays())
+            floats = float_nodes(file, call.arrays()) if floats is None else floats
             for name, ours, theirs in zip(
                 graph.outputs, qmodel._program(call).run(call.tensors), actual, strict=True
             ):
@@ -122,10 +122,6 @@ def verify(
     return Verification(
         worst is None, max_steps, kinds, layers, values, equal, first, excused, _RUNTIMES[0]
     )
-
-
-def _arrays(call: Call) -> list[np.ndarray]:
-    return [tensor.detach().cpu().contiguous().numpy() for tensor in call.tensors]
 
 
 def _step_of(qmodel: QuantizedModel, name: str) -> float | None:
@@ -161,7 +157,7 @@ def _locate(qmodel: QuantizedModel, file: Path, call: Call, output: str) -> tupl
     """
     plan, deployment = qmodel.plan, qmodel._deployment()
     session = Session(file, expose=[codes_name(step) for step in plan.steps if step.grid])
-    results = session.run(_arrays(call))
+    results = session.run(call.arrays())
     inner = dict(zip(session.outputs, results, strict=True))
     differences: list[tuple[str, bool]] = []
 
