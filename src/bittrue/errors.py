@@ -12,6 +12,10 @@ class QuantizationWarning(UserWarning):
     """Work went on, but not in the way that the caller may expect."""
 
 
+class ApproximationWarning(QuantizationWarning):
+    """The target computes an operation by another formula than the model's."""
+
+
 def suggest(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid spelling, or else the first few choices."""
     choices = list(valid)

@@ -1,11 +1,11 @@
 """Reading a user's text and TOML files, and saying which key is wrong."""
 
+import re
 import tomllib
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bittrue.errors import QuantizationError, suggest
 
@@ -40,17 +40,43 @@ def read_toml(path: Path, place: str) -> dict[str, Any]:
         raise QuantizationError(f"{place} cannot be read: {error}. It must be TOML.") from None
 
 
-def explain(
-    error: ValidationError, valid: Callable[[list[str]], Iterable[str]], missing: str
-) -> str:
-    """Finish a sentence about a file. `valid` gives the keys of the table at a path."""
+class Section(BaseModel):
+    """One table of a file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def _sections(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [found for part in get_args(annotation) for found in _sections(part)]
+
+
+def _keys_at(root: type[BaseModel], path: list[str]) -> list[str]:
+    for key in path:  # the names that a user gives to tables are no fields, and are passed over
+        if key in root.model_fields:
+            root = next(iter(_sections(root.model_fields[key].annotation)), root)
+    return list(root.model_fields)
+
+
+def explain(error: ValidationError, root: type[BaseModel], missing: str, *others: str) -> str:
+    """Finish a sentence about a file. `others` are top-level keys that `root` does not hold."""
     # A misspelt key also leaves the right one missing; the misspelling is the cause.
     problem = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-    keys = [part for part in problem["loc"] if isinstance(part, str)]
-    key = ".".join(keys)
+    path = [str(part) for part in problem["loc"]]
+    keys = [p for p in problem["loc"] if isinstance(p, str) and not p.startswith(("<", "["))]
+    key, given = f"{'.'.join(keys)!r:.200}", problem["input"]
     if problem["type"] == "extra_forbidden":
-        return f"has an unknown key {key!r}. {suggest(keys[-1], valid(keys[:-1]))}"
-    if problem["type"] == "missing":
-        return f"lacks the key {key!r}. {missing}"
-    shown = "" if isinstance(problem["input"], dict) else f" ({problem['input']!r:.60})"
-    return f"has a wrong value at {key!r}{shown}. {problem['msg']}."
+        valid = [*_keys_at(root, keys[:-1]), *others * (len(keys) == 1)]
+        return f"has an unknown key {key}. {suggest(keys[-1], valid)}"
+    if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
+        return f"lacks the key {key}. {missing}"
+    advice = f"{problem['msg'].removeprefix('Value error, ')}."
+    if problem["type"] == "literal_error" and (words := re.findall("'(.*?)'", problem["msg"])):
+        advice = suggest(given, words)
+    if path[-1:] == ["[key]"]:
+        return f"has an unknown key {key}. {advice}"
+    if not keys:
+        return f"cannot be used: {advice}"
+    shown = "" if isinstance(given, dict) else f" ({given!r:.60})"
+    return f"has a wrong value at {key}{shown}. {advice}"

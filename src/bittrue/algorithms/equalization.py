@@ -31,6 +31,7 @@ _CAUTION = 4.0
 # Second-order rounding later removes most of the noise that weights cause.
 _WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
+_NEAR_CEILING = 0.9
 
 
 def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None = None) -> None:
@@ -173,21 +174,30 @@ def _set_factors(qmodel: QuantizedModel, measured: ChannelStatistics | None) -> 
     for grid in plan.grids.values():
         if grid.scaling in groups:
             key = grid.scaling
-            harm = (
-                guessed[key]
-                if measured is None
-                else measured.harm.get((grid.observed, plan.scalings[key].axis))
-            )
-            if harm is not None:
+            harms = [guessed[key]]
+            if measured is not None:
+                places = [(name, plan.scalings[key].axis) for name in grid.nodes]
+                harms = [measured.harm[place] for place in places if place in measured.harm]
+            for harm in harms:
                 terms.append(
                     _activation_noise(
                         key, groups[key], harm, grid.format.bits, grid.format.scheme == "asymmetric"
                     )
                 )
-    _minimise(logs, terms)
+    ceilings = {
+        layer.step.writes_scaled: layer.step.bounds[1]
+        for layer in layers
+        if not plan.hardware.clamps_by_channel and math.isfinite(layer.step.bounds[1])
+    }
+
+    def gain_of(key: str, log: Tensor) -> Tensor:
+        gain = log.exp()
+        return _under_one_ceiling(gain, groups[key], ceilings[key]) if key in ceilings else gain
+
+    _minimise(logs, terms, gain_of)
     for key, log in logs.items():
-        gain = (log - log.median()).detach().clamp(-_MAX_LOG_GAIN, _MAX_LOG_GAIN).exp()
-        for layer in layers:
+        gain = gain_of(key, (log - log.median()).detach().clamp(-_MAX_LOG_GAIN, _MAX_LOG_GAIN))
+        for layer in layers if key not in ceilings else ():
             # A ceiling below the top of the grid costs the device an operation. With per-channel
             # weights little is lost by lifting it to the top.
             if (
@@ -202,14 +212,28 @@ def _set_factors(qmodel: QuantizedModel, measured: ChannelStatistics | None) -> 
         ).float()
 
 
-def _minimise(logs: dict[str, Tensor], terms: list[Callable[[dict[str, Tensor]], Tensor]]) -> None:
+def _under_one_ceiling(gain: Tensor, group: _Group, ceiling: float) -> Tensor:
+    """Gains for a device whose clamp is the same for all channels, and applies after them.
+
+    No channel may be stretched past the ceiling, and one that comes near it stays as it is.
+    """
+    reach = group.reach[1].clamp(max=ceiling)
+    gain = gain * (ceiling / (gain * reach).max())
+    return torch.where(reach > _NEAR_CEILING * ceiling, 1.0, gain)
+
+
+def _minimise(
+    logs: dict[str, Tensor],
+    terms: list[Callable[[dict[str, Tensor]], Tensor]],
+    gain_of: Callable[[str, Tensor], Tensor],
+) -> None:
     # Adam takes like steps for every channel, however little its layer adds to the total.
     optimizer, steps = torch.optim.Adam(logs.values(), betas=(0.8, 0.95), eps=1e-12), 120
     with torch.enable_grad():
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 0.15 * (1 - step / steps)
             optimizer.zero_grad()
-            gains = {key: log.exp() for key, log in logs.items()}
+            gains = {key: gain_of(key, log) for key, log in logs.items()}
             (torch.stack([term(gains) for term in terms]).sum() + 1e-100).log().backward()
             optimizer.step()
 

@@ -1,11 +1,12 @@
 """Choosing each activation range by its effect on the model's outputs."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bittrue.algorithms.samples import Sample
 from bittrue.algorithms.sensitivity import probe
-from bittrue.numerics.formats import fit
+from bittrue.numerics.formats import Format, fit
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.ranges import choose_range
 from bittrue.simulation.calibration import Statistics, returned_grids
@@ -30,6 +31,14 @@ def _clipping_harm(x: Tensor, grad: Tensor, limits: Tensor) -> Tensor:
     return (moment - total * limits).square().sum(0)
 
 
+def _overshoots(fmt: Format) -> bool:
+    return fmt.scheme != "asymmetric" or fmt.power_of_two
+
+
+def _interpolated(at: Tensor, limits: Tensor, harm: Tensor) -> Tensor:
+    return torch.from_numpy(np.interp(at.numpy(), limits.numpy(), harm.numpy()))
+
+
 def tune_ranges(
     qmodel: QuantizedModel, samples: list[Sample], statistics: Statistics, progress: bool | None
 ) -> None:
@@ -37,7 +46,7 @@ def tune_ranges(
     returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
     limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
     for key, grid in plan.grids.items():
-        if key in returned:
+        if key in returned or grid.fixed:
             continue
         histogram: Histogram = statistics.histograms[key]
         widest = current[quantizers.grid_index[key]]
@@ -54,7 +63,7 @@ def tune_ranges(
         shares = torch.linspace(0, 1, _CANDIDATES)
         if widest.any():
             limits[key] = narrowest[:, None] ** (1 - shares) * widest[:, None] ** shares
-    keys = {plan.grids[key].observed: key for key in limits}
+    keys = {name: key for key in limits for name in plan.grids[key].nodes}
     clipping = {key: torch.zeros(2, _CANDIDATES, dtype=torch.float64) for key in limits}
     rounding = dict.fromkeys(limits, 0.0)
 
@@ -79,11 +88,16 @@ def tune_ranges(
     for key, (below, above) in limits.items():
         if rounding[key] > 0:
             low, high = torch.cartesian_prod(-below, above).double().unbind(1)
-            scale = fit(low, high, plan.grids[key].format).scale
-            harm = (
-                rounding[key] * scale**2 / 12
-                + (clipping[key][0, :, None] + clipping[key][1]).flatten()
+            scale, first, last = fit(low, high, plan.grids[key].format)
+            # A symmetric or power-of-two grid reaches further than it is asked to.
+            ends = (
+                (-first * scale, last * scale)
+                if _overshoots(plan.grids[key].format)
+                else (-low, high)
             )
+            harm = rounding[key] * scale**2 / 12
+            for side, end in enumerate(ends):
+                harm = harm + _interpolated(end, limits[key][side].double(), clipping[key][side])
             best = harm.argmin()
             ranges[quantizers.grid_index[key]] = torch.stack([low[best], high[best]]).float()
     quantizers.set_ranges(ranges.tolist())

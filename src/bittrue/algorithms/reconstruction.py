@@ -123,7 +123,7 @@ def reconstruct(
             present = [cursor for cursor in cursors if cursor.reach(step)]
             weight = deployment.encodings[step.name].weight
             if present and rounding and uses[step.weight] == 1:
-                floor = smallest_scale(layer, deployment.grid_of(step.operands[0]).scale)
+                floor = smallest_scale(layer, deployment.grids)
                 _round_weight(layer, present, rounding, floor)
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
                 weight = integer_weight(layer, quantizers.current_clips(), floor)
@@ -136,7 +136,7 @@ def reconstruct(
 
 
 def _update(deployment: Deployment, layer: Layer, weight: Any) -> None:
-    arguments = deployment.plan, deployment.grids, deployment.constants, layer, weight
+    arguments = layer.plan, layer.graph, deployment.grids, deployment.constants, layer, weight
     deployment.encodings[layer.step.name] = encode_step(layer.step, *arguments)[0]
 
 
@@ -216,6 +216,8 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
         rounding.clips * (1 if fmt.bits >= 8 and fmt.per_channel else 2),
         device=weight.device,
     )
+    if fmt.power_of_two:
+        shares = 0.5 ** torch.arange(3, device=weight.device)
     ones = torch.ones_like(quantizers.weight_clip)
     options = [
         torch.stack(layer.levels(ones * share, floor)).expand(3, len(layer.weight))

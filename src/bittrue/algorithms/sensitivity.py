@@ -83,8 +83,8 @@ class ChannelStatistics:
                 axes.setdefault(layer.step.operands[0], set()).add(axis)
                 axes.setdefault(layer.step.last_folded, set()).add(axis)
         for grid in plan.grids.values():
-            if grid.scaling:
-                axes.setdefault(grid.observed, set()).add(plan.scalings[grid.scaling].axis)
+            for name in grid.nodes if grid.scaling else ():
+                axes.setdefault(name, set()).add(plan.scalings[grid.scaling or ""].axis)
         self.harm: dict[tuple[str, int], Tensor] = {}
         self.power: dict[tuple[str, int], Tensor] = {}
         # The largest magnitudes in the odd and in the even samples, (2, channels).

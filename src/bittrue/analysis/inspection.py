@@ -1,14 +1,17 @@
 """`inspect`: what will not run in integers on a target, found with no data."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from bittrue.capture.graph import Graph
+from bittrue.errors import ApproximationWarning
 from bittrue.files import PathLike
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
+from bittrue.planning.plan import approximated
 from bittrue.simulation.preparation import prepare
 from bittrue.targets import Target
 from bittrue.terminal import table
@@ -28,12 +31,16 @@ class Inspection:
     target: str
     findings: list[Finding]
     pieces: int
+    approximations: dict[str, str] = field(default_factory=dict)  # by layer
 
     def __repr__(self) -> str:
         count = f"{len(self.findings)} float layer{'s' * (len(self.findings) != 1)}"
         head = f"{self.target}: {count}, {self.pieces} integer piece{'s' * (self.pieces != 1)}"
         rows = [(f.layer, f.reason, f.fix) for f in self.findings]
-        return f"{head}\n{table([('layer', 'reason', 'fix'), *rows])}" if rows else head
+        parts = [head, *[table([("layer", "reason", "fix"), *rows])] * bool(rows)]
+        if self.approximations:
+            parts.append(table([("layer", "approximated with"), *self.approximations.items()]))
+        return "\n".join(parts)
 
 
 def inspect(
@@ -44,19 +51,25 @@ def inspect(
     **options: Any,
 ) -> Inspection:
     """List the layers that `target` computes in float. `options` are those of `prepare`."""
-    qmodel = prepare(model, example_inputs, target=target, **options)
+    with warnings.catch_warnings(action="ignore", category=ApproximationWarning):
+        qmodel = prepare(model, example_inputs, target=target, **options)
     plan, graph = qmodel.plan, qmodel._graph
     findings = [
-        Finding(step.name, step.rule, fix) for step in plan.steps if (fix := _fix(step, graph))
+        Finding(step.name, step.rule, fix)
+        for step in plan.steps
+        if (fix := _fix(step, graph, qmodel.target))
     ]
-    return Inspection(qmodel.target.name, findings, _pieces(plan, graph, findings))
+    pieces = _pieces(plan, graph, findings)
+    return Inspection(qmodel.target.name, findings, pieces, approximated(plan, graph))
 
 
-def _fix(step: Step, graph: Graph) -> str | None:
+def _fix(step: Step, graph: Graph, target: Target) -> str | None:
+    if step.fix:
+        return step.fix
     node, role = graph[step.output], step.operator(graph).role if step.covers else None
     if step.kind is Kind.EMULATED:
         return "Use at most 8 bits for its weights, inputs and result."
-    if step.kind is Kind.INTEGER and role is Role.TABLE:
+    if step.kind is Kind.INTEGER and role is Role.TABLE and target.functions is None:
         return "Nothing, if the device has a table for it. Otherwise use ReLU or ReLU6."
     if step.kind is not Kind.FLOAT or step.output in graph.probes:
         return None
@@ -69,6 +82,9 @@ def _fix(step: Step, graph: Graph) -> str | None:
         return None
     if step.rule.startswith("the override"):
         return "Remove that override."
+    follows = step.rule.startswith(("its input is float", "it is in a float stretch"))
+    if follows and target.is_accelerator:  # the chip could run it; the finding is its neighbour
+        return None
     if step.rule.startswith(("its input is float", "next to")):
         return "It follows the float layers beside it; change those."
     if step.rule.startswith("the target"):

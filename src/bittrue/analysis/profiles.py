@@ -14,7 +14,7 @@ from bittrue.capture.graph import Node
 from bittrue.numerics.formats import Bounds
 from bittrue.numerics.histogram import Histogram
 from bittrue.planning import Step
-from bittrue.simulation.integer_run import IntegerProgram
+from bittrue.simulation.integer_run import IntegerProgram, Values
 from bittrue.simulation.layers import Layer, rows_like
 
 
@@ -106,8 +106,8 @@ def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
             if planned.observed in recorder.kept:
                 _absorb(found, errors, key, recorder.kept[planned.observed])
 
-        def tap(step: Step, codes: Tensor, kept: dict[str, Tensor] = recorder.kept) -> Tensor:
-            key = step.grid or ""
+        def tap(step: Step, values: Values, kept: dict[str, Tensor] = recorder.kept) -> Tensor:
+            key, codes = step.grid or "", values.codes[step.output]
             if plan.grids[key].observed == step.output and step.output in kept:
                 exact = kept.pop(step.output).clamp(*plan.grids[key].window)
                 error = errors.deployment.grids[key].dequantize(codes) - exact

@@ -19,8 +19,8 @@ from bittrue.errors import QuantizationError
 from bittrue.exporters import export
 from bittrue.planning import Options, make_plan
 from bittrue.runtimes.onnx_runtime import Session
-from bittrue.runtimes.verification import verify
-from bittrue.simulation import batches
+from bittrue.runtimes.runner import Piece, Runner
+from bittrue.runtimes.verification import compare
 from bittrue.simulation.model import QuantizedModel
 
 
@@ -41,31 +41,46 @@ class Verdict:
     max_steps: float
     first_difference: str | None
     float_ops: dict[str, int]
-    milliseconds: float  # for one sample
+    milliseconds: float | None  # for one sample; None for an accelerator, which is not here
     float_milliseconds: float | None
+    runtime: str
+    rounding_only: bool
+    cause: str | None
+
+
+def device_batch(qmodel: QuantizedModel) -> int | None:
+    """The batch size to export at: one sample, where the target needs a fixed one."""
+    main = qmodel._variants.main
+    single = qmodel._example.filled(qmodel._device).resized(main.axes, {BATCH: 1})
+    batched = BATCH in single.sizes(main.axes)
+    return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
 
 
 @torch.no_grad()
 def judge_file(
     qmodel: QuantizedModel, path: Path, data: Iterable[Any], what: str, labels: Tensor | None = None
 ) -> Verdict:
-    """`data` is read twice. `labels` has one class for each of its rows."""
-    checked, session = verify(qmodel, path, data), Session(path)
-    energies, classes, rows = torch.zeros(len(session.outputs), 2).double(), [], 0
-    for index, batch in enumerate(data):
-        call = batches.call_for(qmodel._example, batch, f"Batch {index}").to(qmodel._device)
-        graph = qmodel._variants.for_eval(qmodel.model, call)
-        expected = [
-            torch.as_tensor(y).cpu() for y in FloatRun(graph, qmodel.model, call.tensors).run()
-        ]
-        actual = [torch.from_numpy(y) for y in session.run(call.arrays())]
+    """`labels` has one class for each row of `data`."""
+    runner, axes = Runner(qmodel, path), qmodel._variants.main.axes
+    energies = torch.zeros(len(runner.session.outputs), 2).double()
+    classes: list[Tensor] = []
+    counts: list[int] = []
+    last: list[Call] = []
+
+    def visit(piece: Piece) -> None:
+        graph = qmodel._variants.for_eval(qmodel.model, piece.call)
+        expected = runner.cropped(piece, FloatRun(graph, qmodel.model, piece.call.tensors).run())
+        actual = runner.cropped(piece, piece.outputs)
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
             if f.is_floating_point() and f.numel() == y.numel():
                 pair = torch.stack([f, f - y.view(f.shape)]).nan_to_num(0, 0, 0)
                 energies[slot] += pair.double().square().view(2, -1).sum(1)
         if expected[0].dim() == 2 and expected[0].shape[1] > 1 and expected[0].is_floating_point():
             classes.append(torch.stack([expected[0].argmax(1), actual[0].argmax(1)]))
-        rows += call.sizes(qmodel._variants.main.axes).get(BATCH, 1)
+        counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
+        last[:] = [piece.call]
+
+    checked = compare(runner, data, None, visit)
     ratios = [decibels(signal, noise) for signal, noise in energies.tolist() if signal]
     chosen = torch.cat(classes, 1) if classes else None
     scores = (
@@ -76,7 +91,7 @@ def judge_file(
     files = path, path.with_name(f"{path.name}.data")
     return Verdict(
         what,
-        rows,
+        sum(counts),
         sum(file.stat().st_size for file in files if file.exists()),
         sum(4 * t.numel() for t in (*qmodel.model.parameters(), *qmodel.model.buffers())),
         statistics.mean(ratios or [0.0]),
@@ -88,7 +103,10 @@ def judge_file(
         checked.max_steps,
         checked.first_difference,
         dict(Counter(checked.float_ops).most_common()),
-        *_latencies(qmodel, session, call.resized(qmodel._variants.main.axes, {BATCH: 1})),
+        *_latencies(qmodel, runner.session, last[0].resized(axes, {BATCH: runner.batch_size or 1})),
+        checked.runtime,
+        checked.rounding_only,
+        checked.cause,
     )
 
 
@@ -105,8 +123,12 @@ def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     return twin
 
 
-def _latencies(qmodel: QuantizedModel, session: Session, call: Call) -> tuple[float, float | None]:
+def _latencies(
+    qmodel: QuantizedModel, session: Session, call: Call
+) -> tuple[float | None, float | None]:
     """Medians of interleaved runs of the file and of the same graph in float, in milliseconds."""
+    if qmodel.target.is_accelerator:
+        return None, None
     inputs, sessions = call.arrays(), [session]
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -109,9 +109,20 @@ class Call:
             tensors.append(tensor.detach().clone(memory_format=torch.contiguous_format))
         return self.with_tensors(tensors)
 
+    def filled(self, device: torch.device) -> "Call":
+        """Inputs of the same shapes and types, for work that does not depend on their values."""
+        pairs = zip(self.names, self.tensors, strict=True)
+        return self.with_tensors([stand_in(n, t.shape, t.dtype).to(device) for n, t in pairs])
+
     def sizes(self, axes: DynamicAxes) -> dict[str, int]:
         pairs = zip(self.tensors, axes, strict=True)
         return {name: t.shape[axis] for t, dynamic in pairs for axis, name in dynamic.items()}
+
+
+def stand_in(name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if dtype.is_floating_point:
+        return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    return torch.full(shape, "mask" in name or "len" in name, dtype=dtype)
 
 
 def dynamic_axes(call: Call, dynamic_shapes: Any = None) -> DynamicAxes:

@@ -179,7 +179,11 @@ def targets() -> None:
     from bittrue.targets import Target
     from bittrue.terminal import table
 
-    print(table((name, Target.load(name).description) for name in Target.names()))
+    rows = []
+    for target in dict.fromkeys(map(Target.load, Target.names())):
+        also = f" (also {', '.join(target.aliases)})" if target.aliases else ""
+        rows.append((target.name, target.description + also))
+    print(table(sorted(rows)))
 
 
 def _complain(label: str, message: object) -> None:

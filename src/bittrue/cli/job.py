@@ -13,7 +13,7 @@ import torch
 import bittrue as bt
 from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
-from bittrue.analysis.verdict import Verdict, judge_file
+from bittrue.analysis.verdict import Verdict, device_batch, judge_file
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.models import load_model
 from bittrue.cli.recipe import Recipe
@@ -90,7 +90,7 @@ class Job:
             include={"effort", "method"}
         )
         qmodel = bt.quantize(self.source.model, calibration, **options)
-        bt.export(qmodel, self.out / MODEL)
+        bt.export(qmodel, self.out / MODEL, batch_size=device_batch(qmodel))
         bt.save(qmodel, self.out / CHECKPOINT)
         verdict = self._verdict(qmodel, scoring)
         self._report(qmodel, scoring, verdict, 16)
@@ -182,7 +182,7 @@ class Job:
             print(table([*files.items(), *text.verdict_rows(verdict)]))
         for line in missed:
             print(line, file=sys.stderr)
-        if not (verdict.exact or verdict.float_rounding_only):
+        if not (verdict.exact or verdict.rounding_only):
             return MISMATCH
         return BELOW_LIMIT if missed else OK
 

@@ -56,9 +56,7 @@ def _validated(data: dict[str, Any], place: str) -> Recipe:
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
-        raise QuantizationError(
-            f"{place} {explain(error, lambda _: Recipe.model_fields, '')}"
-        ) from None
+        raise QuantizationError(f"{place} {explain(error, Recipe, '')}") from None
 
 
 def _numbers(key: str, text: str) -> list[float]:

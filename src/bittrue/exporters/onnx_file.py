@@ -1,5 +1,6 @@
 """Checking an ONNX graph and putting it on disk."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from onnx import helper, numpy_helper
 
 from bittrue.errors import QuantizationError, first_line
 from bittrue.exporters.onnx_graph import BuiltGraph
+from bittrue.exporters.opsets import IR_VERSIONS, lowered
 from bittrue.files import staged
-from bittrue.operators.onnx_graph import IR_VERSION, OPSET
+from bittrue.operators.onnx_graph import OPSET
 
 # Protocol buffers end at 2 GiB. Above this size the weights go to a file beside the model.
 INLINE_LIMIT = 1_900_000_000
@@ -17,9 +19,12 @@ _SMALL = 4096  # shape inference reads small tensors, so they always stay inline
 _ALIGNMENT = 65536
 
 
-def write_onnx(built: BuiltGraph, path: Path) -> None:
-    needed, nodes = {output.name for output in built.outputs}, []
-    for node in reversed(built.body.nodes):
+def write_onnx(built: BuiltGraph, path: Path, side_files: Mapping[str, str]) -> None:
+    """`side_files` gives texts to put beside it, by the ending that replaces .onnx."""
+    needed, nodes, given = {output.name for output in built.outputs}, [], built.body.nodes
+    for node in reversed(
+        given if built.opset == OPSET else lowered(given, built.body, built.opset)
+    ):
         if not needed.isdisjoint(node.output):
             nodes.append(node)
             needed.update(_reads(node))
@@ -27,6 +32,8 @@ def write_onnx(built: BuiltGraph, path: Path) -> None:
     external = sum(array.nbytes for array in arrays.values()) > INLINE_LIMIT
     with staged(path) as scratch:
         side = scratch.with_name(f"{scratch.name}.data")
+        for ending, text in side_files.items():
+            scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         tensors = []
         for name, array in arrays.items():
             tensors.append(numpy_helper.from_array(array, name))
@@ -34,8 +41,8 @@ def write_onnx(built: BuiltGraph, path: Path) -> None:
                 tensors[-1] = _move_out(tensors[-1], side)
         model = helper.make_model(
             helper.make_graph(nodes[::-1], built.name, built.inputs, built.outputs, tensors),
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", built.opset)],
+            ir_version=IR_VERSIONS[built.opset],
             producer_name="bittrue",
             producer_version=version("bittrue"),
         )
@@ -50,8 +57,9 @@ def write_onnx(built: BuiltGraph, path: Path) -> None:
             onnx.checker.check_model(scratch)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise QuantizationError(
-                f"The graph for {str(path)!r} is not valid ONNX ({first_line(error)}). Nothing was "
-                'written. Keep the layer named there in float with overrides={name: "float"}.'
+                f"The graph for {str(path)!r} is not valid ONNX at opset {built.opset} "
+                f"({first_line(error)}). Nothing was written. Replace the layer named there, or "
+                'keep it in float with overrides={name: "float"}.'
             ) from error
 
 

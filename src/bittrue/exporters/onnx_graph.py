@@ -1,29 +1,37 @@
 """From the plan's steps to ONNX nodes."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import torch
 from onnx import helper
 
-from bittrue.capture.graph import Node, Ref
-from bittrue.operators.emitter import Emitter, storage_type
-from bittrue.operators.onnx_graph import OnnxGraph
+from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.numerics.formats import UNBOUNDED
+from bittrue.operators.base import Encodings
+from bittrue.operators.emitter import Emitter
+from bittrue.operators.float_emitter import ClipEmitter, FloatEmitter
 from bittrue.operators.recurrent import Recurrence
+from bittrue.operators.standard_emitter import StandardEmitter
 from bittrue.planning import Kind, Step
 from bittrue.simulation.deployment import Deployment
 from bittrue.simulation.model import QuantizedModel
 
+FileForm = Literal["qdq", "clip", "float"]
+FORM_KEY = "bittrue.form"
+
 
 @dataclass(frozen=True)
 class BuiltGraph:
-    body: OnnxGraph
+    body: Emitter
     name: str
     inputs: list[onnx.ValueInfoProto]
     outputs: list[onnx.ValueInfoProto]
     metadata: dict[str, str]
+    opset: int
+    float_nodes: list[str]  # the ONNX nodes of the steps that stay float
 
 
 def codes_name(step: Step) -> str:
@@ -31,28 +39,50 @@ def codes_name(step: Step) -> str:
     return f"{step.name}/codes"
 
 
+def result_name(step: Step) -> str:
+    """The ONNX tensor that holds it just before it is rounded."""
+    return f"{step.name}/output"
+
+
+def _emitter(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> Emitter:
+    target, constants = qmodel.target, qmodel._deployment().constants
+    arithmetic = qmodel.plan.hardware.arithmetic
+    if form != "qdq":
+        return (ClipEmitter if form == "clip" else FloatEmitter)(graph, constants, arithmetic)
+    if target.is_accelerator:
+        qnn = target.file.form == "qnn"
+        return StandardEmitter(graph, constants, arithmetic, qnn, target.file.opset)
+    return Emitter(graph, constants, target.weights.avoid_saturation, arithmetic)
+
+
 @torch.no_grad()
-def build_graph(qmodel: QuantizedModel) -> BuiltGraph:
-    graph, deployment = qmodel._graph, qmodel._deployment()
-    e = Emitter(graph, deployment.constants, qmodel.target.weights.avoid_saturation)
+def build_graph(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> BuiltGraph:
+    """`graph` is the model's own, or the same with fixed sizes."""
+    deployment, e = qmodel._deployment(), _emitter(qmodel, graph, form)
     e.reals = {name: e.tensor_name(name) for name in graph.inputs}
-    outputs = [e.tensor_name(name) for name in graph.output_names]
+    outputs, float_nodes = [e.tensor_name(name) for name in graph.output_names], []
     for step in qmodel.plan.steps:
-        if step.within:
+        if step.within or step.output not in graph.nodes:
             continue
         e.scope, e.as_codes, e.dequantized, e.shielded = step.name, (), step.operands, False
+        start = len(e.nodes)
         value = _emit_step(e, step, deployment)
         if step.grid is None:
             e.reals[step.output] = value
         else:
-            codes = e.bind(
-                _limit_channels(e, value, step, deployment), e.tensor_name(codes_name(step))
-            )
-            e.codes[step.output] = codes, deployment.grids[step.grid]
+            value = _name_result(e, _limit_channels(e, value, step, deployment), step, start)
+            e.codes[step.output] = value, deployment.grids[step.grid]
+        if step.kind is Kind.FLOAT:
+            float_nodes += [n.name for n in e.nodes[start:] if n.op_type != "DequantizeLinear"]
     e.as_codes, e.dequantized, e.shielded = (), (), False
     for node, name in zip(graph.outputs, outputs, strict=True):
         e.scope = f"{name}/return"
-        e.bind(e.read(Ref(node)), name)
+        value = e.read(Ref(node))
+        if form != "qdq" and value.endswith("/output") and graph.outputs.count(node) == 1:
+            e.rename(value, name, 0)
+        else:
+            e.bind(value, name)
+
     symbols = {
         graph[node].sizes[axis]: name
         for node, axes in reversed(list(zip(graph.inputs, qmodel._variants.main.axes, strict=True)))
@@ -73,11 +103,27 @@ def build_graph(qmodel: QuantizedModel) -> BuiltGraph:
         type(qmodel.model).__name__,
         [describe(name, graph[name]) for name in graph.inputs],
         [describe(name, graph[node]) for name, node in zip(outputs, graph.outputs, strict=True)],
-        {"bittrue.target": qmodel.target.name},
+        {"bittrue.target": qmodel.target.name} | ({} if form == "qdq" else {FORM_KEY: form}),
+        qmodel.target.file.opset,
+        float_nodes,
     )
 
 
+def _name_result(e: Emitter, value: str, step: Step, start: int) -> str:
+    made = {name for node in e.nodes[start:] for name in node.output}
+    if isinstance(e, FloatEmitter):
+        if value in made:
+            e.rename(value, value := e.tensor_name(result_name(step)), start)
+        return value
+    rounded = [node.input[0] for node in e.nodes[start:] if node.op_type == "QuantizeLinear"]
+    if rounded and rounded[-1] in made:
+        e.rename(rounded[-1], e.tensor_name(result_name(step)), start)
+    return e.bind(value, e.tensor_name(codes_name(step)))
+
+
 def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
+    if isinstance(e, StandardEmitter):
+        e.bounds, e.activation = _bounds(step, deployment), step.activation
     if step.kind is Kind.QUANTIZE:
         value = e.read(Ref(step.output))
         if factors := deployment.smoothing.get(step.name):
@@ -88,6 +134,8 @@ def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
     if step.kind is Kind.FLOAT:
         e.shielded = not operator.inert
         return e.translate(node)
+    if isinstance(e, StandardEmitter):
+        return _emit_standard(e, step, node, deployment)
     if step.kind is Kind.RECURRENT:
         return Recurrence().emit_parts(e, node, deployment.parts(step.name, e.graph))
     encodings = deployment.encodings[step.name]
@@ -98,7 +146,53 @@ def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
         if operator.elementwise:
             return e.clamp(e.read(node.first), encodings.out)
         return e.translate(node)
+    if step.activation:
+        e.shielded = True
+        wide = replace(encodings, output=None)
+        value = operator.emit_integer(e, node, wide) if step.weight else e.translate(node)
+        return e.quantize(e.applied(step.activation, value), encodings.out)
     return operator.emit_integer(e, node, encodings)
+
+
+def _bounds(step: Step, deployment: Deployment) -> tuple[float, float]:
+    """The limits of the step's fused clamps, in the units of its grid."""
+    if not step.clamps:
+        return UNBOUNDED
+    if step.name not in deployment.channel_limits:
+        return step.bounds
+    out = deployment.encodings[step.name].out
+    return out.low * out.scale, out.high * out.scale
+
+
+def _emit_standard(e: StandardEmitter, step: Step, node: Node, deployment: Deployment) -> Any:
+    if step.kind in (Kind.RECURRENT, Kind.JOIN):  # only a float file holds these and the next
+        return e.translate(node)
+    encodings = deployment.encodings[step.name]
+    if step.kind is Kind.LOOKUP:
+        assert encodings.weight is not None
+        return e.op("Gather", e.weight(encodings.weight), e.read(node.args["indices"]), main=True)
+    if step.kind is Kind.MOVE:
+        return e.quantize_linear(e.translate(node), encodings.out)
+    if e.qnn and len({grid.storage_bits for grid in (*encodings.inputs, encodings.out)}) > 1:
+        return _at_sixteen_bits(e, step, node, encodings)
+    return step.operator(e.graph).emit_standard(e, node, encodings)
+
+
+def _at_sixteen_bits(e: StandardEmitter, step: Step, node: Node, encodings: Encodings) -> str:
+    """A QNN operator has one width throughout, so 8-bit tensors are converted around it."""
+    narrow, out = {name: e.codes[name] for name in step.operands}, encodings.out
+    for name, (codes, grid) in narrow.items():
+        wide = grid.widened()
+        if wide is not grid:
+            e.codes[name] = e.quantize_linear(e.dequantize(codes, grid), wide), wide
+    changed = replace(
+        encodings, inputs=[e.codes[n][1] for n in step.operands], output=out.widened()
+    )
+    if encodings.bias is not None and encodings.inputs[0].storage_bits == 8:
+        changed = replace(changed, bias=encodings.bias * 256)
+    codes = step.operator(e.graph).emit_standard(e, node, changed)
+    e.codes |= narrow
+    return codes if changed.out is out else e.quantize(e.dequantize(codes, changed.out), out)
 
 
 def _join(e: Emitter, step: Step, node: Node) -> str:
@@ -119,8 +213,8 @@ def _limit_channels(e: Emitter, codes: str, step: Step, deployment: Deployment) 
     ):
         if limit is None:
             continue
-        if grid.storage_bits == 8:
-            codes = e.op(kind, codes, e.constant(limit + grid.zero_point, storage_type(grid)))
+        if grid.storage_bits == 8 and not e.standard:
+            codes = e.op(kind, codes, e.constant(limit + grid.zero_point, grid.dtype))
         else:
             codes = e.quantize(
                 e.op(kind, e.dequantize(codes, grid), e.constant(limit * grid.scale)), grid

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from bittrue.numerics.rounding import Rounding, round_to_integer, straight_throu
 
 # `unsigned` has a zero point of 0 too, and turns signed for a tensor that goes negative.
 Scheme = Literal["symmetric", "narrow", "unsigned", "asymmetric"]
+# How many steps a range may reach beyond the first and the last code, and still count as covered.
+Coverage = Literal["whole", "nearest", "open"]
+_OVERHANG = {"whole": (0.0, 0.0), "nearest": (0.5, 0.5), "open": (0.0, 1.0)}
 Bounds = tuple[float, float]
 
 UNBOUNDED: Bounds = (-math.inf, math.inf)
@@ -25,6 +29,8 @@ class Format:
     per_channel: bool = False
     power_of_two: bool = False
     rounding: Rounding = "half_even"
+    coverage: Coverage = "whole"
+    max_position: int | None = None  # the scale is at least 2 ** -max_position
 
     @property
     def storage_bits(self) -> int:
@@ -50,15 +56,18 @@ def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_
     steps, half = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
     first = torch.full_like(low, 1 - half if fmt.scheme == "narrow" else -half)
     last = torch.full_like(high, half - 1)
+    below, above = _OVERHANG[fmt.coverage]
     if fmt.scheme == "asymmetric":
         scale = high / steps - low / steps
     else:
-        scale = torch.maximum(high / last, low / first)
+        scale = torch.maximum(high / (last + above), low / (first - below))
     if fmt.scheme == "unsigned":
         signed = low < 0
-        scale = torch.where(signed, scale, high / steps)
+        scale = torch.where(signed, scale, high / (steps + above))
         first, last = first * signed, torch.where(signed, last, steps)
     scale = scale.clamp(min=min_scale)
+    if fmt.max_position is not None:
+        scale = scale.clamp(min=2.0**-fmt.max_position)
     if fmt.power_of_two:
         mantissa, exponent = torch.frexp(scale.detach())
         power = torch.ldexp(torch.ones_like(mantissa), exponent - (mantissa == 0.5).int())
@@ -74,7 +83,8 @@ class Grid:
     """One activation's deployed encoding.
 
     The simulation holds *centred codes* k in `low..high`, as float32. The real value is
-    `scale * k`, and a file stores the unsigned integer `k + zero_point`.
+    `scale * k`, and a file stores the unsigned integer `k + zero_point`, or if the grid is
+    `signed`, k itself.
     """
 
     scale: float
@@ -83,14 +93,25 @@ class Grid:
     high: int
     storage_bits: int = 8
     rounding: Rounding = "half_even"
+    signed: bool = False
 
     @classmethod
-    def of(cls, scale: float, low: float, high: float, fmt: Format) -> "Grid":
+    def of(
+        cls, scale: float, low: float, high: float, fmt: Format, signed_types: bool = False
+    ) -> "Grid":
         centred = fmt.scheme != "asymmetric" and low < 0
         zero_point = 2 ** (fmt.storage_bits - 1) if centred else -int(low)
-        return cls(
-            as_float32(scale), zero_point, int(low), int(high), fmt.storage_bits, fmt.rounding
-        )
+        storage = fmt.storage_bits, fmt.rounding, centred and signed_types
+        return cls(as_float32(scale), zero_point, int(low), int(high), *storage)
+
+    @property
+    def stored_zero(self) -> int:
+        """The zero point that goes with `dtype`."""
+        return 0 if self.signed else self.zero_point
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"{'int' if self.signed else 'uint'}{self.storage_bits}")
 
     @property
     def storage_range(self) -> tuple[int, int]:
@@ -106,6 +127,20 @@ class Grid:
         # Adding zero turns -0.0, which integers cannot hold, into 0.0.
         return (codes * self.scale).add_(0.0)
 
+    def widened(self) -> "Grid":
+        """The range of its storage type, in 16 bits."""
+        if self.storage_bits == 16:
+            return self
+        zero = self.zero_point * 256
+        return replace(
+            self,
+            scale=self.scale / 256,
+            zero_point=zero,
+            low=-zero,
+            high=2**16 - 1 - zero,
+            storage_bits=16,
+        )
+
     def within(self, bounds: Bounds) -> "Grid":
         """This grid, clamped as a ReLU or clip with these real bounds would clamp it."""
         if bounds == UNBOUNDED:
@@ -116,3 +151,8 @@ class Grid:
 
 def as_float32(value: float) -> float:
     return torch.tensor(value, dtype=torch.float32).item()
+
+
+def position_of(scale: float) -> int:
+    """The fix position p of the scale 2 ** -p."""
+    return 1 - math.frexp(scale)[1]

@@ -1,4 +1,4 @@
-"""What ONNX Runtime's integer kernels compute, on centred codes. See docs/arithmetic.md."""
+"""The parts that integer kernels are made of, on centred codes."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ EXACT_SUM = 2**24
 
 def to_codes(steps: Tensor, out: Grid, zero_point: int = 0) -> Tensor:
     """Round and clamp values that are counted in output steps from `zero_point`."""
-    return (round_to_integer(steps, out.rounding) - zero_point).clamp_(out.low, out.high)
+    return (round_to_integer(steps, out.rounding) - zero_point).clamp_(out.low, out.high).float()
 
 
 def requantize(acc: Tensor, bias: Tensor, multiplier: Tensor, out: Grid) -> Tensor:
@@ -45,29 +45,6 @@ def largest_sum(rows: Tensor, grid: Grid) -> float:
 def all_codes(grid: Grid) -> Tensor:
     first, last = grid.storage_range
     return torch.arange(first, last + 1, dtype=torch.float32)
-
-
-def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    return (a.double() * b.double() + c.double()).float()
-
-
-def add_table(a: Grid, b: Grid, out: Grid) -> Tensor:
-    """QLinearAdd's result for every pair of stored codes, shaped (256, 256)."""
-    ratio_a, ratio_b = torch.tensor([a.scale, b.scale]) / torch.tensor([out.scale] * 2)
-    fixed = out.zero_point - _fma(ratio_a, torch.tensor(a.zero_point), ratio_b * b.zero_point)
-    stored = torch.arange(256)
-    total = _fma(stored[:, None], ratio_a, _fma(stored, ratio_b, fixed))
-    return to_codes(total, out, out.zero_point)
-
-
-def product_multiplier(a: Grid, b: Grid, out: Grid) -> float:
-    return float(np.float32(a.scale) * np.float32(b.scale) / np.float32(out.scale))
-
-
-def multiply_table(a: Grid, b: Grid, out: Grid) -> Tensor:
-    """QLinearMul's result for every pair of stored codes, shaped (256, 256)."""
-    product = all_codes(a)[:, None] * all_codes(b)
-    return to_codes(product * product_multiplier(a, b, out) + out.zero_point, out, out.zero_point)
 
 
 def look_up(table: Tensor, codes: list[Tensor], grids: list[Grid]) -> Tensor:

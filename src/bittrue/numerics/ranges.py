@@ -83,6 +83,8 @@ def choose_weight_clip(rows: Tensor, fmt: Format, importance: Tensor | None = No
     low, high = row_extremes(rows, fmt.per_channel)
     smallest = 0.3 if fmt.bits <= 5 or not fmt.per_channel else 0.85
     shares = torch.linspace(1, smallest, 24 if smallest < 0.5 else 6, device=rows.device)
+    if fmt.power_of_two:  # the finest scale that clips nothing, and the next four
+        shares = 0.5 ** torch.arange(5, device=rows.device)
     errors = []
     for share in shares:
         scale, first, last = (part[:, None] for part in fit(low * share, high * share, fmt))

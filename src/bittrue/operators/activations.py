@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bittrue.capture.execution import call
 from bittrue.capture.graph import Graph, Node
 from bittrue.numerics import integer
-from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Grid, fit
 from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
+from bittrue.operators.standard_emitter import StandardEmitter
 
 
 class Clamp(Operator):
@@ -32,8 +34,19 @@ class Clamp(Operator):
         low, high = (node.args.get(key, node.args.get(f"{key}_val")) for key in ("min", "max"))
         return -math.inf if low is None else float(low), math.inf if high is None else float(high)
 
+    def family(self, node: Node, graph: Graph) -> str:
+        bounds = self.bounds(node) if len(node.inputs) == 1 else None
+        return "relu" if bounds == (0, math.inf) else "relu6" if bounds == (0, 6) else "clip"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"mode": "alone"}
+
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return self.bounds(node) == (0, math.inf)
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        source, out = encodings.inputs[0], encodings.out
+        return lambda codes: encodings.engine.rescale(codes[0], source, out)
 
     def emit(self, e: Emitter, node: Node) -> str | None:
         if len(node.inputs) > 1 or not node.is_float:
@@ -80,6 +93,8 @@ class Unary(Operator):
             form = "HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}
         elif node.op == "hardswish":  # the runtime would expand HardSwish into unnamed nodes
             x = e.read(node.first)
+            if e.standard:
+                return e.op("HardSwish", x, main=True)
             return e.op("Mul", x, e.op("HardSigmoid", x, alpha=1 / 6, beta=0.5), main=True)
         elif node.op == "gelu":
             form = "Gelu", {"approximate": node.args["approximate"]}
@@ -115,8 +130,9 @@ class Table(Unary):
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
         grid = encodings.inputs[0]
-        exact = self.function(node)(grid.dequantize(integer.all_codes(grid)).double())
-        table = encodings.out.quantize(exact)
+        function = encodings.approximation or self.function(node)
+        exact = function(grid.dequantize(integer.all_codes(grid)).double())
+        table = encodings.engine.tabulate(exact, encodings.out)
         return lambda codes: integer.look_up(table, codes, [grid])
 
 
@@ -133,15 +149,57 @@ class LeakyRelu(Table):
     kernel = "leaky_relu"
     inert = False
 
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"slope": node.args["negative_slope"]}
+
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return True
 
 
 class PRelu(Operator):
+    """In integers, its slopes are 8 bits with one power-of-two scale."""
+
     names = ("prelu",)
+    role = Role.ARITHMETIC
+    kernel = "prelu"
     elementwise = True
     inert = True
 
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return None if graph.is_constant(node.args["weight"]) else "its slope depends on the input"
+
+    def _slopes(self, node: Node, encodings: Encodings) -> tuple[Tensor, Grid]:
+        slopes = encodings.constants(node.args["weight"])
+        fmt = Format(8, "symmetric", power_of_two=True)
+        scale, low, high = map(float, fit(*torch.aminmax(slopes), fmt))
+        grid = Grid.of(scale, low, high, fmt)
+        return grid.quantize(slopes).view(-1, *[1] * (node.rank - 2)), grid
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        codes, grid = self._slopes(node, encodings)
+        slopes, scale = codes.double() * grid.scale, encodings.inputs[0].scale
+        return lambda k: encodings.engine.tabulate(
+            torch.where(k[0] < 0, slopes, 1.0) * k[0] * scale, encodings.out
+        )
+
     def emit(self, e: Emitter, node: Node) -> str:
-        slope = e.op("Reshape", e.read(node.args["weight"]), e.ints([-1] + [1] * (node.rank - 2)))
+        slopes = (
+            e.constants(node.args["weight"]) if e.graph.is_constant(node.args["weight"]) else None
+        )
+        shape = [-1] + [1] * (node.rank - 2)
+        if slopes is None:
+            slope = e.op("Reshape", e.read(node.args["weight"]), e.ints(shape))
+        else:
+            slope = e.constant(slopes.view(shape), np.float32, node.args["weight"].name)
         return e.op("PRelu", e.read(node.first), slope, main=True)
+
+    def _quantized(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        codes, grid = self._slopes(node, encodings)
+        slope = e.quantized_constant(codes, grid, encodings.inputs[0], f"{e.scope}.weight")
+        return e.op("PRelu", e.read(node.first), slope, main=True)
+
+    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        return e.quantize(self._quantized(e, node, encodings), encodings.out)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        return e.finish(self._quantized(e, node, encodings), encodings.output)

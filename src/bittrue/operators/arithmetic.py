@@ -85,15 +85,16 @@ class Arithmetic(Operator):
         return float(shift if self.kernel == "add" else gain)
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        tabulate = integer.add_table if self.kernel == "add" else integer.multiply_table
-        grids = encodings.inputs
-        if len(grids) == 2:
-            table = tabulate(grids[0], grids[1], encodings.out)
-        else:
+        engine, grids, out = encodings.engine, encodings.inputs, encodings.out
+        combine = engine.add if self.kernel == "add" else engine.multiply
+        first = integer.all_codes(grids[0])
+        if len(grids) == 1:
             grid, code = _scalar_grid(self._scalar(node, graph, encodings))
-            table = tabulate(grids[0], grid, encodings.out)[
-                :, int(code) + grid.zero_point
-            ].contiguous()
+            table = combine(first, torch.tensor(code), grids[0], grid, out)
+        elif max(grid.storage_bits for grid in grids) > 8:
+            return lambda codes: combine(codes[0], codes[1], grids[0], grids[1], out)
+        else:
+            table = combine(first[:, None], integer.all_codes(grids[1]), grids[0], grids[1], out)
         return lambda codes: integer.look_up(table, codes, grids)
 
     def emit(self, e: Emitter, node: Node) -> str | None:
@@ -146,13 +147,16 @@ class Concat(Operator):
     def operands(self, node: Node, graph: Graph) -> list[str]:
         return node.inputs
 
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"axis": node.args["dim"] % node.rank - node.rank}
+
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
         out = encodings.out
 
         def rescale(codes: Tensor, grid: Grid) -> Tensor:
             if (grid.scale, grid.zero_point) == (out.scale, out.zero_point):
                 return codes.clamp(out.low, out.high)
-            return out.quantize(grid.dequantize(codes))
+            return encodings.engine.rescale(codes, grid, out)
 
         return lambda codes: torch.cat(
             list(map(rescale, codes, encodings.inputs)), node.args["dim"]

@@ -1,16 +1,27 @@
 """Softmax and attention."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
-from bittrue.capture.graph import Node
+from bittrue.capture.graph import Graph, Node
 from bittrue.operators.base import Operator, Role
 from bittrue.operators.emitter import Emitter
 
 
 class Softmax(Operator):
+    """Float, unless the target has a kernel for it and its input is on a grid already."""
+
     names = ("softmax", "_softmax", "_safe_softmax", "log_softmax", "_log_softmax")
     role = Role.SENSITIVE
+    rounds_once = True
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return node.op.removeprefix("_")
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"axis": node.args["dim"] % max(node.rank, 1) - node.rank}
 
     def emit(self, e: Emitter, node: Node) -> str | None:
         if node.op == "_safe_softmax":

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.numerics.engines import ENGINES, Engine
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Grid
 
 if TYPE_CHECKING:
     from bittrue.operators.emitter import Emitter
+    from bittrue.operators.standard_emitter import StandardEmitter
 
 IntegerKernel = Callable[[list[Tensor]], Tensor]
 
@@ -50,6 +52,9 @@ class Encodings:
     constants: Callable[[Any], Any]
     weight: IntegerWeight | None = None
     bias: Tensor | None = None  # int32
+    bias_shift: int | None = None  # set if the bias is 8 bits, shifted left by this much
+    engine: Engine = ENGINES["onnxruntime"]
+    approximation: Callable[[Tensor], Tensor] | None = None  # the device's form of a function
 
     @property
     def out(self) -> Grid:
@@ -78,6 +83,8 @@ class Operator:
     masks: ClassVar[bool] = False
     # ONNX Runtime never turns it into an integer kernel on its own initiative.
     inert: ClassVar[bool] = False
+    # Its integer result is taken to be its true result, rounded; so it needs no `integer`.
+    rounds_once: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         for name in vars(cls).get("names", ()):
@@ -86,6 +93,14 @@ class Operator:
     def operands(self, node: Node, graph: Graph) -> list[str]:
         """The arguments that an integer kernel reads as codes."""
         return [node.first.name] if node.args and isinstance(node.first, Ref) else []
+
+    def family(self, node: Node, graph: Graph) -> str:
+        """What target files call this use of the operator."""
+        return self.kernel or node.op
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        """What a target's limits test. The device takes `lanes` channels at a time."""
+        return {}
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         """Why this use of the operator cannot run in integers."""
@@ -119,7 +134,11 @@ class Operator:
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
         """Add the form that the runtime fuses into an integer kernel, and return its codes."""
-        return e.quantize(e.translate(node), encodings.out)
+        return e.quantize(e.result(node), encodings.out)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        """Likewise for a vendor's compiler: a float operator between DQ and Q nodes."""
+        return e.finish(e.result(node), encodings.output)
 
 
 REGISTRY: dict[str, Operator] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.operators.base import Encodings, per_axis
 from bittrue.operators.emitter import Emitter
+from bittrue.operators.standard_emitter import StandardEmitter
 from bittrue.operators.weighted import Weighted
 
 
@@ -33,6 +34,40 @@ class _Convolution(Weighted):
         if node.rank != graph[node.args["weight"]].rank:
             return "its input has no batch axis"
         return super().refusal(node, graph)
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        kernel = list(graph[node.args["weight"]].example[2:])
+        dims, facts = len(kernel), self.channel_facts(node, graph, lanes)
+        (strides, dilations), pads = _geometry(node, dims), _pads(node, kernel)
+        spans = [d * (k - 1) for k, d in zip(kernel, dilations, strict=True)] * 2
+        channels = graph[node.first].example[1]
+        return facts | {
+            "kernel": kernel,
+            "stride": strides,
+            "dilation": dilations,
+            "square": len(set(kernel)) == 1,
+            "equal_strides": len(set(strides)) == 1,
+            "padding": pads[:dims],
+            "trailing_padding": pads[dims:],
+            "excess_padding": [max(p - span, 0) for p, span in zip(pads, spans, strict=True)],
+            "output_padding": per_axis(node.args.get("output_padding", 0), dims),
+            "taps": [k / s for k, s in zip(kernel, strides, strict=True)],
+            "dilated_blocks": math.ceil(max(dilations) * channels / lanes),
+            "weight_depth": math.prod(kernel) * facts["input_blocks"],
+        }
+
+    def standard_conv(
+        self, e: StandardEmitter, x: str, encodings: Encodings, **attributes: Any
+    ) -> str:
+        weight = encodings.weight
+        assert weight is not None
+        if weight.codes.shape[1:] == (1, 1, 1) and attributes["group"] > 1:
+            # TIDL has no 1x1 depthwise kernel, and Qualcomm's emulator gets it wrong.
+            weight = replace(weight, codes=F.pad(weight.codes, [1] * 4))
+            attributes |= {"pads": [pad + 1 for pad in attributes["pads"]], "dilations": [1, 1]}
+        inputs = x, e.weight(weight), e.bias(encodings)
+        y = e.op("Conv", *inputs, kernel_shape=weight.codes.shape[2:], main=True, **attributes)
+        return e.finish(y, encodings.output)
 
     def emit_conv(self, e: Emitter, codes: str, encodings: Encodings, **attributes: Any) -> str:
         weight, bias, grid = encodings.weight, encodings.bias, encodings.inputs[0]
@@ -61,6 +96,10 @@ class Conv(_Convolution):
         return getattr(F, node.op)(
             x, weight, None, a["stride"], a["padding"], a["dilation"], a["groups"]
         )
+
+    def family(self, node: Node, graph: Graph) -> str:
+        depthwise = graph[node.args["weight"]].example[:2] == (self.groups(node), 1)
+        return "depthwise_conv" if depthwise and self.groups(node) > 1 else "conv"
 
     def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
         return any(self._attributes(node, graph)["pads"])
@@ -99,9 +138,13 @@ class Conv(_Convolution):
         codes = e.codes[node.first.name][0]
         return self.emit_conv(e, codes, encodings, **self._attributes(node, e.graph))
 
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        attributes = self._attributes(node, e.graph)
+        return self.standard_conv(e, e.read(node.first), encodings, **attributes)
+
 
 class ConvTranspose(_Convolution):
-    """The runtime has no integer kernel for it, so it is written as an equal plain convolution.
+    """ONNX Runtime has no integer kernel for it, and is given an equal plain convolution.
 
     With stride s, every s-th output sees the same taps of the kernel. Each such phase becomes an
     output channel, and the phases are interleaved afterwards.
@@ -123,6 +166,24 @@ class ConvTranspose(_Convolution):
             node.args[k] for k in ("stride", "padding", "output_padding", "groups", "dilation")
         ]
         return getattr(F, node.op)(x, self.native(node, weight).contiguous(), None, *options)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        weight, dims = encodings.weight, node.rank - 2
+        assert weight is not None
+        strides, dilations = _geometry(node, dims)
+        stored = e.weight(replace(weight, codes=self.native(node, weight.codes)), axis=1)
+        y = e.op(
+            "ConvTranspose",
+            *(e.read(node.first), stored, e.bias(encodings)),
+            kernel_shape=weight.codes.shape[2:],
+            strides=strides,
+            dilations=dilations,
+            pads=per_axis(node.args["padding"], dims) * 2,
+            output_padding=per_axis(node.args["output_padding"], dims),
+            group=self.groups(node),
+            main=True,
+        )
+        return e.finish(y, encodings.output)
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
         weight, bias, dims = encodings.weight, encodings.bias, node.rank - 2
@@ -187,6 +248,24 @@ class ChannelAffine(_Convolution):
 
     def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
         return x * weight.view(-1, *[1] * (node.rank - 2))
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return "depthwise_conv"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"rank": 4, "output_blocks": math.ceil(node.example[1] / lanes)}
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        x, channels = e.read(Ref(e.dequantized[0])), node.sizes[1]
+        assert encodings.weight is not None
+        if node.rank != 4:
+            planar = e.op("Reshape", x, e.ints([0, channels, 1, -1]))
+            x = e.on_grid(planar, encodings.inputs[0])
+        weight = replace(encodings.weight, codes=encodings.weight.codes.view(-1, 1, 1, 1))
+        y = self.standard_conv(
+            e, x, replace(encodings, weight=weight), group=channels, pads=[0] * 4
+        )
+        return y if node.rank == 4 else e.reshape_result(y, encodings.output, node)
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
         codes, channels = e.codes[e.dequantized[0]][0], node.sizes[1]

@@ -1,6 +1,7 @@
 """The services that operators use to write their ONNX form."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,31 +9,71 @@ import onnx
 import torch
 
 from bittrue.capture.graph import Graph, Node, Ref
-from bittrue.numerics.formats import Grid
+from bittrue.numerics.formats import Format, Grid
+from bittrue.operators.approximations import approximation
 from bittrue.operators.base import IntegerWeight, operator_for
 from bittrue.operators.fallback import Fallback
 from bittrue.operators.onnx_graph import OnnxGraph, numpy_type, onnx_type
 
 
-def storage_type(grid: Grid) -> type[np.unsignedinteger]:
-    return np.uint8 if grid.storage_bits == 8 else np.uint16
+@dataclass(frozen=True)
+class Encoded:
+    """How the file quantizes one of its constants."""
+
+    scale: list[float]
+    zero_point: int  # nonzero only for the asymmetric scheme
+    format: Format
+    axis: int | None = None
 
 
 class Emitter(OnnxGraph):
+    """Writes the forms that ONNX Runtime fuses into its integer kernels."""
+
+    standard = False
+    _signs = False  # whether symmetric constants are stored signed
+
     def __init__(
-        self, graph: Graph, constants: Callable[[Any], Any], avoid_saturation: bool
+        self,
+        graph: Graph,
+        constants: Callable[[Any], Any],
+        avoid_saturation: bool,
+        arithmetic: str,
     ) -> None:
         super().__init__()
         self.graph, self.constants = graph, constants
         self.reals: dict[str, Any] = {}
         self.codes: dict[str, tuple[str, Grid]] = {}
+        self.scales: dict[str, str] = {}  # of each dequantized constant
+        self.parameters: dict[str, Encoded] = {}  # by initializer
+        self.activations: dict[str, Grid] = {}  # by the float tensor that is quantized
         # How the current step reads its operands.
         self.as_codes: Sequence[str] = ()
         self.dequantized: Sequence[str] = ()
         self.shielded = False
-        self._avoid_saturation = avoid_saturation
+        self._avoid_saturation, self._arithmetic = avoid_saturation, arithmetic
         self._shared: dict[Any, str] = {}
         self._fallback = Fallback()
+
+    def result(self, node: Node) -> str:
+        """The float form of what the device computes for an integer step."""
+        found = approximation(node, self.graph, self._arithmetic)
+        if found and found.emit:
+            return found.emit(self, self.read(node.first))
+        return self.corrected(self.translate(node), node)
+
+    def corrected(self, value: str, node: Node) -> str:
+        found = approximation(node, self.graph, self._arithmetic)
+        if found and found.gain and (gain := found.gain(None)) != 1:
+            return self.op("Mul", value, self.constant(gain, np.float32))
+        return value
+
+    def applied(self, activation: str, value: str) -> str:
+        """A fused activation of `value`, which stands for the node before it."""
+        node, scope = self.graph[activation], self.scope
+        self.reals[node.first.name], self.scope = value, activation
+        value = self.result(node)
+        self.scope = scope
+        return value
 
     def translate(self, node: Node) -> Any:
         value = operator_for(node).emit(self, node)
@@ -57,6 +98,14 @@ class Emitter(OnnxGraph):
             value = self.op("Cast", value, to=onnx_type(dtype))
         return value
 
+    def rename(self, old: str, new: str, since: int) -> None:
+        """Rename a value that only the nodes from index `since` on know."""
+        for node in self.nodes[since:]:
+            for names in (node.input, node.output):
+                names[:] = [new if name == old else name for name in names]
+        if old in self.activations:
+            self.activations[new] = self.activations.pop(old)
+
     def once(self, key: str, add: Callable[[], str]) -> str:
         """A value that all layers share."""
         if key not in self._shared:
@@ -71,7 +120,7 @@ class Emitter(OnnxGraph):
 
     def type_of(self, node: Node) -> np.dtype:
         if node.name in self.as_codes:
-            return np.dtype(storage_type(self.codes[node.name][1]))
+            return self.codes[node.name][1].dtype
         if node.dtype is None:
             return np.dtype({bool: np.bool_, int: np.int64}.get(type(node.example), np.float32))
         return numpy_type(node.dtype)
@@ -113,33 +162,43 @@ class Emitter(OnnxGraph):
         return self.op("Reshape", value, self.ints(sizes))
 
     def _parameters(self, grid: Grid) -> tuple[str, str]:
-        key = grid.scale, grid.zero_point, grid.storage_bits
+        key = grid.scale, grid.stored_zero, grid.dtype
         if (key, "scale") not in self._shared:
             self._shared[key, "scale"] = self.constant(
                 grid.scale, np.float32, f"{self.scope}/scale"
             )
             self._shared[key, "zero"] = self.constant(
-                grid.zero_point, storage_type(grid), f"{self.scope}/zero_point"
+                grid.stored_zero, grid.dtype, f"{self.scope}/zero_point"
             )
         return self._shared[key, "scale"], self._shared[key, "zero"]
 
+    def quantize_linear(self, value: str, grid: Grid) -> str:
+        self.activations[value] = grid
+        return self.op("QuantizeLinear", value, *self._parameters(grid))
+
+    def clip(self, value: str, low: float, high: float) -> str:
+        return self.op("Clip", value, *(self.constant(end, np.float32) for end in (low, high)))
+
     def quantize(self, value: str, grid: Grid) -> str:
         if grid.storage_bits == 16 and (grid.low, grid.high) != grid.storage_range:
-            limits = (
-                self.constant(code * grid.scale, np.float32) for code in (grid.low, grid.high)
-            )
-            return self.op(
-                "QuantizeLinear", self.op("Clip", value, *limits), *self._parameters(grid)
-            )
-        return self.clamp(self.op("QuantizeLinear", value, *self._parameters(grid)), grid)
+            value = self.clip(value, grid.low * grid.scale, grid.high * grid.scale)
+            return self.quantize_linear(value, grid)
+        return self.clamp(self.quantize_linear(value, grid), grid)
+
+    def quantized_constant(self, codes: torch.Tensor, grid: Grid, like: Grid, name: str) -> str:
+        """Centred 8-bit codes, stored in the type of the grid `like`, and dequantized."""
+        bits = like.storage_bits
+        grid = replace(grid, zero_point=2 ** (bits - 1), storage_bits=bits, signed=self._signs)
+        stored = self.constant(codes + grid.stored_zero, grid.dtype, name)
+        fmt = Format(bits, "symmetric")
+        self.parameters[stored] = Encoded([grid.scale], 0, fmt)
+        return self.dequantize(stored, grid)
 
     def clamp(self, codes: str, grid: Grid) -> str:
         """Hold stored codes to a grid that is narrower than their type, or ends at a ReLU."""
         if (grid.low, grid.high) == grid.storage_range:
             return codes
-        limits = (
-            self.constant(k + grid.zero_point, storage_type(grid)) for k in (grid.low, grid.high)
-        )
+        limits = (self.constant(k + grid.stored_zero, grid.dtype) for k in (grid.low, grid.high))
         return self.op("Clip", codes, *limits)
 
     def dequantize(self, codes: str, grid: Grid) -> str:
@@ -167,7 +226,11 @@ class Emitter(OnnxGraph):
                     "Cast", name, to=onnx.helper.np_dtype_to_tensor_dtype(dtype)
                 )
             else:
-                self._shared[key] = self.constant(stored, name=weight.name)
+                name = self._shared[key] = self.constant(stored, name=weight.name)
+            axis = 0 if len(weight.scale) > 1 else None
+            self.parameters[name] = Encoded(
+                weight.scale.tolist(), weight.zero_point, weight.format, axis
+            )
         return self._shared[key], np.asarray(zero_point, dtype)
 
     def dequantize_channels(
@@ -178,4 +241,6 @@ class Emitter(OnnxGraph):
         if zero_point is not None:  # int32 has none
             zero_points = np.broadcast_to(zero_point, scale.shape)
             inputs.append(self.constant(zero_points, name=f"{name}/zero_point"))
-        return self.op("DequantizeLinear", *inputs, axis=axis if scale.dim() else None)
+        real = self.op("DequantizeLinear", *inputs, axis=axis if scale.dim() else None)
+        self.scales[real] = inputs[1]
+        return real

@@ -1,5 +1,7 @@
 """Linear layers at any rank, embeddings, and products of two activations."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from onnx import TensorProto
@@ -9,6 +11,7 @@ from bittrue.capture.graph import Graph, Node
 from bittrue.numerics import integer
 from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
+from bittrue.operators.standard_emitter import StandardEmitter
 from bittrue.operators.weighted import Weighted
 
 
@@ -23,6 +26,9 @@ class Linear(Weighted):
         if graph[node.args["weight"]].rank != 2:
             return "its weight is not a matrix"
         return super().refusal(node, graph)
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return self.channel_facts(node, graph, lanes)
 
     def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, weight)
@@ -52,6 +58,16 @@ class Linear(Weighted):
         elif node.rank == 2:  # the runtime would rather fuse a float Gemm with an activation
             y = e.barrier(y)
         return y if node.rank == 2 else e.reshape_like(y, node)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        weight, x = encodings.weight, e.read(node.first)
+        assert weight is not None
+        if node.rank != 2:
+            rows = e.op("Reshape", x, e.ints([-1, weight.codes.shape[1]]))
+            x = e.on_grid(rows, encodings.inputs[0])
+        y = e.op("Gemm", x, e.weight(weight), e.bias(encodings), transB=1, main=True)
+        y = e.finish(y, encodings.output)
+        return y if node.rank == 2 else e.reshape_result(y, encodings.output, node)
 
 
 class Embedding(Weighted):
@@ -88,13 +104,16 @@ class MatMul(Operator):
         return "one factor is a vector" if min(graph[n].rank for n in node.inputs) < 2 else None
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        multiplier = integer.product_multiplier(*encodings.inputs, encodings.out)  # type: ignore[call-arg]
+        (left, right), out = encodings.inputs, encodings.out
         span = integer.EXACT_SUM // 255**2
 
         def run(codes: list[Tensor]) -> Tensor:
-            pairs = zip(codes[0].split(span, -1), codes[1].split(span, -2), strict=True)
-            acc = torch.stack([(a @ b).int() for a, b in pairs]).sum(0)
-            return integer.to_codes(acc.float() * multiplier, encodings.out)
+            if max(left.storage_bits, right.storage_bits) > 8:
+                acc = codes[0].double() @ codes[1].double()
+            else:
+                pairs = zip(codes[0].split(span, -1), codes[1].split(span, -2), strict=True)
+                acc = torch.stack([(a @ b).int() for a, b in pairs]).sum(0)
+            return encodings.engine.matrix_product(acc, left, right, out)
 
         return run
 

@@ -1,6 +1,6 @@
 """Operations that only rearrange values, and so work on codes as they do on floats."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,17 +18,22 @@ class Move(Operator):
         "repeat_interleave", "narrow", "unfold",
     )  # fmt: skip
     role = Role.MOVE
+    move: ClassVar[str] = "gather"  # the entry of `Target.moves` that it needs
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return self.move
 
 
 class Reshape(Move):
     names = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+    move = "reshape"
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return node.sizes[:2] == graph[node.first].sizes[:2]
 
     def emit(self, e: Emitter, node: Node) -> str | None:
         x, dynamic = e.read(node.first), sum(isinstance(size, str) for size in node.sizes)
-        if node.op == "unsqueeze":
+        if node.op == "unsqueeze" and (dynamic or not e.standard):
             return e.op("Unsqueeze", x, e.ints([node.args["dim"]]), main=True)
         if dynamic > 1 and node.op == "reshape":
             return e.op("Reshape", x, e.ints(node.args["shape"]), main=True)
@@ -47,6 +52,7 @@ class Transpose(Move):
         "numpy_T",
         "mT",
     )
+    move = "transpose"
 
     def emit(self, e: Emitter, node: Node) -> str:
         probe = torch.empty(tuple(range(2, node.rank + 2)), device="meta")
@@ -56,6 +62,10 @@ class Transpose(Move):
 
 class Slice(Move):
     names = ("slice",)
+    move = "slice"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"axis": node.args["dim"] % node.rank - node.rank, "step": node.args["step"]}
 
     def emit(self, e: Emitter, node: Node) -> str:
         x, dim, start, end, step = node.args.values()
@@ -116,6 +126,7 @@ class SliceWrite(Operator):
 
 class PixelShuffle(Move):
     names = ("pixel_shuffle",)
+    move = "pixel_shuffle"
 
     def emit(self, e: Emitter, node: Node) -> str | None:
         if node.rank != 4:
@@ -134,6 +145,11 @@ class ChannelShuffle(Move):
 
 class Pad(Move):
     names = ("pad", "constant_pad_nd")
+    move = "pad"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        axes = [-1 - index // 2 for index, amount in enumerate(node.args["pad"]) if amount]
+        return {"mode": node.args.get("mode", "constant"), "axis": axes}
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return "it pads with a value that may lie off the grid" if node.args["value"] else None

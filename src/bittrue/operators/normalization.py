@@ -78,3 +78,18 @@ class LayerNorm(Operator):
 class GroupNorm(Operator):
     names = ("group_norm", "instance_norm")
     inert = True
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        if node.op != "group_norm" or not e.standard:
+            return None
+        # GroupNormalization is newer than the opset of some compilers.
+        groups, x = node.args["num_groups"], e.read(node.first)
+        grouped = e.op("Reshape", x, e.ints([0, groups, -1]))
+        neutral = (e.constant(np.full(groups, value), np.float32) for value in (1, 0))
+        y = e.op("InstanceNormalization", grouped, *neutral, epsilon=node.args["eps"], main=True)
+        y = e.reshape_like(y, node)
+        for kind, key in (("Mul", "weight"), ("Add", "bias")):
+            if node.args[key] is not None:
+                column = e.ints([-1] + [1] * (node.rank - 2))
+                y = e.op(kind, y, e.op("Reshape", e.read(node.args[key]), column))
+        return y

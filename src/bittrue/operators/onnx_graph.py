@@ -7,7 +7,7 @@ import onnx
 import torch
 from onnx import helper
 
-OPSET, IR_VERSION = 21, 10
+OPSET = 21
 
 
 def numpy_type(dtype: torch.dtype | None) -> np.dtype:

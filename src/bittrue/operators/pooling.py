@@ -3,6 +3,8 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node
-from bittrue.numerics import integer
-from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role, per_axis
+from bittrue.numerics.engines.base import Pooling
+from bittrue.numerics.engines.hexagon import pools_by_convolution
+from bittrue.numerics.formats import Format
+from bittrue.operators.base import Encodings, IntegerKernel, IntegerWeight, Operator, Role, per_axis
 from bittrue.operators.emitter import Emitter
+from bittrue.operators.standard_emitter import StandardEmitter
 
 
 @dataclass(frozen=True)
@@ -79,16 +84,44 @@ def _window(node: Node, graph: Graph) -> _Window | None:
 
 
 def _global_average(codes: Tensor, axes: list[int], keep: bool, encodings: Encodings) -> Tensor:
-    count = np.float32(math.prod(codes.shape[axis] for axis in axes))
-    multiplier = np.float32(encodings.inputs[0].scale) / (np.float32(encodings.out.scale) * count)
-    total = codes.int().sum(axes, keepdim=keep).float()
-    return integer.to_codes(total * float(multiplier), encodings.out)
+    kernel, total = [codes.shape[axis] for axis in axes], codes.int().sum(axes, keepdim=keep)
+    return encodings.engine.global_average(total, kernel, encodings.inputs[0], encodings.out)
+
+
+def _global_facts(node: Node, graph: Graph, axes: list[int]) -> dict[str, Any]:
+    source = graph[node.first]
+    kernel = [source.example[axis] for axis in axes]
+    counted = [axis - source.rank for axis in axes]
+    whole = {"global": True, "kernel": kernel, "area": math.prod(kernel), "axis": counted}
+    return whole | {"rank": source.rank}
+
+
+def _window_facts(node: Node, window: _Window | None) -> dict[str, Any]:
+    if window is None:
+        return {"global": False, "even_windows": False}
+    dims = len(window.kernel)
+    padded = any(window.before + window.after)
+    return {
+        "global": False,
+        "kernel": window.kernel,
+        "area": math.prod(window.kernel),
+        "stride": window.strides,
+        "dilation": per_axis(node.args.get("dilation", 1), dims),
+        "square": len(set(window.kernel)) == 1,
+        "equal_strides": len(set(window.strides)) == 1,
+        "padding": list(window.outer[:dims] or window.before),
+        "trailing_padding": window.after,
+        "even_windows": window.counts_padding or not padded,
+    }
 
 
 class MaxPool(Operator):
     names = ("max_pool1d", "max_pool2d", "max_pool3d")
     role = Role.MOVE
     kernel = "max_pool"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return _window_facts(node, _window(node, graph))
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return node.rank == int(node.op[-2]) + 2
@@ -107,12 +140,20 @@ class AveragePool(Operator):
     role = Role.ARITHMETIC
     kernel = "average_pool"
 
-    def _is_global(self, node: Node) -> bool:
-        dims = int(node.op[-2])
-        return node.op.startswith("adaptive") and node.sizes[2:] == (1,) * dims
+    def _is_global(self, node: Node, graph: Graph) -> bool:
+        dims, window = int(node.op[-2]), _window(node, graph)
+        if node.op.startswith("adaptive") or window is None:
+            return node.op.startswith("adaptive") and node.sizes[2:] == (1,) * dims
+        padded = any((*window.before, *window.after, *window.outer))
+        return not padded and list(graph[node.first].sizes[2:]) == window.kernel
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        if self._is_global(node, graph):
+            return _global_facts(node, graph, list(range(2, node.rank)))
+        return _window_facts(node, _window(node, graph))
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        regular = self._is_global(node) or _window(node, graph)
+        regular = self._is_global(node, graph) or _window(node, graph)
         return None if regular else "the runtime has no integer kernel for windows of uneven size"
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
@@ -129,16 +170,15 @@ class AveragePool(Operator):
                 list(x.shape[2:]) == window.kernel and not any(window.before + window.after)
             ):
                 return _global_average(x, axes, True, encodings)
-            total = _window_sum(encodings.inputs[0].dequantize(x), window, 0.0)
             count = _window_sum(torch.ones_like(x[:1, :1]), window, float(window.counts_padding))
-            out = encodings.out
-            steps = total / count / torch.full_like(count, out.scale)
-            return integer.to_codes(steps + out.zero_point, out, out.zero_point)
+            add_up = partial(_window_sum, window=window, padding=0.0)
+            pooling = Pooling(window.kernel, window.strides, add_up, count)
+            return encodings.engine.window_average(x, pooling, encodings.inputs[0], encodings.out)
 
         return run
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        if self._is_global(node):
+        if self._is_global(node, e.graph):
             return e.op("GlobalAveragePool", e.read(node.first), main=True)
         if (window := _window(node, e.graph)) is None:
             return None
@@ -150,6 +190,21 @@ class AveragePool(Operator):
             return super().emit_integer(e, node, encodings)
         codes = window.padded(e, codes, e.constant(grid.zero_point, np.uint8))
         return e.quantize(_average(e, e.dequantize(codes, grid), window), encodings.out)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        window, channels = _window(node, e.graph), node.example[1]
+        plain = window and not (self._is_global(node, e.graph) or any(window.after + window.before))
+        if not (window and plain and e.qnn and pools_by_convolution(window.kernel, window.strides)):
+            return super().emit_standard(e, node, encodings)
+        ones, scale = (
+            torch.ones(channels, 1, *window.kernel),
+            torch.tensor([1 / math.prod(window.kernel)]),
+        )
+        weight = e.weight(IntegerWeight(f"{e.scope}/ones", ones, scale, 0, Format(8, "symmetric")))
+        y = e.op(
+            "Conv", e.read(node.first), weight, group=channels, main=True, **window.attributes()
+        )
+        return e.finish(y, encodings.output)
 
 
 def _average(e: Emitter, x: str, window: _Window) -> str:
@@ -188,6 +243,9 @@ class Mean(Operator):
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return None if graph[node.first].rank else "its input is a scalar"
 
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return _global_facts(node, graph, reduced_axes(node, graph))
+
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return min(reduced_axes(node, graph)) > 1
 
@@ -210,6 +268,14 @@ class Mean(Operator):
         pooled = e.op("GlobalAveragePool", e.dequantize(codes, grid), main=True)
         return e.reshape_like(e.quantize(pooled, encodings.out), node)
 
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        rank = e.graph[node.first].rank
+        if rank < 3 or reduced_axes(node, e.graph) != list(range(2, rank)):
+            return super().emit_standard(e, node, encodings)
+        pooled = e.op("GlobalAveragePool", e.read(node.first), main=True)
+        codes = e.finish(e.corrected(pooled, node), encodings.output)
+        return codes if node.rank == rank else e.reshape_result(codes, encodings.out, node)
+
 
 class Sum(Operator):
     names = ("sum",)
@@ -223,6 +289,9 @@ class Sum(Operator):
 class Extreme(Operator):
     names = ("amax", "amin")
     role = Role.MOVE
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return "extreme"
 
     def emit(self, e: Emitter, node: Node) -> str:
         kind = "ReduceMax" if node.op == "amax" else "ReduceMin"

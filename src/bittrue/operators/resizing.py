@@ -1,5 +1,7 @@
 """Nearest-neighbour and linear resizing."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -9,7 +11,21 @@ from bittrue.operators.base import Operator, Role
 from bittrue.operators.emitter import Emitter
 
 
+def _factors(node: Node, graph: Graph) -> list[float]:
+    return [o / i for i, o in zip(graph[node.first].example[2:], node.example[2:], strict=True)]
+
+
+def _facts(node: Node, graph: Graph) -> dict[str, Any]:
+    factors, corners = _factors(node, graph), bool(node.args.get("align_corners"))
+    return {"factor": factors, "equal_factors": len(set(factors)) == 1, "align_corners": corners}
+
+
 def _scales_or_sizes(e: Emitter, node: Node) -> list[str]:
+    sizes, factors = (*node.sizes, *e.graph[node.first].sizes), _factors(node, e.graph)
+    if e.standard and node.args.get("output_size") and all(isinstance(n, int) for n in sizes):
+        if all(factor.is_integer() for factor in factors):
+            return [e.constant([1, 1, *factors], np.float32)]
+        return ["", e.ints(node.sizes)]
     if node.args.get("output_size") is None:
         return [e.constant([1, 1, *node.args["scale_factors"]], np.float32)]
     return ["", e.ints([e.shape_of(node.first, 0, 2), *node.args["output_size"]])]
@@ -20,6 +36,12 @@ class Nearest(Operator):
         f"{kind}{d}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for d in (1, 2, 3)
     )
     role = Role.MOVE
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return "nearest"
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return _facts(node, graph)
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return True
@@ -61,6 +83,12 @@ class Nearest(Operator):
 
 class Interpolate(Operator):
     names = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+    role = Role.ARITHMETIC
+    kernel = "resize"
+    rounds_once = True
+
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return _facts(node, graph)
 
     def emit(self, e: Emitter, node: Node) -> str:
         mode = "align_corners" if node.args["align_corners"] else "half_pixel"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics import integer
+from bittrue.numerics.engines.base import Sums
 from bittrue.numerics.formats import Grid
 from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
+
+# Sixteen-bit codes are multiplied a byte at a time, and either byte lies on this grid.
+_BYTES = Grid(1.0, 0, -256, 255)
 
 
 @contextmanager
@@ -40,6 +45,15 @@ class Weighted(Operator):
     def groups(self, node: Node) -> int:
         return node.args.get("groups", 1)
 
+    def channel_facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        axis = self.channel_axis(node)
+        counts = graph[node.first].example[axis], node.example[axis]
+        return {
+            "input_blocks": math.ceil(counts[0] / lanes),
+            "output_blocks": math.ceil(counts[1] / lanes),
+            "groups": self.groups(node),
+        }
+
     def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
         """Whether some outputs see fewer inputs than others, so that no bias undoes a shift."""
         return False
@@ -64,27 +78,35 @@ class Weighted(Operator):
         return None
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        weight, bias, out = encodings.weight, encodings.bias, encodings.output
+        weight, bias, source = encodings.weight, encodings.bias, encodings.inputs[0]
         assert weight is not None and bias is not None
-        parts = self._exact_parts(node, weight.codes, encodings.inputs[0])
         axis = -1 if self.kernel == "linear" else 1  # a squeezed batch of one has an axis fewer
-        multiplier = (weight.scale * encodings.inputs[0].scale).expand(len(bias)).contiguous()
-        if out is not None:
-            multiplier = multiplier / torch.full_like(multiplier, out.scale)
+        wide = source.storage_bits > 8
+        parts = self._exact_parts(node, weight.codes, _BYTES if wide else source)
+        strided = self.family(node, graph) == "depthwise_conv" and set(
+            self.facts(node, graph, 1).get("stride", [1])
+        ) != {1}
+        sums = Sums(source, weight.scale.expand(len(bias)).contiguous(), bias, strided)
+        engine, out = encodings.engine, encodings.output
+        finish = engine.dequantizer(sums) if out is None else engine.requantizer(sums, out)
 
-        def run(codes: list[Tensor]) -> Tensor:
-            x = codes[0]
+        def accumulate(x: Tensor) -> Tensor:
             with _direct_sums():
-                sums = [
-                    self.apply(node, x if span is None else x.narrow(axis, *span), part).movedim(
-                        axis, -1
-                    )
+                results = [
+                    self.apply(node, x if span is None else x.narrow(axis, *span), part)
                     for span, part in parts
                 ]
-            acc = sums[0] if len(sums) == 1 else torch.stack(sums).int().sum(0, dtype=torch.int32)
-            if out is None:
-                return ((acc.int() + bias).float() * multiplier).movedim(-1, axis)
-            return integer.requantize(acc, bias, multiplier, out).movedim(-1, axis)
+            if len(results) == 1:
+                return results[0].movedim(axis, -1)
+            whole = torch.stack([result.movedim(axis, -1) for result in results])
+            return whole.int().sum(0, dtype=torch.int32)
+
+        def run(codes: list[Tensor]) -> Tensor:
+            if not wide:
+                return finish(accumulate(codes[0])).movedim(-1, axis)
+            high = (codes[0] / 256).floor_()
+            acc = accumulate(high).double() * 256 + accumulate(codes[0] - 256 * high)
+            return finish(acc).movedim(-1, axis)
 
         return run
 
@@ -119,10 +141,10 @@ class Weighted(Operator):
         assert weight is not None and bias is not None
         stored, zero_point = e.stored_weight(weight, can_saturate)
         real = e.dequantize_channels(stored, weight.scale, zero_point, weight.name)
-        scales, name = e.nodes[-1].input[1], f"{e.scope}.bias"
+        name = f"{e.scope}.bias"
         codes = e.constant(bias, np.int32, name)
         if encodings.output is not None:
             return [real, e.dequantize_channels(codes, weight.scale * x.scale, None, name)]
         # Deriving the scale saves four bytes a channel. The runtime folds it when it loads.
-        unit = e.op("Mul", scales, e.constant(x.scale, np.float32))
+        unit = e.op("Mul", e.scales[real], e.constant(x.scale, np.float32))
         return [real, e.op("DequantizeLinear", codes, unit, axis=0)]

@@ -44,6 +44,11 @@ class Options:
             target,
             "prepare",
         )
+        if self.wide_outputs and not target.wide_outputs:
+            raise QuantizationError(
+                f"prepare sets wide_outputs, but the target {target.name!r} rounds every result. "
+                "Leave it out."
+            )
         if not isinstance(self.overrides, Mapping):
             raise QuantizationError(
                 f"overrides is a {type(self.overrides).__name__}. Pass a dict such as "
@@ -72,6 +77,7 @@ def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
         allowed: Any = {
             "weight_bits": target.weights.bits,
             "activation_bits": target.activations.bits,
+            "wide_output": (False, True) if target.wide_outputs else (False,),
             "cell_bits": target.activations.bits,
             "per_channel": (False, True) if target.weights.per_channel else (False,),
         }.get(key, (False, True))

@@ -2,13 +2,16 @@
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from bittrue.capture.graph import Graph
+from bittrue.numerics.engines import EngineName
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
 from bittrue.operators import Operator, operator_for
+from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
+from bittrue.targets.target import Form, Shifts
 from bittrue.terminal import table
 
 
@@ -40,15 +43,24 @@ class Step:
     reads_scaled: str | None = None  # a key of `Plan.scalings`, which its weight undoes
     writes_scaled: str | None = None  # the one that it applies to its result
     within: str | None = None  # the recurrence that does this step's work
+    activation: str | None = None  # a function other than a clamp, applied before any rounding
+    fix: str = ""  # what would let a float step run in integers
 
     @property
     def covers(self) -> tuple[str, ...]:
-        return () if self.kind is Kind.QUANTIZE else (self.name, *self.folded, *self.clamps)
+        fused = *self.folded, *self.clamps, *filter(None, [self.activation])
+        return () if self.kind is Kind.QUANTIZE else (self.name, *fused)
 
     @property
     def last_folded(self) -> str:
         """The node that holds the layer's result before any clamp."""
         return (self.name, *self.folded)[-1]
+
+    def approximation(self, plan: "Plan", graph: Graph) -> Approximation | None:
+        """How the step's activation, or else its own node, departs from the model."""
+        if self.kind is not Kind.INTEGER:
+            return None
+        return approximation(graph[self.activation or self.name], graph, plan.hardware.arithmetic)
 
     def operator(self, graph: Graph) -> Operator:
         return CHANNEL_AFFINE if self.name in self.folded else operator_for(graph[self.name])
@@ -63,6 +75,11 @@ class GridPlan:
     window: Bounds = UNBOUNDED
     scaling: str | None = None
     also: tuple[str, ...] = ()  # further nodes that set it
+    fixed: Bounds | None = None  # the target's range for it, whatever the data
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.observed, *self.also
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,21 @@ class WeightPlan:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What the target says about all steps alike."""
+
+    arithmetic: EngineName = "onnxruntime"
+    bias_bits: int = 32
+    form: Form = "onnxruntime"
+    shifts: Shifts | None = None
+
+    @property
+    def clamps_by_channel(self) -> bool:
+        """Whether a ReLU6 can end at another code in each channel."""
+        return self.arithmetic == self.form == "onnxruntime"
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     kind: str  # "activation", "weight" or "bias"
@@ -104,6 +136,7 @@ class Plan:
     # Tensors that are no floats, such as sizes and masks: there is nothing to decide about them.
     unlisted: tuple[str, ...] = ()
     scalings: dict[str, ScalingPlan] = field(default_factory=dict)
+    hardware: Hardware = Hardware()
 
     @cached_property
     def producers(self) -> dict[str, Step]:
@@ -134,14 +167,17 @@ class Plan:
                 rule = f"with {', '.join(step.folded)} folded in" if step.folded else "weight"
                 rows.append(Row(f"{step.name}.weight", "weight", fmt, step.weight, rule))
                 if step.kind is not Kind.LOOKUP:
-                    wide = Format(32, "symmetric", fmt.per_channel)
-                    rows.append(
-                        Row(f"{step.name}.bias", "bias", wide, "", "input scale times weight scale")
-                    )
+                    rows.append(self._bias_row(step.name, fmt))
             if step.name not in unlisted:
                 grid = self.grids[step.grid].format if step.grid else None
                 rows.append(Row(step.name, "activation", grid, step.grid or "", step.rule))
         return tuple(rows)
+
+    def _bias_row(self, name: str, weight: Format) -> Row:
+        if self.hardware.bias_bits == 8:
+            return Row(f"{name}.bias", "bias", replace(weight, bits=8), "", "its own fix position")
+        wide = Format(32, "symmetric", weight.per_channel)
+        return Row(f"{name}.bias", "bias", wide, "", "input scale times weight scale")
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -158,3 +194,9 @@ class Plan:
             for row in self.rows
         ]
         return table([("tensor", "format", "shares scale with", "rule"), *lines])
+
+
+def approximated(plan: Plan, graph: Graph) -> dict[str, str]:
+    """Each node that the target approximates, and how."""
+    pairs = ((step.activation or step.name, step.approximation(plan, graph)) for step in plan.steps)
+    return {name: found.note for name, found in pairs if found}

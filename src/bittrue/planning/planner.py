@@ -5,14 +5,17 @@ from dataclasses import replace
 
 from bittrue.capture.graph import Graph, Node, map_refs
 from bittrue.errors import QuantizationError
-from bittrue.numerics.formats import UNBOUNDED, Format
+from bittrue.numerics.formats import Format
 from bittrue.operators import Operator, Role, operator_for
+from bittrue.operators.approximations import approximation
+from bittrue.operators.base import Affine
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted
-from bittrue.planning import regions
+from bittrue.planning import regions, support
 from bittrue.planning.options import WEIGHT_KEYS, Options, resolve
-from bittrue.planning.plan import GridPlan, Kind, Plan, Step, WeightPlan
+from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, Step, WeightPlan
 from bittrue.planning.refining import refine
+from bittrue.planning.support import Obstacle
 from bittrue.targets import Target
 
 _ENTRY = ":quantized"
@@ -32,8 +35,9 @@ def make_plan(
             planner.put_cell_on_grid(node)
     planner.check_overrides(options)
     unlisted = tuple(step.name for step in planner.steps if not graph[step.output].is_float)
-    plan = Plan(tuple(planner.steps), planner.grids, planner.weights, unlisted)
-    return refine(plan, graph, planner.floating)
+    hardware = Hardware(target.arithmetic, target.bias_bits, target.file.form, target.shifts)
+    plan = Plan(tuple(planner.steps), planner.grids, planner.weights, unlisted, hardware=hardware)
+    return refine(plan, graph, target, planner.floating)
 
 
 class _Planner:
@@ -51,6 +55,7 @@ class _Planner:
         self.grids: dict[str, GridPlan] = {}
         self.weights: dict[str, WeightPlan] = {}
         self.covered: set[str] = set()
+        self.in_float: set[str] = set()
         self.loops: set[str] = set()  # the recurrences that run in integers
         self.grid_of: dict[str, str] = {}
         self._weight_keys: dict[str, str] = {}
@@ -59,6 +64,8 @@ class _Planner:
     def add(self, step: Step) -> None:
         self.steps.append(step)
         self.covered.update(step.covers)
+        if step.kind is Kind.FLOAT:
+            self.in_float.add(step.name)
         if step.grid is not None:
             self.grid_of[step.output] = step.grid
 
@@ -69,18 +76,12 @@ class _Planner:
         if node.name in graph.probes and (within := graph.probes[node.name][0]) not in self.loops:
             return Step(node.name, Kind.FLOAT, node.name, f"{within} is float")
         operands = operator.operands(node, graph)
-        affine = operator.affine(node, graph)
-        if (
-            affine
-            and affine.axis == 1
-            and node.rank <= 5
-            and self._suits_integers(node, [affine.operand])
-        ):
+        if affine := self._as_depthwise(node, operator):
             operator, operands = CHANNEL_AFFINE, [affine.operand]
-        if reason := self._why_float(node, operator, operands):
+        if obstacle := self._why_float(node, operator, operands):
             if isinstance(operator, Weighted):
                 self._note_weight(node, operator, None)
-            return Step(node.name, Kind.FLOAT, node.name, reason)
+            return Step(node.name, Kind.FLOAT, node.name, obstacle.reason, fix=obstacle.fix)
         if operator.role is Role.LOOKUP:
             assert isinstance(operator, Weighted)
             weight = self._weight(node, operator, ())
@@ -91,7 +92,8 @@ class _Planner:
             return self._join(node, operands)
         for name in operands:
             self._put_on_grid(name, node)
-        if operator.role in (Role.MOVE, Role.CLAMP):
+        rescales = operator.role is Role.CLAMP and support.is_function(self.target, node, graph)
+        if operator.role in (Role.MOVE, Role.CLAMP) and not rescales:
             grid, bounds = self.grid_of[operands[0]], operator.bounds(node)
             return Step(
                 node.name,
@@ -103,6 +105,17 @@ class _Planner:
                 bounds=bounds,
             )
         return self._compute(node, operator, operands)
+
+    def _as_depthwise(self, node: Node, operator: Operator) -> Affine | None:
+        """Set if the node is a scale and shift that is best run as a depthwise convolution."""
+        affine, chip = operator.affine(node, self.graph), self.target.is_accelerator
+        if affine is None or node.rank > 5 or not self._suits_integers(node, [affine.operand]):
+            return None
+        if chip and affine.operand in self.in_float and self.graph.only_user(affine.operand):
+            return None  # the CPU has the tensor anyway
+        # An accelerator's grids cannot hold any scalar exactly, but its weights come close.
+        scalar = affine.axis is None and chip and node.rank > 1 and isinstance(node.sizes[1], int)
+        return affine if affine.axis == 1 or scalar else None
 
     def _recurrence(self, node: Node) -> Step:
         graph = self.graph
@@ -140,28 +153,43 @@ class _Planner:
             node.name in self.before_layers or any(map(self._available, operands))
         )
 
-    def _why_float(self, node: Node, operator: Operator, operands: list[str]) -> str | None:
-        graph, role = self.graph, operator.role
+    def _why_float(self, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:
+        graph, target = self.graph, self.target
         if glob := self.choices[node.name].float_by:
-            return f"the override {glob!r}"
-        if role is Role.SENSITIVE:
-            return f"{node.op} needs more than a grid's precision"
-        if role is Role.FLOAT:
-            return f"the runtime has no integer kernel for {node.op}"
+            return Obstacle(f"the override {glob!r}")
+        if operator.role is Role.SENSITIVE:
+            known = operator.family(node, graph) in target.integer_ops
+            if not (known and self._available(operands[0])):
+                return Obstacle(f"{node.op} needs more than a grid's precision")
+            return support.beyond_limits(target, node, graph, operator)
+        if operator.role is Role.FLOAT:
+            return Obstacle(f"the runtime has no integer kernel for {node.op}")
         if not all(regions.is_data(graph[name]) for name in (node.name, *operands)):
-            return "an operand is not a float32 tensor"
-        if operator.kernel is not None and operator.kernel not in self.target.integer_ops:
-            return f"the target has no integer {operator.kernel}"
-        if (
-            role is Role.WEIGHTED
-            and operator is not CHANNEL_AFFINE
-            and operator.affine(node, graph)
-        ):
-            return "it is in a float stretch"
-        if operator is not CHANNEL_AFFINE and (reason := operator.refusal(node, graph)):
-            return reason
+            return Obstacle("an operand is not a float32 tensor")
+        if lacking := support.missing(target, node, graph, operator):
+            return lacking
+        if reason := self._refusal(node, operator, operands):
+            return Obstacle(reason)
+        if beyond := support.beyond_limits(target, node, graph, operator):
+            return beyond
+        reason = self._why_not_here(node, operator.role, operands)
+        return Obstacle(reason) if reason else None
+
+    def _refusal(self, node: Node, operator: Operator, operands: list[str]) -> str | None:
+        graph = self.graph
+        if operator is not CHANNEL_AFFINE:
+            if operator.affine(node, graph) and (
+                operator.role is Role.WEIGHTED or self.target.is_accelerator
+            ):
+                return "it is in a float stretch"
+            if reason := operator.refusal(node, graph):
+                return reason
         if any(name in graph.constants for name in operands):
             return "its constant operand keeps full precision"
+        return None
+
+    def _why_not_here(self, node: Node, role: Role, operands: list[str]) -> str | None:
+        """Why an operation that could run in integers is better off without, where it stands."""
         if role in (Role.WEIGHTED, Role.LOOKUP):
             return None
         if role is not Role.ARITHMETIC and not self._available(operands[0]):
@@ -172,10 +200,11 @@ class _Planner:
             return "next to a softmax, layer norm or mask"
         return None if self._suits_integers(node, operands) else "its input is float"
 
-    def _format(self, *names: str) -> Format:
+    def _format(self, *names: str, whole: bool = False) -> Format:
         """The activation format that the last overridden one of these nodes asks for."""
         asked = [bits for name in names if (bits := self.choices[name].activation_bits)]
-        return self.target.activations.format(asked[-1] if asked else self.options.activation_bits)
+        bits, activations = (asked or [self.options.activation_bits])[-1], self.target.activations
+        return activations.format(bits - (activations.reduce_range and bits == 8 and not whole))
 
     def _put_on_grid(self, name: str, reader: Node) -> None:
         if name in self.grid_of:
@@ -188,7 +217,7 @@ class _Planner:
 
     def _join(self, node: Node, operands: list[str]) -> Step:
         axis = node.args["dim"]
-        exact = all(
+        exact = not self.target.is_accelerator and all(
             name in self.grid_of
             and self._available(name)
             and self.grids[self.grid_of[name]].format.bits <= 8
@@ -221,51 +250,67 @@ class _Planner:
         )
         formats = [self.grids[self.grid_of[name]].format for name in operands]
         formats += [self.weights[weight].format] if weight else []
-        fits = all(fmt.bits <= 8 for fmt in formats)
         step = Step(
             node.name, Kind.INTEGER, last, "", tuple(operands), tuple(folded), weight=weight
         )
-        in_stretch = node.op == "linear" and (
-            last in self.floating or last in self.feeding_sensitive or last in graph.probes
-        )
-        wide = self.choices[node.name].wide_output
-        if wide is None:
-            wide = self.options.wide_outputs and last in self.only_returned
-        if weight and (in_stretch or wide):
-            if not fits:
-                return replace(
-                    step,
-                    kind=Kind.EMULATED,
-                    rule="float: the runtime's integer kernels take 8 bits",
-                )
+        if weight and self._hands_on_sums(node, last):
+            if not self._fit_kernels(formats):
+                rule = "float: the runtime's integer kernels take 8 bits"
+                return replace(step, kind=Kind.EMULATED, rule=rule)
             return replace(step, rule="integer kernel; its whole accumulator is handed on")
-        clamps, (low, high) = [], UNBOUNDED
-        while (user := self._follower(last)) and operator_for(user).role is Role.CLAMP:
-            if operator_for(user).refusal(user, graph):
-                break
-            floor, ceiling = operator_for(user).bounds(user)
-            low, high = max(low, floor), min(high, ceiling)
-            clamps.append(last := user.name)
-        fmt = self._format(node.name, *folded, *clamps)
-        self.grids[node.name] = GridPlan(fmt, last, regions.window_of(graph, last))
+        step = self._fuse(step, node, operator)
+        family = operator_for(graph[step.output]).family(graph[step.output], graph)
+        fixed = self.target.fixed_ranges.get(family)  # type: ignore[call-overload]
+        fmt = self._format(*step.covers, whole=fixed is not None)
+        window = regions.window_of(graph, step.output)
+        self.grids[node.name] = GridPlan(fmt, step.output, window, fixed=fixed)
         kind, rule = Kind.INTEGER, "integer kernel"
-        if not fits or fmt.bits > 8:
+        if not self._fit_kernels([*formats, fmt]):
             kind, rule = (
                 Kind.EMULATED,
                 "computed in float: the runtime's integer kernels take 8 bits",
             )
-        elif operator.role is Role.TABLE:
+        elif step.activation and not weight:
+            kind, rule = Kind.EMULATED, "computed in float"
+        elif operator.role is Role.TABLE and self.target.functions is None:
             rule = f"computed in float, exactly: the runtime has no integer kernel for {node.op}"
-        rule += f", with {', '.join(clamps)} fused" if clamps else ""
-        return replace(
-            step,
-            kind=kind,
-            output=last,
-            rule=rule,
-            clamps=tuple(clamps),
-            grid=node.name,
-            bounds=(low, high),
+        if fused := [*step.clamps, *filter(None, [step.activation])]:
+            rule += f", with {', '.join(fused)} fused"
+        rule += f"; the target fixes its range at {fixed[0]:g} to {fixed[1]:g}" if fixed else ""
+        if found := approximation(
+            graph[step.activation or node.name], graph, self.target.arithmetic
+        ):
+            rule += f"; approximated with {found.note}"
+        return replace(step, kind=kind, rule=rule, grid=node.name)
+
+    def _fit_kernels(self, formats: list[Format]) -> bool:
+        """Only ONNX Runtime's own kernels stop at 8 bits."""
+        return self.target.is_accelerator or all(fmt.bits <= 8 for fmt in formats)
+
+    def _hands_on_sums(self, node: Node, last: str) -> bool:
+        in_stretch = node.op == "linear" and (
+            last in self.floating or last in self.feeding_sensitive or last in self.graph.probes
         )
+        wide = self.choices[node.name].wide_output
+        if wide is None:
+            wide = self.options.wide_outputs and last in self.only_returned
+        return bool(wide or (in_stretch and self.target.wide_outputs))
+
+    def _fuse(self, step: Step, node: Node, operator: Operator) -> Step:
+        """The step with the clamps, or else the one activation, that the target runs inside it."""
+        graph, family = self.graph, operator.family(node, self.graph)
+        step = replace(step, bounds=operator.bounds(node))
+        while (user := self._follower(step.output)) and support.fuses(
+            self.target, family, user, graph
+        ):
+            if operator_for(user).role is not Role.CLAMP:
+                return (
+                    step if step.clamps else replace(step, output=user.name, activation=user.name)
+                )
+            floor, ceiling = operator_for(user).bounds(user)
+            bounds = max(step.bounds[0], floor), min(step.bounds[1], ceiling)
+            step = replace(step, output=user.name, clamps=(*step.clamps, user.name), bounds=bounds)
+        return step
 
     def _weight(self, node: Node, operator: Weighted, folded: tuple[str, ...]) -> str:
         choice, ref = self.choices[node.name], operator.weight(node)
@@ -273,9 +318,13 @@ class _Planner:
         bits = (
             choice.weight_bits if ref else min(self.target.weights.bits, key=lambda b: abs(b - 8))
         )
-        fmt = self.target.weights.format(
-            bits, choice.per_channel if ref else self.target.weights.per_channel
-        )
+        per_channel = choice.per_channel if ref else self.target.weights.per_channel
+        grouped = operator.kernel == "conv_transpose" and operator.groups(node) > 1
+        if operator.kernel in self.target.weights.per_tensor_ops or (
+            grouped and self.target.is_accelerator  # no axis of its ONNX weight is the channel
+        ):
+            per_channel = False
+        fmt = self.target.weights.format(bits, per_channel)
         self._note_weight(node, operator, fmt)
         constants = [
             map_refs(
@@ -316,6 +365,17 @@ class _Planner:
                 raise QuantizationError(
                     f"The override {glob!r} sets cell_bits, but matches no LSTM. Name one."
                 )
+            for step in self.steps if "per_channel" in asked and value["per_channel"] else ():
+                if (
+                    step.weight
+                    and step.name in self.matches[glob]
+                    and self.choices[step.name].per_channel
+                    and step.operator(self.graph).kernel in self.target.weights.per_tensor_ops
+                ):
+                    raise QuantizationError(
+                        f"The override {glob!r} sets per_channel, which the target "
+                        f"{self.target.name!r} cannot do for {step.name!r}. Leave that layer out."
+                    )
             if asked and layers.isdisjoint(self.matches[glob]):
                 raise QuantizationError(
                     f"The override {glob!r} sets {asked[0]}, but matches no deployed layer with "

@@ -6,11 +6,14 @@ from bittrue.capture.graph import Graph
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes
 from bittrue.planning.scalings import find_scalings
+from bittrue.planning.sharing import restrict_schemes, share_grids
+from bittrue.targets import Target
 
 
-def refine(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
-    plan = attach_probes(_share_with_concat(_drop_idle_inputs(plan, graph), graph), graph)
-    return find_scalings(plan, graph, floating)
+def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan:
+    plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
+    plan = share_grids(_share_with_concat(plan, graph), graph, target)
+    return find_scalings(attach_probes(plan, graph), graph, floating)
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:
@@ -40,7 +43,8 @@ def _share_with_concat(plan: Plan, graph: Graph) -> Plan:
                 alike = (
                     source.grid and plan.grids[source.grid].format == plan.grids[step.grid].format
                 )
-                if source.grid == source.name and alike and graph.only_user(name):
+                own = source.grid == source.name and not plan.grids[source.name].fixed
+                if own and alike and graph.only_user(name):
                     parent[source.name] = parent.get(step.grid, step.grid)
     steps = tuple(
         replace(step, grid=parent[step.grid]) if step.grid in parent else step

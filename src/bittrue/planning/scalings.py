@@ -17,13 +17,24 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
         for name in step.operands:
             readers[name].append(step)
     weight_uses = Counter(step.weight for step in plan.steps)
-    grid_writers = Counter(step.grid for step in plan.steps if step.kind is not Kind.MOVE)
+    grid_writers: dict[str | None, set[str]] = defaultdict(set)
+    for step in plan.steps:
+        if step.kind is not Kind.MOVE:
+            grid_writers[step.grid].add(step.output)
 
     def is_layer(step: Step) -> bool:
         return step.operator(graph).role is Role.WEIGHTED and weight_uses[step.weight] == 1
 
+    def can_scale(step: Step) -> bool:
+        """Whether the layer's fused activation still means the same on rescaled channels."""
+        if step.activation:
+            return graph[step.activation].op == "leaky_relu"
+        return plan.hardware.clamps_by_channel or step.bounds == UNBOUNDED or step.bounds[0] == 0
+
     def links(step: Step) -> bool:
         plain = step.bounds in (UNBOUNDED, (0, math.inf)) and step.grid and step.operands
+        if step.activation:
+            return False
         return bool(plain) and step.operator(graph).keeps_channels(graph[step.name], graph)
 
     steps = {step.name: step for step in plan.steps}
@@ -47,11 +58,13 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
             possible = all(graph[step.name].op == "linear" for step in users)
         else:
             possible = all(
-                step.kind is not Kind.QUANTIZE and is_layer(step) for step in writers
+                step.kind is not Kind.QUANTIZE and is_layer(step) and can_scale(step)
+                for step in writers
             ) and all(
                 name not in graph.outputs
                 and len(graph.users[name]) == len({reader.name for reader in readers[name]})
-                and grid_writers[plan.producers[name].grid] == 1
+                and grid_writers[plan.producers[name].grid].issubset(members)
+                and not plan.grids[plan.producers[name].grid or ""].fixed
                 for name in members
             )
         if not (possible and users and all(map(is_layer, users))):
@@ -63,6 +76,10 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
             continue
         key = sources[0].name
         shiftable = len(members) == 1 and not any(_pads(step, graph) for step in users)
+        shiftable &= not any(
+            step.activation or not (plan.hardware.clamps_by_channel or step.bounds[1] == math.inf)
+            for step in writers
+        )
         scalings[key] = ScalingPlan(channels, axis, shiftable, smoothed)
         for step in writers:
             rule = step.rule + "; outlier channels smoothed" * smoothed

@@ -18,7 +18,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     exact = "yes: the runtime gives every value that eval() gives"
     if not v.exact:
         exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
-        exact += "; every integer layer is exact, and float ones round" * v.float_rounding_only
+        exact += f"; {v.cause}" * v.rounding_only
     top = "" if v.agreement is None else f"same top class as float on {v.agreement:.1%}, "
     beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
     rows = [
@@ -31,8 +31,11 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         ("agreement", f"{top}SQNR {v.sqnr:.1f} dB"),
         ("exact", exact),
         ("float ops", ", ".join(f"{n} {op}" for op, n in v.float_ops.items()) or "none"),
-        ("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"),
     ]
+    if v.milliseconds is None:
+        rows.append(("runtime", f"{v.runtime} on this CPU, in place of the device"))
+    else:
+        rows.append(("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
     return rows

@@ -1,16 +1,18 @@
-"""ONNX Runtime on the CPU, with its default options."""
+"""Running a file in ONNX Runtime: on its CPU kernels, operator by operator, or on the HTP."""
 
 import json
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 
 from bittrue.errors import QuantizationError, first_line
+from bittrue.runtimes import qnn
 
 _INTEGER = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear")
 _NO_ARITHMETIC = {
@@ -26,8 +28,19 @@ _PLAIN_NAMES = {
 }
 
 
+# "kernels" are the defaults. "literal" fuses nothing: the CPU's integer kernels are no vendor's,
+# and those for signed weights saturate.
+Backend = Literal["kernels", "literal", "htp", "newer htp"]
+
+
 class Session:
-    def __init__(self, path: Path, expose: Sequence[str] = (), profile_to: str = "") -> None:
+    def __init__(
+        self,
+        path: Path,
+        backend: Backend = "kernels",
+        expose: Sequence[str] = (),
+        profile_to: str = "",
+    ) -> None:
         """`expose` names inner tensors to return as well, where the file has them."""
         if not path.is_file():
             raise QuantizationError(
@@ -38,30 +51,48 @@ class Session:
         # Idle threads would otherwise spin while PyTorch needs the cores. Results are the same.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
-        self.path = path
+        self.path, self.backend, self.emulated = path, backend, backend.endswith("htp")
+        self._quietly = qnn.quietly if self.emulated else nullcontext
+        if backend == "literal":
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.emulated:
+            qnn.configure(options, backend == "newer htp")
         try:
-            source: Any = str(path)
-            if expose:
-                model = onnx.load(path, format="protobuf", load_external_data=False)
-                made = {name for node in model.graph.node for name in node.output}
-                model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in expose if n in made)
-                options.add_session_config_entry(
-                    "session.model_external_initializers_file_folder_path", str(path.parent)
-                )
-                source = model.SerializeToString()
-            self._session = ort.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"]
-            )
+            source = self._exposing(expose, options) if expose else str(path)
+            providers = None if self.emulated else ["CPUExecutionProvider"]
+            with self._quietly():
+                self._session = ort.InferenceSession(source, options, providers, enable_fallback=0)
         except Exception as error:
+            if self.emulated:
+                raise QuantizationError(
+                    f"Qualcomm's HTP back end cannot run all of {str(path)!r} "
+                    f'({first_line(error)}). Quantize for target="qualcomm-htp", and change the '
+                    "layers that bittrue.inspect lists."
+                ) from error
             raise QuantizationError(
                 f"ONNX Runtime cannot load {str(path)!r} ({first_line(error)}). Export it again."
             ) from error
         self.inputs = [value.name for value in self._session.get_inputs()]
+        self.shapes = [value.shape for value in self._session.get_inputs()]
         self.outputs = [value.name for value in self._session.get_outputs()]
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def _exposing(self, names: Sequence[str], options: Any) -> bytes:
+        model = onnx.load(self.path, format="protobuf", load_external_data=False)
+        made = {name for node in model.graph.node for name in node.output}
+        known = {value.name: value for value in model.graph.value_info}
+        model.graph.output.extend(
+            known.get(name) or onnx.ValueInfoProto(name=name) for name in names if name in made
+        )
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(self.path.parent)
+        )
+        return model.SerializeToString()
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
+            with self._quietly():
+                return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
         except Exception as error:
             shapes = ", ".join(f"{v.name}: {v.shape}" for v in self._session.get_inputs())
             raise QuantizationError(
@@ -70,10 +101,12 @@ class Session:
             ) from error
 
 
-def float_nodes(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str]]:
+def float_nodes(
+    path: Path, backend: Backend, inputs: Sequence[np.ndarray]
+) -> list[tuple[str, str]]:
     """The type and layer of each node that did float arithmetic in one real run."""
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(path, profile_to=str(Path(folder) / "profile"))
+        session = Session(path, backend, profile_to=str(Path(folder) / "profile"))
         session.run(inputs)
         # The runtime writes node names into the profile as they are, control characters and all.
         events = json.loads(Path(session._session.end_profiling()).read_text("utf-8"), strict=False)

@@ -62,11 +62,7 @@ class _Observation(FloatRun):
     def __init__(self, qmodel: QuantizedModel, graph: Graph, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph, qmodel.model, inputs)
         self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
-        self.watched = {
-            name: key
-            for key, grid in self.plan.grids.items()
-            for name in (grid.observed, *grid.also)
-        }
+        self.watched = {name: key for key, grid in self.plan.grids.items() for name in grid.nodes}
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
 
@@ -285,6 +281,7 @@ def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
     quantizers = qmodel.quantizers
     quantizers.weight_gain.zero_()
     for layer in qmodel._layers():
-        search = method == "mse" or (method == "auto" and layer.format.bits < 8)
+        coarse = layer.format.bits < 8 or layer.format.power_of_two
+        search = method == "mse" or (method == "auto" and coarse)
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
         quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

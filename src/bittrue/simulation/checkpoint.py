@@ -11,7 +11,7 @@ import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from bittrue.capture.calls import Call
+from bittrue.capture.calls import Call, stand_in
 from bittrue.capture.graph import Graph
 from bittrue.capture.packing import Padded
 from bittrue.capture.structure import Slot
@@ -24,7 +24,7 @@ from bittrue.simulation.preparation import capture_copy, device_of, require_floa
 from bittrue.simulation.training_run import TrainingSettings
 from bittrue.targets import Target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "bittrue"
 _MAX_EXAMPLE_ELEMENTS = 2**31
 
@@ -231,6 +231,4 @@ def _stand_in(entry: _Input) -> Tensor:
         or torch.Size(entry.shape).numel() > _MAX_EXAMPLE_ELEMENTS
     ):
         raise ValueError(f"the input {entry.name!r} is impossible")
-    if dtype.is_floating_point:
-        return torch.rand(entry.shape, generator=torch.Generator().manual_seed(0))
-    return torch.full(entry.shape, "mask" in entry.name or "len" in entry.name, dtype=dtype)
+    return stand_in(entry.name, entry.shape, dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,10 +12,12 @@ from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError
 from bittrue.numerics import integer, kernels
-from bittrue.numerics.formats import MIN_SCALE, Grid, as_float32
+from bittrue.numerics.engines import ENGINES
+from bittrue.numerics.formats import MIN_SCALE, Grid, as_float32, position_of
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.operators.base import Encodings, IntegerWeight
 from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation import fix_positions
 from bittrue.simulation.layers import Layer, along, rows_like
 from bittrue.simulation.quantizers import Quantizers
 
@@ -78,15 +80,16 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
 
 def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str, Grid]:
     rows = torch.stack(quantizers.levels(), 1).tolist()
-    grids = {
-        key: Grid.of(scale, low, high, planned.format)
-        for (key, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=True)
-    }
+    engine, grids = ENGINES[plan.hardware.arithmetic], {}
+    for (name, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=True):
+        scale = scale if planned.fixed else engine.usable_scale(scale)
+        grids[name] = Grid.of(scale, low, high, planned.format, plan.hardware.form == "qdq")
     tables = [
         (function, plan.producers[step.operands[0]].grid, step.grid)
         for step in plan.steps
         if step.kind is Kind.INTEGER
         and (function := step.operator(graph).function(graph[step.name]))
+        and not plan.grids[step.grid or ""].fixed
     ]
     # Libraries differ in the last bit of sigmoid, tanh and the like. That changes a code only
     # next to a rounding tie, so stretch the scale a little until no input lands there.
@@ -97,7 +100,8 @@ def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str
             if not plan.grids[key].format.power_of_two and integer.near_tie(
                 function, grids[source], grids[key]
             ):
-                grids[key] = replace(grids[key], scale=as_float32(grids[key].scale * (1 + 2**-14)))
+                wider = engine.usable_scale(as_float32(grids[key].scale * (1 + 2**-14)))
+                grids[key] = replace(grids[key], scale=wider)
                 settled = False
         if settled:
             break
@@ -114,15 +118,25 @@ def integer_weight(layer: Layer, clips: Tensor, min_scale: Tensor | float) -> In
     )
 
 
-def smallest_scale(layer: Layer, input_scale: float) -> Tensor:
-    """The finest weight scale at which the bias still fits its 32 bits."""
-    floor = (layer.bias().abs() / (input_scale * _BIAS_LIMIT)).float().clamp(min=MIN_SCALE)
+def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
+    """The finest weight scale at which the bias fits its 32 bits, and the shifts their limits."""
+    step, plan = layer.step, layer.plan
+    grid = grids[plan.producers[step.operands[0]].grid or ""]
+    if plan.hardware.form == "qnn" and grids[step.grid or ""].storage_bits == 16:
+        grid = grid.widened()  # as the file will
+    source = grid.scale
+    floor = (layer.bias().abs() / (source * _BIAS_LIMIT)).float().clamp(min=MIN_SCALE)
+    if plan.hardware.shifts and step.grid:
+        positions = position_of(source), position_of(grids[step.grid].scale)
+        finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)
+        floor = floor.clamp(min=2.0**-finest)
     return (floor if layer.format.per_channel else floor.amax(0, keepdim=True)).to(layer.raw.device)
 
 
 def encode_step(
     step: Step,
     plan: Plan,
+    graph: Graph,
     grids: dict[str, Grid],
     constants: Constants,
     layer: Layer | None,
@@ -130,11 +144,16 @@ def encode_step(
 ) -> tuple[Encodings, tuple[Tensor | None, Tensor | None] | None]:
     inputs = [grids[plan.producers[name].grid or ""] for name in step.operands]
     output = grids[step.grid].within(step.bounds) if step.grid else None
-    bias, limits = None, None
+    bias, bias_shift, limits = None, None, None
     if layer and weight and inputs:
-        unit = (weight.scale * inputs[0].scale).cpu().double()
-        bias = (layer.bias() / unit).round().int().to(weight.scale.device)
-    if layer and layer.output_factors and step.grid and step.clamps:
+        real = layer.bias()
+        unit = (weight.scale * inputs[0].scale).to(real.device).double()
+        if plan.hardware.bias_bits == 8:
+            codes, scale = fix_positions.short_bias(real, unit, layer.format)
+            real, bias_shift = codes * scale, -position_of(float(scale / unit))
+        bias = (real / unit).round().int().to(weight.scale.device)
+    by_channel = plan.hardware.clamps_by_channel and step.clamps
+    if layer and layer.output_factors and step.grid and by_channel:
         output, (gain, shift) = grids[step.grid], layer.output_factors
         axis = layer.operator.channel_axis(layer.node)
         low, high = (
@@ -142,7 +161,9 @@ def encode_step(
         )
         output = replace(output, low=int(low.min()), high=int(high.max()))
         limits = low if low.max() > output.low else None, high if high.min() < output.high else None
-    return Encodings(inputs, output, constants, weight, bias), limits
+    found, engine = step.approximation(plan, graph), ENGINES[plan.hardware.arithmetic]
+    function = found.function if found else None
+    return Encodings(inputs, output, constants, weight, bias, bias_shift, engine, function), limits
 
 
 @torch.no_grad()
@@ -150,6 +171,11 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     check_parameters(model, graph)
     constants = Constants(graph, model, quantizers.ranges.device)
     grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
+    if plan.hardware.shifts:
+        every = {n: Layer(s, plan, graph, quantizers, constants) for n, s in plan.layers.items()}
+        for layer in every.values():
+            _check_folding(layer)
+        grids = fix_positions.repair(plan, graph, grids, every, clips)
     users: dict[str | None, list[Step]] = defaultdict(list)
     for step in plan.steps:
         if step.kind is not Kind.FLOAT:
@@ -164,14 +190,12 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
             floor = clips.new_tensor(MIN_SCALE)
             for layer in layers.values():
                 _check_folding(layer)
-                for name in layer.step.operands:
-                    floor = torch.maximum(
-                        floor, smallest_scale(layer, grids[plan.producers[name].grid or ""].scale)
-                    )
+                if layer.step.operands:
+                    floor = torch.maximum(floor, smallest_scale(layer, grids))
             weight = integer_weight(layers[steps[0].name], clips, floor)
         for step in steps:
             encodings[step.name], limits = encode_step(
-                step, plan, grids, constants, layers.get(step.name), weight
+                step, plan, graph, grids, constants, layers.get(step.name), weight
             )
             if limits:
                 channel_limits[step.name] = limits

@@ -1,5 +1,6 @@
 """`eval()`: running the plan as the runtime's integer kernels do."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +18,8 @@ from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.deployment import Deployment
 from bittrue.simulation.layers import along, rows_like
 
-# Given a step and the codes that it made, returns the codes to go on with.
-Tap = Callable[[Step, Tensor], Tensor]
+# Given a step that has just made codes and the run's tensors, returns the codes to go on with.
+Tap = Callable[[Step, "Values"], Tensor]
 
 
 def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
@@ -104,7 +105,7 @@ class IntegerProgram:
                 if not step.within:
                     self.advance(step, values)
                 if tap and step.grid and not step.within:
-                    values.codes[step.output] = tap(step, values.codes[step.output])
+                    values.codes[step.output] = tap(step, values)
                 values.forget(dead)
             return [self.real(name, values) for name in self.graph.outputs]
 
@@ -116,11 +117,23 @@ class IntegerProgram:
         return self.constants(Ref(name))
 
     def advance(self, step: Step, values: Values) -> None:
+        (values.codes if step.grid else values.reals)[step.output] = self._limited(step, values)
+
+    def variant(self, step: Step, values: Values, **changes: Any) -> Tensor:
+        """The step's codes if its encodings had these changes."""
+        encodings = self.deployment.encodings
+        other = replace(
+            self.deployment,
+            encodings=encodings | {step.name: replace(encodings[step.name], **changes)},
+        )
+        twin = copy.copy(self)
+        twin.deployment, twin._kernels = other, {}
+        return twin._limited(step, values)
+
+    def _limited(self, step: Step, values: Values) -> Any:
         result = self._compute(step, values)
         low, high = self.deployment.channel_limits.get(step.name, (None, None))
-        if low is not None or high is not None:
-            result = result.clamp(low, high)
-        (values.codes if step.grid else values.reals)[step.output] = result
+        return result if low is None and high is None else result.clamp(low, high)
 
     def _compute(self, step: Step, values: Values) -> Any:
         if step.kind is Kind.QUANTIZE:
@@ -129,17 +142,22 @@ class IntegerProgram:
         if step.kind is Kind.RECURRENT:
             return self._recur(node, values)
         codes = {name: values.codes[name] for name in step.operands}
-        if step.kind is Kind.INTEGER:
-            return self._kernel(step)([codes[name] for name in step.operands])
-        operands, replaced = codes, {}
-        if step.kind is not Kind.MOVE:
-            operands = {name: deployment.grid_of(name).dequantize(k) for name, k in codes.items()}
+        operator, encodings = step.operator(self.graph), deployment.encodings.get(step.name)
+        if step.kind is Kind.INTEGER and not operator.rounds_once:
+            result = self._kernel(step)([codes[name] for name in step.operands])
+            if step.activation:
+                return self._round(step, result, values)
+            return result.float()
         if node.op == "sym_size" and node.first.name in values.codes:
             return values.codes[node.first.name].shape[node.args["dim"]]
-        encodings = deployment.encodings.get(step.name)
+        operands, replaced = codes, {}
+        if step.kind is Kind.INTEGER:
+            operands = {n: k.double() * deployment.grid_of(n).scale for n, k in codes.items()}
+        elif step.kind is not Kind.MOVE:
+            operands = {name: deployment.grid_of(name).dequantize(k) for name, k in codes.items()}
         if encodings and encodings.weight and step.kind is Kind.EMULATED:
             result = self._emulate_layer(step, operands[step.operands[0]], encodings)
-        elif encodings and step.kind is Kind.MOVE and step.operator(self.graph).elementwise:
+        elif encodings and step.kind is Kind.MOVE and operator.elementwise:
             result = codes[step.operands[0]].clamp(encodings.out.low, encodings.out.high)
         else:
             if encodings and encodings.weight:
@@ -149,9 +167,25 @@ class IntegerProgram:
                 return operands[ref.name] if ref.name in operands else self.real(ref.name, values)
 
             result = evaluate(node, read, self.model, values.device, **replaced)
-        if encodings and encodings.output and step.kind is Kind.EMULATED:
-            return encodings.output.quantize(result)
-        return result
+        return (
+            self._round(step, result, values)
+            if step.grid and step.kind is not Kind.MOVE
+            else result
+        )
+
+    def _round(self, step: Step, x: Tensor, values: Values) -> Tensor:
+        """The codes of a step's real result, after its fused activation."""
+        encodings = self.deployment.encodings[step.name]
+        if step.activation and encodings.approximation:
+            x = encodings.approximation(x)
+        elif step.activation:
+            node, source = self.graph[step.activation], x
+
+            def read(ref: Ref) -> Any:
+                return source if ref == node.first else self.constants(ref).to(source.dtype)
+
+            x = evaluate(node, read, self.model, values.device)
+        return encodings.engine.tabulate(x, encodings.out)
 
     def _recur(self, node: Node, values: Values) -> list[Tensor]:
         cell = Recurrence().cell(node, self.graph, self.deployment.parts(node.name, self._main))
@@ -162,7 +196,8 @@ class IntegerProgram:
     def _quantize(self, step: Step, x: Tensor) -> Tensor:
         if factors := self.deployment.smoothing.get(step.name):
             x = (x - factors[1]) * factors[0]
-        codes = self.deployment.encodings[step.name].out.quantize(x)
+        encodings = self.deployment.encodings[step.name]
+        codes = encodings.engine.quantize(x, encodings.out)
         if codes.sum().isnan():
             raise QuantizationError(
                 f"{step.output!r} holds NaN, which no integer can stand for. Check the input."
@@ -172,7 +207,8 @@ class IntegerProgram:
     def _kernel(self, step: Step) -> IntegerKernel:
         encodings = self.deployment.encodings[step.name]
         if self._kernels.get(step.name, (None,))[0] is not encodings:
-            own = replace(encodings, constants=self.constants)
+            output = None if step.activation else encodings.output
+            own = replace(encodings, constants=self.constants, output=output)
             kernel = step.operator(self.graph).integer(self.graph[step.name], self.graph, own)
             self._kernels[step.name] = encodings, kernel
         return self._kernels[step.name][1]

@@ -1,5 +1,6 @@
 """`prepare`: from a float model to a quantized one that awaits calibration."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,10 @@ from bittrue.capture.checking import Capture, capture
 from bittrue.capture.recurrent_modules import is_recurrent
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import QuantizationError
+from bittrue.errors import ApproximationWarning, QuantizationError
 from bittrue.files import PathLike
 from bittrue.planning import Options, make_plan
+from bittrue.planning.plan import approximated
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.optimizers import check_optimizer, move_optimizer
 from bittrue.targets import Target
@@ -42,7 +44,8 @@ def prepare(
     """
     require_float_model(model)
     hardware = Target.load(target)
-    options = Options(weight_bits, activation_bits, {} if overrides is None else overrides)  # type: ignore[arg-type]
+    given: Any = {} if overrides is None else overrides
+    options = Options(weight_bits, activation_bits, given, bool(wide_outputs))
     options.check(hardware)
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
     options = Options(weight_bits, activation_bits, own, bool(wide_outputs))
@@ -56,6 +59,16 @@ def prepare(
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:
         move_optimizer(optimizer, model, qmodel)
+    if notes := [
+        f"{name} with {note}" for name, note in approximated(plan, captured.graph).items()
+    ]:
+        more = f"; and {len(notes) - 3} more" * (len(notes) > 3)
+        warnings.warn(
+            f"The target {hardware.name!r} approximates {'; '.join(notes[:3])}{more}. eval(), "
+            "train() and the exported file do the same, and qmodel.plan lists each.",
+            ApproximationWarning,
+            stacklevel=2,
+        )
     return qmodel
 
 

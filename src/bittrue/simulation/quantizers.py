@@ -48,6 +48,7 @@ class Quantizers(nn.Module):
     tracking: Tensor  # 1 if ranges follow the batches
     ranges: Tensor  # (grids, 2): lowest and highest real value
     extent: Tensor  # (grids, 2): moving average of how far training batches reach from zero
+    fixed: Tensor  # (grids, 2): the target's own range, or zeros
     batches: Tensor
     weight_clip: Tensor  # the share of each weight's own range that its grid covers
     weight_offset: Tensor  # what rounding methods add to the weights; empty until one has run
@@ -93,6 +94,9 @@ class Quantizers(nn.Module):
             "channel_ranges": torch.zeros(2, channels),
         }.items():
             self.register_buffer(name, value)
+        fixed = torch.tensor([grid.fixed or (0.0, 0.0) for grid in plan.grids.values()])
+        self.register_buffer("fixed", fixed.view(-1, 2).float(), persistent=False)
+        self._any_fixed = bool(fixed.any())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizers":
         # Follow the model to another device, but never to a type that would blur the scales.
@@ -123,7 +127,10 @@ class Quantizers(nn.Module):
         return bounded.exp() if bounded.is_mps else bounded.double().exp().float()
 
     def current_ranges(self) -> Tensor:
-        return self.ranges.clone() * self._factor(self.range_gain)
+        ranges = self.ranges.clone() * self._factor(self.range_gain)
+        if self._any_fixed:
+            ranges = torch.where(self.fixed.any(1, keepdim=True), self.fixed, ranges)
+        return ranges
 
     def current_clips(self) -> Tensor:
         gain: Tensor = self.weight_gain

@@ -17,6 +17,7 @@ from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import UNBOUNDED, Format, Levels
 from bittrue.numerics.rounding import Rounding
 from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation.fix_positions import short_bias
 from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.quantizers import Quantizers
 from bittrue.simulation.weight_tables import weight_tables
@@ -51,6 +52,11 @@ class TrainingProgram:
         }
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
+        self.approximations = {
+            step.activation or step.name: found
+            for step in present
+            if (found := step.approximation(plan, main))
+        }
         self.entries: dict[str, dict[str, str]] = {}
         for step in plan.steps:
             if step.operands and step.name in graph.nodes:
@@ -93,13 +99,14 @@ class TrainingRun(FloatRun):
             if quantizers.is_scaled()
             else {}
         )
-        self.has_bias_offsets = bool(quantizers.bias_offset.any())
+        self.has_bias_offsets = plan.hardware.bias_bits == 8 or bool(quantizers.bias_offset.any())
         bounds = program.bounds.to(self.device, copy=True)
         for index, step in program.sites.values():
-            if self._factors(step):
+            if self._clamps_first(step):
                 bounds[index] = bounds.new_tensor(UNBOUNDED)
         levels = Levels(*(part[program.grid_rows] for part in quantizers.levels()))
         self.tables = level_table(levels, bounds).unbind(0)
+        self._constants = constants
         self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
         self.weight_reach: list[Tensor] = []
         self._entered: dict[str, Tensor] = {}
@@ -110,13 +117,17 @@ class TrainingRun(FloatRun):
     def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
         return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
 
+    def _clamps_first(self, step: Step) -> bool:
+        """Whether a fused clamp applies to the values before they are rescaled."""
+        return self.program.plan.hardware.clamps_by_channel and self._factors(step) is not None
+
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         program = self.program
         if node.name in program.loops:
             return self._recur(node, program.loops[node.name])
         if node.op == "linear" and node.name in self.graph.probes:
             return None
-        if node.name in program.fused and not self._factors(program.sites[node.name][1]):
+        if node.name in program.fused and not self._clamps_first(program.sites[node.name][1]):
             return self.values[node.first.name]
         if entries := program.entries.get(node.name):
 
@@ -132,7 +143,26 @@ class TrainingRun(FloatRun):
             replaced["weight"] = self._weight(
                 self.layers[node.name], self.values[node.args["weight"].name]
             )
-        return super().compute(node, **replaced)
+        if (found := program.approximations.get(node.name)) is None:
+            return super().compute(node, **replaced)
+        x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
+        if found.gain:
+            return super().compute(node, **replaced) * found.gain(x)
+        return found.function and found.function(x)
+
+    def _bias_change(self, step: Step) -> Tensor:
+        """What bias correction, and rounding to 8 bits, add to a layer's bias."""
+        plan, quantizers = self.program.plan, self.quantizers
+        offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
+        if plan.hardware.bias_bits != 8:
+            return offset
+        layer = self.layers.get(step.name) or Layer(
+            step, plan, self.program.main, quantizers, self._constants
+        )
+        bias = layer.bias()
+        codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
+        error = (codes * scale - bias).to(offset)
+        return offset + (error / layer.output_factors[0] if layer.output_factors else error)
 
     def result(self, node: Node, value: Any) -> Any:
         if (
@@ -140,7 +170,7 @@ class TrainingRun(FloatRun):
             and (step := self.program.corrected.get(node.name))
             and step.operands
         ):
-            offset = self.quantizers.bias_offset[self.quantizers.bias_spans[step.name]]
+            offset = self._bias_change(step)
             axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
             value = value + along(offset, axis, value.dim()).to(value.dtype)
         site = self.program.sites.get(node.name)
@@ -204,7 +234,7 @@ class TrainingRun(FloatRun):
             sites = [index for index, _ in self.reach]
             limits = self.program.reach_limits.to(self.device)[sites]
             for row, index in enumerate(sites if self.factors else ()):
-                if self._factors(list(self.program.sites.values())[index][1]):
+                if self._clamps_first(list(self.program.sites.values())[index][1]):
                     limits[row] = math.inf
             reach = torch.minimum(torch.stack([reach for _, reach in self.reach]), limits)
             rows = torch.tensor([self.program.grid_rows[i] for i in sites], device=self.device)

@@ -1,44 +1,51 @@
-"""The schema of a target file, and reading one. docs/targets.md describes each key."""
+"""The schema of a target. docs/targets.md describes each key."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
+from pydantic import (
+    Field,
+    FiniteFloat,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
 
-from bittrue.errors import QuantizationError, suggest
-from bittrue.files import PathLike, as_path
-from bittrue.numerics.formats import Format, Scheme
-from bittrue.schema import explain, read_toml
+from bittrue.errors import QuantizationError
+from bittrue.files import PathLike
+from bittrue.numerics.engines import EngineName
+from bittrue.numerics.formats import Coverage, Format, Scheme
+from bittrue.schema import Section, explain
+from bittrue.targets import catalogue
+from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 
-_BUILT_IN = Path(__file__).parent / "data"
-
-Kernel = Literal[
-    "conv", "conv_transpose", "linear", "matmul", "add", "mul", "concat",
-    "average_pool", "max_pool", "sigmoid", "leaky_relu", "embedding", "recurrent",
-]  # fmt: skip
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
+Number = Annotated[FiniteFloat, Field(strict=True)]
+Form = Literal["onnxruntime", "qdq", "qnn"]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class _Tensors(_Section):
+class _Tensors(Section):
     bits: tuple[Bits, ...] = Field(min_length=1)
     scheme: Scheme
     power_of_two: StrictBool = False
     rounding: Literal["half_even", "half_up", "half_away", "half_down", "floor"] = "half_even"
+    coverage: Coverage = "whole"
+    max_position: Annotated[int, Field(ge=0, le=40, strict=True)] | None = None
 
     def format(self, bits: int, per_channel: bool = False) -> Format:
-        return Format(bits, self.scheme, per_channel, self.power_of_two, self.rounding)
+        rules = self.power_of_two, self.rounding, self.coverage, self.max_position
+        return Format(bits, self.scheme, per_channel, *rules)
 
 
 class Activations(_Tensors):
-    pass
+    reduce_range: StrictBool = False
+    schemes: dict[Family, Scheme] = Field(default_factory=dict)
 
 
 class Weights(_Tensors):
     per_channel: StrictBool = True
+    per_tensor_ops: tuple[Kernel, ...] = ()
     # Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits, which can saturate.
     avoid_saturation: StrictBool = True
 
@@ -51,29 +58,108 @@ class Weights(_Tensors):
         return self
 
 
-class Target(_Section):
+class Shifts(Section):
+    """The least and the greatest shift between fix positions that each unit can make."""
+
+    cut: tuple[StrictInt, StrictInt]
+    bias: tuple[StrictInt, StrictInt]
+    read: Annotated[int, Field(ge=0, strict=True)]
+    add: tuple[StrictInt, StrictInt]
+    mul: tuple[StrictInt, StrictInt]
+
+    @model_validator(mode="after")
+    def _hold_zero(self) -> Self:
+        for key in ("cut", "bias", "add", "mul"):
+            if not getattr(self, key)[0] <= 0 <= getattr(self, key)[1] <= 32:
+                raise ValueError(f"{key} must be [least, greatest], hold 0, and end by 32")
+        return self
+
+
+class File(Section):
+    form: Form = "onnxruntime"
+    opset: Annotated[int, Field(ge=17, le=21, strict=True)] = 21
+    static_shapes: StrictBool = False
+    side_files: tuple[Literal["encodings", "compile_options", "fix_positions"], ...] = ()
+    compile_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
+    clip_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
+
+
+class Target(Section):
     """What one piece of hardware can compute in integers."""
 
     format_version: Literal[1] = 1
     name: str = Field(min_length=1)
+    aliases: tuple[str, ...] = ()
     description: str = ""
     sources: tuple[str, ...] = ()
     integer_ops: tuple[Kernel, ...]
+    # For these three, None stands for everything.
+    functions: tuple[Activation, ...] | None = None
+    moves: tuple[Move, ...] | None = None
+    fusions: dict[Family, tuple[Activation, ...]] | None = None
+    shared_grids: tuple[Kernel, ...] = ()
+    fixed_ranges: dict[Family, tuple[Number, Number]] = Field(default_factory=dict)
+    arithmetic: EngineName = "onnxruntime"
+    wide_outputs: StrictBool = True
+    bias_bits: Literal[8, 32] = 32
+    channel_parallel: Annotated[int, Field(ge=1, strict=True)] = 1
     weights: Weights
     activations: Activations
+    shifts: Shifts | None = None
+    limits: dict[str, Limit] = Field(default_factory=dict)
+    file: File = File()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        weights, activations, chip = self.weights, self.activations, self.is_accelerator
+        fix_positions = (
+            weights.power_of_two and activations.power_of_two and not weights.per_channel
+        )
+        widest = max(*weights.bits, *activations.bits)
+        needs_positions = "needs power_of_two weights and activations, and per_channel = false"
+        conflicts = {
+            f"'shifts' {needs_positions}": self.shifts and not fix_positions,
+            f"'bias_bits' of 8 {needs_positions}": self.bias_bits == 8 and not fix_positions,
+            f"'file.side_files' with fix_positions {needs_positions}": (
+                "fix_positions" in self.file.side_files and not fix_positions
+            ),
+            "'file.opset' below 21 needs file.form = \"qdq\" and at most 8 bits": (
+                self.file.opset < 21 and (widest > 8 or not chip)
+            ),
+            "'arithmetic' of dpu needs file.form = \"qdq\"": self.arithmetic == "dpu" and not chip,
+            "'wide_outputs' needs file.form = \"onnxruntime\"": self.wide_outputs and chip,
+            "'integer_ops' with recurrent or embedding needs file.form = \"onnxruntime\"": (
+                chip and {"recurrent", "embedding"} & set(self.integer_ops)
+            ),
+            "'integer_ops' with recurrent needs wide_outputs": (
+                "recurrent" in self.integer_ops and not self.wide_outputs
+            ),
+        }
+        for key, (low, high) in self.fixed_ranges.items():
+            conflicts[f"'fixed_ranges.{key}' must be [low, high] around 0"] = (
+                not low <= 0 <= high or low == high
+            )
+        if found := next((text for text, present in conflicts.items() if present), None):
+            raise ValueError(found)
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.integer_ops))
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether a vendor's compiler reads the file, and not ONNX Runtime's CPU kernels."""
+        return self.file.form != "onnxruntime"
 
     @classmethod
     def names(cls) -> list[str]:
-        """The built-in targets."""
-        return sorted(file.stem for file in _BUILT_IN.glob("*.toml"))
+        """The built-in targets, by all of their names."""
+        return sorted(catalogue.built_in())
 
     @classmethod
     def load(cls, source: "Target | PathLike") -> "Target":
-        """A built-in target by name, or a TOML file by path."""
-        if isinstance(source, Target):
-            return source
-        path = _locate(source, Path())
-        return cls.from_data(_read(path, ()), f"The target file {str(path)!r}")
+        """A built-in target by name, or by path a TOML file or an AIMET configuration."""
+        return source if isinstance(source, Target) else cls.from_data(*catalogue.read(source))
 
     @classmethod
     def from_data(cls, data: Any, place: str = "The target") -> "Target":
@@ -81,38 +167,4 @@ class Target(_Section):
             return cls.model_validate(data)
         except ValidationError as error:
             inherit = 'Add it, or inherit it: extends = "onnxruntime".'
-            raise QuantizationError(f"{place} {explain(error, _keys_at, inherit)}") from None
-
-
-def _keys_at(path: list[str]) -> list[str]:
-    sections: dict[str, type[BaseModel]] = {"weights": Weights, "activations": Activations}
-    return list(sections[path[0]].model_fields) if path else [*Target.model_fields, "extends"]
-
-
-def _locate(source: PathLike, folder: Path) -> Path:
-    if isinstance(source, str) and source in Target.names():
-        return _BUILT_IN / f"{source}.toml"
-    path = folder / as_path(source)
-    if not path.is_file():
-        raise QuantizationError(
-            f"{str(source)!r} is neither a built-in target nor a file. "
-            f"{suggest(source, Target.names())}"
-        )
-    return path
-
-
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    place = f"The target file {str(path)!r}"
-    if path.resolve() in children:
-        raise QuantizationError(f"{place} extends itself. Break the circle of 'extends' keys.")
-    data = read_toml(path, place)
-    data.setdefault("name", path.stem)
-    if (parent := data.pop("extends", None)) is None:
-        return data
-    if not isinstance(parent, str):
-        raise QuantizationError(f"{place} has a wrong value at 'extends'. Give one name or path.")
-    merged = _read(_locate(parent, path.parent), (*children, path.resolve()))
-    for key, value in data.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both_tables else value
-    return merged
+            raise QuantizationError(f"{place} {explain(error, cls, inherit, 'extends')}") from None

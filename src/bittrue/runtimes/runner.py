@@ -1,0 +1,114 @@
+"""A model's exported file on a runtime, fed with batches of any size."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bittrue.capture.calls import BATCH, Call
+from bittrue.errors import QuantizationError, QuantizationWarning, suggest
+from bittrue.exporters.onnx_graph import FORM_KEY
+from bittrue.planning import Kind
+from bittrue.runtimes import qnn
+from bittrue.runtimes.onnx_runtime import Backend, Session, float_nodes
+from bittrue.simulation.model import QuantizedModel
+
+RUNTIMES = ("onnxruntime", "qnn-htp")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One run of the file. Rows after the first `rows` only fill up a fixed batch size."""
+
+    call: Call
+    rows: int | None
+    outputs: list[Tensor]
+
+
+def _on_emulator(path: Path) -> Session:
+    try:
+        return Session(path, "htp")
+    except QuantizationError:
+        return Session(path, "newer htp")
+
+
+class Runner:
+    def __init__(self, qmodel: QuantizedModel, path: Path, runtime: str | None = None) -> None:
+        if runtime not in (None, *RUNTIMES):
+            raise QuantizationError(
+                f"The runtime {runtime!r} is not available. {suggest(runtime, RUNTIMES)}"
+            )
+        self.qmodel, graph = qmodel, qmodel._graph
+        self.session = session = self._open(path, runtime)
+        self.runtime = RUNTIMES[session.emulated]
+        if FORM_KEY in session.metadata:
+            raise QuantizationError(
+                f"{str(path)!r} is a float graph for a vendor's tools to quantize, and computes no "
+                "integers here. Export the model without form, and verify that file."
+            )
+        if (len(session.inputs), len(session.outputs)) != (len(graph.inputs), len(graph.outputs)):
+            raise QuantizationError(
+                f"{str(path)!r} maps {session.inputs} to {session.outputs}, and this model "
+                f"{graph.inputs} to {graph.output_names}. Export this model, and verify that file."
+            )
+        self._axes = qmodel._variants.main.axes
+        found = [
+            (name, shape, axis)
+            for name, shape, axes in zip(graph.inputs, session.shapes, self._axes, strict=True)
+            for axis in axes
+            if axes[axis] == BATCH and axis < len(shape)
+        ]
+        size = found[0][1][found[0][2]] if found else None
+        self.batch_size = size if isinstance(size, int) else None
+        self._symbol = graph[found[0][0]].sizes[found[0][2]] if found else None
+
+    def _open(self, path: Path, runtime: str | None) -> Session:
+        target = self.qmodel.target
+        cpu: Backend = "literal" if target.is_accelerator else "kernels"
+        if runtime is None and target.file.form == "qnn" and qnn.is_installed() and path.is_file():
+            try:
+                return _on_emulator(path)
+            except QuantizationError as error:
+                warnings.warn(f"{error} The CPU ran it instead.", QuantizationWarning, stacklevel=4)
+        return _on_emulator(path) if runtime == "qnn-htp" else Session(path, cpu)
+
+    def pieces(self, call: Call) -> Iterator[Piece]:
+        total, size = call.sizes(self._axes).get(BATCH), self.batch_size
+        if not (total and size) or total == size:
+            yield Piece(call, None, self._run(call))
+            return
+        for start in range(0, total, size):
+            rows = min(size, total - start)
+            tensors = list(call.tensors)
+            for index, axes in enumerate(self._axes):
+                for axis in (axis for axis, name in axes.items() if name == BATCH):
+                    tensors[index] = tensors[index].narrow(axis, start, rows)
+            part = call.with_tensors(tensors).resized(self._axes, {BATCH: size})
+            yield Piece(part, rows, self._run(part))
+
+    def _run(self, call: Call) -> list[Tensor]:
+        return [torch.from_numpy(y) for y in self.session.run(call.arrays())]
+
+    def cropped(self, piece: Piece, outputs: list[Tensor]) -> list[Tensor]:
+        """The model's or the file's outputs for a piece, without the rows that fill it up."""
+        graph, results = self.qmodel._graph, []
+        for name, y in zip(graph.outputs, outputs, strict=True):
+            y, sizes = torch.as_tensor(y).cpu(), graph[name].sizes
+            if piece.rows and self._symbol in sizes and y.dim() == len(sizes):
+                y = y.narrow(sizes.index(self._symbol), 0, piece.rows)
+            results.append(y)
+        return results
+
+    def float_nodes(self, call: Call) -> list[tuple[str, str]]:
+        """The type and layer of each node that is computed in float.
+
+        In a file for an accelerator, these are the nodes that no Q and DQ nodes enclose.
+        """
+        if self.session.backend == "kernels":
+            return float_nodes(self.session.path, "kernels", call.arrays())
+        floats = {s.name for s in self.qmodel.plan.steps if s.kind in (Kind.FLOAT, Kind.QUANTIZE)}
+        found = float_nodes(self.session.path, "literal", call.arrays())
+        return [(kind, layer) for kind, layer in found if layer in floats]

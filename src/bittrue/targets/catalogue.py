@@ -1,0 +1,66 @@
+"""Finding a target's file, and merging it with the files that it extends."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from bittrue.errors import QuantizationError, suggest
+from bittrue.files import PathLike, as_path
+from bittrue.schema import read_toml
+
+
+@cache
+def built_in() -> dict[str, Path]:
+    files = sorted((Path(__file__).parent / "data").glob("*.toml"))
+    return {
+        name: file
+        for file in files
+        for name in (file.stem, *read_toml(file, file.name).get("aliases", ()))
+    }
+
+
+def read(source: PathLike) -> tuple[dict[str, Any], str]:
+    """The target's keys, and what to call the file in an error."""
+    path = _locate(source, Path())
+    return _read(path, ()), _place(path)
+
+
+def _place(path: Path) -> str:
+    return f"The target file {str(path)!r}"
+
+
+def _locate(source: PathLike, folder: Path) -> Path:
+    if isinstance(source, str) and source in built_in():
+        return built_in()[source]
+    path = folder / as_path(source)
+    try:
+        if path.is_file():
+            return path
+    except (OSError, ValueError):  # too long for a file name, for instance
+        pass
+    raise QuantizationError(
+        f"{str(source)!r:.200} is neither a built-in target nor a file. "
+        f"{suggest(source, built_in())}"
+    )
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    place = _place(path)
+    if path.resolve() in children:
+        raise QuantizationError(f"{place} extends itself. Break the circle of 'extends' keys.")
+    data = read_toml(path, place)
+    data.setdefault("name", path.stem)
+    if (parent := data.pop("extends", None)) is None:
+        return data
+    if not isinstance(parent, str):
+        raise QuantizationError(f"{place} has a wrong value at 'extends'. Give one name or path.")
+    try:
+        found = _locate(parent, path.parent)
+    except QuantizationError as error:
+        raise QuantizationError(f"{place} has a wrong value at 'extends': {error}") from None
+    merged = _read(found, (*children, path.resolve()))
+    merged.pop("aliases", None)
+    for key, value in data.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both_tables else value
+    return merged

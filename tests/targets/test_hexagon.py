@@ -1,0 +1,130 @@
+"""Against Qualcomm's emulator."""
+
+import json
+
+import onnx
+import pytest
+import torch
+from edge_models import Decoder, Mobile, block
+from support import Lambda, Net, calibrated, images, sqnr
+from torch import nn
+
+import bittrue as bt
+from bittrue.runtimes import qnn
+
+emulator = pytest.mark.skipif(not qnn.is_installed(), reason="needs onnxruntime-qnn")
+
+
+def on_emulator(model, data, folder, **options):
+    qmodel = calibrated(model.eval(), data, target="qualcomm-htp", **options)
+    result = bt.verify(qmodel, bt.export(qmodel, folder / "model.onnx"), data, runtime="qnn-htp")
+    assert result.runtime == "qnn-htp"
+    return result
+
+
+def after_conv(*layers):
+    return nn.Sequential(block(3, 8, 3), *layers)
+
+
+EXACT = {
+    "residual": Net,
+    "pool": lambda: after_conv(nn.MaxPool2d(3, 2, 1), block(8, 8, 3, groups=8)),
+    "relu6": lambda: after_conv(block(8, 8, 5, nn.ReLU6(), 2, groups=8), nn.Hardtanh(-1, 2)),
+    "tables": lambda: after_conv(nn.Hardswish(), nn.LeakyReLU(0.2), nn.Tanh(), nn.Sigmoid()),
+    "transposed": lambda: after_conv(nn.ConvTranspose2d(8, 4, 4, 2, 1), nn.ReLU()),
+    "lone norm": lambda: after_conv(nn.ReLU(), block(8, 8, 1)[1], nn.Linear(24, 7)),
+    "product": lambda: Lambda(
+        lambda m, x: m.a(x) @ m.b(x), a=block(3, 4, 3), b=block(3, 4, 1, nn.ReLU())
+    ),
+    "shared relu": lambda: Lambda(
+        lambda m, x: m.c(torch.cat([m.a(x), m.b(x)], 1)),
+        a=block(3, 4, 3),
+        b=block(3, 4, 1, nn.ReLU6()),
+        c=block(8, 4, 1),
+    ),
+    "upsample": lambda: after_conv(nn.UpsamplingNearest2d(scale_factor=2), nn.ZeroPad2d(1)),
+}
+
+
+@emulator
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("weight_bits", [8, 4])
+def test_eval_equals_the_emulator(tmp_path, name, weight_bits):
+    result = on_emulator(EXACT[name](), images(side=24), tmp_path, weight_bits=weight_bits)
+    # A few values in 100,000 differ, where the emulator's float arithmetic rounds its own way.
+    assert result.equal >= 0.995 * result.values and not result.float_ops, result
+
+
+CLOSE = {
+    "mobile": (Mobile, {}),
+    "decoder": (Decoder, {}),
+    "large windows": (lambda: after_conv(nn.AvgPool2d(8)), {}),
+    "softmax": (lambda: after_conv(nn.PReLU(8), nn.Conv2d(8, 4, 1), nn.Softmax(-1)), {}),
+    "silu": (lambda: after_conv(nn.SiLU()), {}),
+    "float norm": (lambda: after_conv(nn.LayerNorm(24), nn.Linear(24, 3)), {}),
+    "16 bits": (Mobile, {"activation_bits": 16}),
+    "16 bits, decoder": (Decoder, {"activation_bits": 16}),
+    "mixed": (Mobile, {"overrides": {"depthwise*": {"activation_bits": 16}}}),
+    "mixed, wide": (
+        Mobile,
+        {"activation_bits": 16, "overrides": {"stem*": {"activation_bits": 8}}},
+    ),
+}
+
+
+@emulator
+@pytest.mark.parametrize("name", CLOSE)
+def test_other_kernels_stay_within_a_step(tmp_path, name):
+    make, options = CLOSE[name]
+    result = on_emulator(make(), images(side=24), tmp_path, **options)
+    assert result.exact or result.rounding_only, result
+    assert result.max_steps <= 4 * 2 ** (options.get("activation_bits", 8) - 8), result
+
+
+@emulator
+def test_no_layer_falls_back_to_the_cpu_unnoticed(tmp_path, capfd):
+    model = Lambda(lambda m, x: m.rnn(x.flatten(2))[0], rnn=nn.GRU(64, 4, batch_first=True))
+    qmodel = calibrated(model, data := images(), target="qualcomm-htp")
+    path = bt.export(qmodel, tmp_path / "model.onnx")
+    with pytest.raises(bt.QuantizationError, match="cannot run all of"):
+        bt.verify(qmodel, path, data, runtime="qnn-htp")
+    with pytest.warns(bt.QuantizationWarning, match="The CPU ran it instead"):
+        assert bt.verify(qmodel, path, data).runtime == "onnxruntime"
+    assert capfd.readouterr().out == ""
+
+
+def test_without_the_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(qnn, "is_installed", lambda: False)
+    qmodel, data = calibrated(target="qualcomm-htp"), images(20)
+    path = bt.export(qmodel, tmp_path / "model.onnx")
+    with pytest.raises(bt.QuantizationError, match="pip install onnxruntime-qnn"):
+        bt.verify(qmodel, path, data, runtime="qnn-htp")
+    result = bt.verify(qmodel, path, data)
+    assert result.runtime == "onnxruntime" and result.rounding_only and result.max_steps <= 3
+
+
+def test_fixed_ranges_survive_training_and_reach_the_encodings(tmp_path):
+    model = after_conv(
+        nn.Tanh(), nn.Conv2d(8, 4, 1), nn.Sigmoid(), nn.Conv2d(4, 4, 1), nn.Softmax(-1)
+    )
+    qmodel, x = calibrated(model, target="qualcomm-htp").train(), images(1)[0]
+    optimizer = torch.optim.Adam(qmodel.parameters(), 0.1)
+    qmodel(x).square().sum().backward()
+    optimizer.step()
+    graph = onnx.load(bt.export(qmodel, tmp_path / "model.onnx")).graph
+    document = json.loads((tmp_path / "model.encodings").read_text())
+    found = {e["name"]: e for e in document["activation_encodings"] + document["param_encodings"]}
+    for name, scale, offset in (("1", 2 / 255, -128), ("3", 1 / 255, 0), ("5", 1 / 255, 0)):
+        entry = found[f"{name}/output"]
+        assert entry["scale"] == pytest.approx([scale]) and -entry["offset"][0] in (-offset, 127)
+    quantized = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    assert found.keys() == quantized | {"0.0.weight", "2.weight", "4.weight"}
+
+
+def test_sixteen_bits_are_more_precise():
+    model, data = Net().eval(), images()
+    narrow, wide = (
+        calibrated(model, data, target="qualcomm-htp", activation_bits=b) for b in (8, 16)
+    )
+    assert sqnr(model(data[0]), wide(data[0])) > sqnr(model(data[0]), narrow(data[0])) + 3
+    assert all("float" not in row.rule for row in wide.plan)
