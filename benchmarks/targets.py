@@ -25,7 +25,7 @@ def measure(model, calibration, images, labels, expected, target, path):
     start = time.perf_counter()
     qmodel = bt.quantize(model, calibration.split(16), target=target)
     seconds, outputs = time.perf_counter() - start, []
-    runner = Runner(qmodel, bt.export(qmodel, path, batch_size=10))
+    runner = Runner(qmodel, bt.export(qmodel, path, batch_size=1))
     result = compare(
         runner, images.split(10), False, lambda piece: outputs.append(piece.outputs[0])
     )

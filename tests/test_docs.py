@@ -56,3 +56,17 @@ def test_the_split_example_writes_one_file_from_two_processes(tmp_path):
         printed = run_python(ROOT / "examples/split_and_residuals.py", command, tmp_path)
         assert re.search("exact +yes", printed) and re.search("float ops +none", printed)
     assert (tmp_path / "calibrate.onnx").read_bytes() == (tmp_path / "export.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("script", "runs", "file"),
+    [
+        ("from_aimet.py", [[]], "out/digits.encodings"),
+        ("from_vitis.py", [["calib"], ["test"]], "quantize_result/Sequential_int.onnx"),
+        ("from_edgeai.py", [[]], "out/digits.onnx"),
+    ],
+)
+def test_the_migration_examples(tmp_path, script, runs, file):
+    printed = [run_python(ROOT / "examples" / script, *args, cwd=tmp_path) for args in runs]
+    (accuracy,) = {float(text.split()[-1]) for text in printed}
+    assert accuracy > 0.9 and (tmp_path / file).is_file() and "NO" not in printed[0]

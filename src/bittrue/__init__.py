@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from bittrue.analysis.diagnosis import analyze
     from bittrue.analysis.inspection import inspect
     from bittrue.exporters import export
+    from bittrue.importers import load_encodings
     from bittrue.runtimes.verification import verify
     from bittrue.simulation.calibration import calibrate
     from bittrue.simulation.checkpoint import load, save
+    from bittrue.simulation.encoding import Encoding
     from bittrue.simulation.model import QuantizedModel
     from bittrue.simulation.preparation import prepare
     from bittrue.targets import Target
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
+    "Encoding": "simulation.encoding",
     "GradBoost": "training.gradboost",
     "QuantizedModel": "simulation.model",
     "Target": "targets",
@@ -36,6 +39,7 @@ _HOMES = {
     "export": "exporters",
     "inspect": "analysis.inspection",
     "load": "simulation.checkpoint",
+    "load_encodings": "importers",
     "mix_precision": "algorithms.mixed_precision",
     "oscillation_penalty": "training.oscillation",
     "prepare": "simulation.preparation",
@@ -46,6 +50,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Encoding",
     "GradBoost",
     "QuantizationError",
     "QuantizationWarning",
@@ -59,6 +64,7 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "load_encodings",
     "mix_precision",
     "oscillation_penalty",
     "prepare",

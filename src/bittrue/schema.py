@@ -1,11 +1,12 @@
-"""Reading a user's text and TOML files, and saying which key is wrong."""
+"""Reading a user's text, TOML and JSON files, and saying which key is wrong."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, ValidationError
 
 from bittrue.errors import QuantizationError, suggest
 
@@ -38,6 +39,44 @@ def read_toml(path: Path, place: str) -> dict[str, Any]:
         return tomllib.loads(read_text(path, place))
     except (ValueError, RecursionError) as error:
         raise QuantizationError(f"{place} cannot be read: {error}. It must be TOML.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r:.100} has two different values")
+    return table
+
+
+def read_json(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, place, limit), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise QuantizationError(f"{place} cannot be read: {error}. It must be JSON.") from None
+    if not isinstance(data, dict):
+        raise QuantizationError(f"{place} holds no JSON object. Check that it is the right file.")
+    return data
+
+
+def _flag(value: Any) -> Any:
+    return (
+        {"true": True, "false": False}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
+
+
+# AIMET writes flags as the strings "True" and "False", and in places as JSON's own.
+Flag = Annotated[StrictBool, BeforeValidator(_flag)]
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def validated(root: type[Schema], data: Any, place: str, missing: str = "Add it.") -> Schema:
+    try:
+        return root.model_validate(data)
+    except ValidationError as error:
+        raise QuantizationError(f"{place} {explain(error, root, missing)}") from None
 
 
 class Section(BaseModel):

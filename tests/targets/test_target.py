@@ -27,6 +27,15 @@ def test_extends_merges_tables(tmp_path, encoding):
         ('extends = "chip.toml"', "extends itself"),
         ('extends = "onnxruntime"\n[activations]\nbits = [32]', "activations.bits"),
         ('extends = "onnxruntime"\nformat_version = 99', "format_version"),
+        (
+            'extends = "vitis-dpu"\n[limits.conv]\nops = ["conv"]\nrequire = {kernal = [3]}',
+            "'kernel'",
+        ),
+        ('extends = "vitis-dpu"\n[limits.a]\nops = ["conv"]\nrequire.stride.mx = 3', "mx.*'max'"),
+        ('extends = "vitis-dpu"\n[fusions]\nconv = ["rellu"]', "fusions.conv.*'relu'"),
+        ('extends = "vitis-dpu"\n[shifts]\nraed = 3', "shifts.raed.*'read'"),
+        ('extends = "vitis-dpu"\n[weights]\nper_channel = true', "'shifts' needs"),
+        ('extends = "tidl-am68a"\n[activations]\nbits = [16]', "file.opset"),
         ("", "lacks the key"),
         ("[[[", "cannot be read"),
     ],
@@ -66,3 +75,9 @@ def test_a_version_1_file_opens_whole():
 )
 def test_every_scheme_exports_exactly(tmp_path, rules):
     assert_exact(calibrated(target=load(tmp_path, f'extends = "onnxruntime"\n{rules}')), images())
+
+
+def test_every_name_loads_and_every_target_cites_sources():
+    targets = {name: bt.Target.load(name) for name in bt.Target.names()}
+    assert all(name in (t.name, *t.aliases) and t.sources for name, t in targets.items())
+    assert targets["tidl-j721e"] == targets["tidl-tda4vm"] and len(set(targets.values())) > 15

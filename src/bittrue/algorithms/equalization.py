@@ -46,6 +46,12 @@ def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None 
             "The weights are rounded already, and equalization would undo that. Equalize before "
             'adaround, on a model from prepare or from quantize(effort="fast").'
         )
+    quantizers = qmodel.quantizers
+    if quantizers.frozen is not None and any(pin.any() for pin in quantizers.pins()[:2]):
+        raise QuantizationError(
+            "Some encodings are frozen, and equalization would change what they mean. Equalize "
+            "before freezing them."
+        )
     with undone_on_error(qmodel):
         if data is None:
             _set_factors(qmodel, None)

@@ -19,7 +19,6 @@ from bittrue.planning import make_plan
 from bittrue.simulation.calibration import apply_statistics, observe_again
 from bittrue.simulation.layers import Layer
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.preparation import module_aliases
 
 # The width of each stored weight. Layers that share one share their width.
 Widths = dict[str, int]
@@ -216,9 +215,7 @@ class _Search:
             }
         options = replace(self.options, overrides=overrides)
         device = qmodel._device
-        qmodel._adopt(
-            options, make_plan(qmodel._graph, qmodel.target, options, module_aliases(qmodel.model))
-        )
+        qmodel._adopt(options, make_plan(qmodel._graph, qmodel.target, options, qmodel._aliases()))
         qmodel.quantizers.to(device)
         qmodel.built_for.to(device)
         statistics = observe_again(

@@ -24,7 +24,7 @@ from bittrue.simulation.deployment import (
     smallest_scale,
 )
 from bittrue.simulation.integer_run import IntegerProgram, Values
-from bittrue.simulation.layers import Layer, along, rows_like
+from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.terminal import progress as progress_bar
 
@@ -128,7 +128,7 @@ def reconstruct(
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
                 weight = integer_weight(layer, quantizers.current_clips(), floor)
             if present and weight:
-                _correct_bias(layer, present, weight.codes * rows_like(weight.scale, weight.codes))
+                _correct_bias(layer, present, weight.real)
                 _update(deployment, layer, weight)
             if step.within:  # its recurrence has run already, with the old weights
                 cursors = start()
@@ -218,6 +218,8 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
     )
     if fmt.power_of_two:
         shares = 0.5 ** torch.arange(3, device=weight.device)
+    if quantizers.is_frozen(layer.key):
+        shares = shares[:1]
     ones = torch.ones_like(quantizers.weight_clip)
     options = [
         torch.stack(layer.levels(ones * share, floor)).expand(3, len(layer.weight))

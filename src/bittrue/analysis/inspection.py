@@ -68,7 +68,7 @@ def _fix(step: Step, graph: Graph, target: Target) -> str | None:
         return step.fix
     node, role = graph[step.output], step.operator(graph).role if step.covers else None
     if step.kind is Kind.EMULATED:
-        return "Use at most 8 bits for its weights, inputs and result."
+        return "Quantize its weights, inputs and result, each to at most 8 bits."
     if step.kind is Kind.INTEGER and role is Role.TABLE and target.functions is None:
         return "Nothing, if the device has a table for it. Otherwise use ReLU or ReLU6."
     if step.kind is not Kind.FLOAT or step.output in graph.probes:

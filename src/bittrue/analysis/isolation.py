@@ -9,7 +9,7 @@ from torch import Tensor
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph, Node, Ref, map_refs
 from bittrue.planning import Kind
-from bittrue.simulation.layers import Layer, along, rows_like
+from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.model import QuantizedModel
 
 # "activation" with a key of `Plan.grids`, or "weight" with a key of `Plan.weights`.
@@ -45,7 +45,7 @@ class Errors:
         """In the canonical layout and the user's own units."""
         weight = self.deployment.encodings[layer.step.name].weight
         assert weight is not None
-        real = weight.codes * rows_like(weight.scale, weight.codes)
+        real = weight.real
         return torch.where(layer.gain.abs() > 1e-20, real / layer.gain - layer.raw, 0)
 
 

@@ -112,3 +112,10 @@ def align(variant: Graph, main: Graph) -> Graph:
         if node.name not in names:
             names[node.name] = unique(node.name, taken)
     return renamed(variant, names)
+
+
+def module_aliases(model: nn.Module) -> dict[str, list[str]]:
+    paths: dict[nn.Module, list[str]] = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths[module].append(path)
+    return {path: group for group in paths.values() for path in group}

@@ -40,7 +40,9 @@ def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:
         if not (data := read_toml(path, place)):
             raise QuantizationError(f"{place} sets nothing. Fill it in, or leave out --recipe.")
         if isinstance(target := data.get("target"), str) and target not in Target.names():
-            data["target"] = str(path.parent / target) if target.endswith(".toml") else target
+            data["target"] = (
+                str(path.parent / target) if target.endswith((".toml", ".json")) else target
+            )
         if isinstance(data.get("overrides"), dict):
             data["overrides"] = _by_layer(data["overrides"])
         data |= {key: [data[key]] for key in ("mean", "std") if type(data.get(key)) in (int, float)}

@@ -1,5 +1,6 @@
 """Writing a quantized model to a file."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any, get_args
@@ -8,12 +9,12 @@ from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
 from bittrue.capture.specialization import specialized
 from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
-from bittrue.exporters.encodings import Version
+from bittrue.exporters.encodings import Version, module_document
 from bittrue.exporters.onnx_file import write_onnx
 from bittrue.exporters.onnx_graph import FileForm, build_graph
 from bittrue.exporters.side_files import side_files
 from bittrue.exporters.tensors import write_tensors
-from bittrue.files import PathLike, as_path
+from bittrue.files import PathLike, as_path, staged
 from bittrue.simulation.model import QuantizedModel, unwrap
 
 _CLIP_BIAS_LIMIT = 2**15
@@ -33,15 +34,16 @@ def export(
     The target's side files go beside an ONNX file. `form` "clip" writes TIDL's float graph with
     Clip nodes, and "float" a float graph with an encodings file. `batch_size` fixes every shape.
     `encodings` is the version of an encodings file to add. With `inputs`, one batch, a safetensors
-    file also holds every layer's integer output.
+    file also holds every layer's integer output. A path in `.encodings` gets the ranges by module.
 
     Folders are created, and an earlier file survives any failure. Returns the path.
     """
     qmodel, file = unwrap(qmodel, "export"), as_path(path)
     suffix = file.suffix.lower()
-    if suffix not in (".onnx", ".safetensors"):
+    if suffix not in (".onnx", ".safetensors", ".encodings"):
         raise QuantizationError(
-            f"Cannot tell the format of {str(file)!r}. End the name in .onnx or .safetensors."
+            f"Cannot tell the format of {str(file)!r}. End the name in .onnx or .safetensors, "
+            "or for AIMET in .encodings."
         )
     check_choice("form", form, get_args(FileForm))
     if encodings is not None:
@@ -59,6 +61,11 @@ def export(
     qmodel._require_calibration("Export")
     if suffix == ".safetensors":
         write_tensors(qmodel, file, inputs)
+        return file
+    if suffix == ".encodings":
+        text = json.dumps(module_document(qmodel), indent=2) + "\n"
+        with staged(file) as scratch:
+            scratch.write_text(text, "utf-8")
         return file
     if form == "clip":
         _check_clip_form(qmodel)

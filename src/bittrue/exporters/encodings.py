@@ -1,8 +1,12 @@
 """AIMET's `.encodings` files. docs/files.md gives the versions."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
+
+from bittrue.errors import QuantizationError, QuantizationWarning
 from bittrue.exporters.onnx_graph import BuiltGraph
 from bittrue.numerics.formats import Format
 from bittrue.simulation.encoding import Encoding
@@ -91,18 +95,71 @@ def encodings_document(
         else [_listed(name, e) for name, e in group.items()]
         for group in (found.activations, parameters)
     ]
-    options, weights = qmodel._options, qmodel.target.weights
     return {
         "version": version,
         "activation_encodings": sections[0],
         "param_encodings": sections[1],
         "excluded_layers": [],
-        "quantizer_args": {
-            "activation_bitwidth": options.activation_bits,
-            "param_bitwidth": options.weight_bits,
-            "dtype": "int",
-            "is_symmetric": weights.scheme != "asymmetric",
-            "per_channel_quantization": any(len(e.scale) > 1 for e in parameters.values()),
-            "quant_scheme": "post_training_tf",  # the ranges are final, and need no search
-        },
+        "quantizer_args": _arguments(qmodel),
+    }
+
+
+def _arguments(qmodel: QuantizedModel) -> dict[str, Any]:
+    return {
+        "activation_bitwidth": qmodel._options.activation_bits,
+        "param_bitwidth": qmodel._options.weight_bits,
+        "dtype": "int",
+        "is_symmetric": qmodel.target.weights.scheme != "asymmetric",
+        "per_channel_quantization": any(w.format.per_channel for w in qmodel.plan.weights.values()),
+        "quant_scheme": "post_training_tf",  # the ranges are final, and need no search
+    }
+
+
+def _in_own_units(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:
+    """A weight's encoding before batch norm is folded in, which gives the same integers."""
+    layer = qmodel._layer(qmodel.plan.layers[name.removesuffix(".weight")])
+    if not layer.step.folded:
+        return encoding
+    if not layer.format.per_channel:
+        warnings.warn(
+            f"The encoding of {name!r} has {layer.step.folded[0]!r} folded in, which one scale "
+            "cannot undo. Fold batch norm in the model that is to load this file.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+        return encoding
+    scale = torch.tensor(encoding.scale) / layer.row_gain.abs().cpu().clamp(min=1e-12)
+    return replace(encoding, scale=tuple(scale.tolist()))
+
+
+def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
+    """Encodings by module and parameter name: the file that AIMET's simulation loads."""
+    if qmodel.quantizers.is_scaled():
+        raise QuantizationError(
+            "The model's channels are equalized or smoothed, so its encodings do not fit the "
+            'original modules. Export .onnx with encodings="1.0.0", or use effort="fast".'
+        )
+    tensors, activations, parameters = qmodel.encodings, {}, {}
+    for path, slots in tensors.modules().items():
+        own = [slots.output] * tensors.owns_grid(slots.output)
+        sides = {
+            side: {
+                str(i): legacy_entries(e)[0]
+                for i, n in enumerate(names)
+                if n and (e := tensors.get(n))
+            }
+            for side, names in (("input", slots.inputs), ("output", own))
+        }
+        if any(sides.values()):
+            activations[path] = {side: entries for side, entries in sides.items() if entries}
+        for key, name in slots.weights.items():
+            if encoding := tensors.get(name):
+                entries = legacy_entries(_in_own_units(qmodel, name, encoding))
+                parameters[f"{path}.{key}".lstrip(".")] = entries
+    return {
+        "version": "0.6.1",
+        "activation_encodings": activations,
+        "param_encodings": parameters,
+        "excluded_layers": [],
+        "quantizer_args": _arguments(qmodel),
     }

@@ -10,11 +10,12 @@ from onnx import helper
 
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics.formats import UNBOUNDED
-from bittrue.operators.base import Encodings
+from bittrue.operators.base import Encodings, Role
 from bittrue.operators.emitter import Emitter
 from bittrue.operators.float_emitter import ClipEmitter, FloatEmitter
 from bittrue.operators.recurrent import Recurrence
 from bittrue.operators.standard_emitter import StandardEmitter
+from bittrue.operators.weighted import Weighted
 from bittrue.planning import Kind, Step
 from bittrue.simulation.deployment import Deployment
 from bittrue.simulation.model import QuantizedModel
@@ -134,6 +135,8 @@ def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
     if step.kind is Kind.FLOAT:
         e.shielded = not operator.inert
         return e.translate(node)
+    if step.kind is Kind.EMULATED and _is_partly_float(e, step):
+        return _partly_float(e, step, deployment.encodings[step.name])
     if isinstance(e, StandardEmitter):
         return _emit_standard(e, step, node, deployment)
     if step.kind is Kind.RECURRENT:
@@ -152,6 +155,23 @@ def _emit_step(e: Emitter, step: Step, deployment: Deployment) -> Any:
         value = operator.emit_integer(e, node, wide) if step.weight else e.translate(node)
         return e.quantize(e.applied(step.activation, value), encodings.out)
     return operator.emit_integer(e, node, encodings)
+
+
+def _is_partly_float(e: Emitter, step: Step) -> bool:
+    node, operator = e.graph[step.name], step.operator(e.graph)
+    if isinstance(operator, Weighted) and step.weight:
+        return not step.operands
+    whole = len(operator.operands(node, e.graph)) == len(step.operands)
+    return operator.role is Role.WEIGHTED or not (whole and step.grid)
+
+
+def _partly_float(e: Emitter, step: Step, encodings: Encodings) -> str:
+    node, operator, weight = e.graph[step.name], step.operator(e.graph), encodings.weight
+    e.shielded = True
+    if weight and isinstance(operator, Weighted) and (ref := operator.weight(node)):
+        e.reals[ref.name] = e.real_weight(weight, lambda w: operator.native(node, w))
+    value = e.translate(node)
+    return value if encodings.output is None else e.quantize(e.barrier(value), encodings.output)
 
 
 def _bounds(step: Step, deployment: Deployment) -> tuple[float, float]:

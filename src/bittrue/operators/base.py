@@ -42,6 +42,10 @@ class IntegerWeight:
     zero_point: int  # nonzero only for the asymmetric scheme
     format: Format
 
+    @property
+    def real(self) -> Tensor:
+        return self.codes * self.scale.view(-1, *[1] * (self.codes.dim() - 1))
+
 
 @dataclass(frozen=True)
 class Encodings:

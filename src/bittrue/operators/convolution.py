@@ -79,7 +79,9 @@ class _Convolution(Weighted):
             acc = e.op("ConvInteger", codes, stored, *zero_points, main=True, **attributes)
             column = bias.view(-1, *[1] * (weight.codes.dim() - 2))
             acc = e.op("Add", acc, e.constant(column, np.int32, f"{e.scope}.bias"))
-            return e.dequantize_channels(acc, weight.scale * grid.scale, None, e.scope, axis=1)
+            y = e.dequantize_channels(acc, weight.scale * grid.scale, None, e.scope, axis=1)
+            # With one scale, the runtime would try to carry int32 on through a following move.
+            return y if len(weight.scale) > 1 else e.barrier(y)
         # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
         depthwise = weight.codes.shape[:2] == (attributes["group"], 1) and attributes["group"] > 1
         parameters = self.emit_parameters(e, encodings, can_saturate=not depthwise)
@@ -245,6 +247,9 @@ class ChannelAffine(_Convolution):
 
     def bias(self, node: Node) -> Ref | None:
         return None
+
+    def operands(self, node: Node, graph: Graph) -> list[str]:
+        return [name for name in node.inputs if name not in graph.constants]
 
     def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
         return x * weight.view(-1, *[1] * (node.rank - 2))

@@ -233,6 +233,20 @@ class Emitter(OnnxGraph):
             )
         return self._shared[key], np.asarray(zero_point, dtype)
 
+    def real_weight(self, weight: IntegerWeight, layout: Callable[[Any], Any]) -> str:
+        """A quantized weight for a float kernel. `layout` arranges it as PyTorch has it."""
+        if layout(weight.codes) is weight.codes and not self.standard:
+            stored, zero_point = self.stored_weight(weight, can_saturate=False)
+            return self.barrier(
+                self.dequantize_channels(stored, weight.scale, zero_point, weight.name)
+            )
+        name = self.constant(layout(weight.real), np.float32, weight.name)
+        axis = int(layout(weight.codes) is not weight.codes) if len(weight.scale) > 1 else None
+        self.parameters[name] = Encoded(
+            weight.scale.tolist(), weight.zero_point, weight.format, axis
+        )
+        return name
+
     def dequantize_channels(
         self, codes: str, scale: torch.Tensor, zero_point: Any, name: str, axis: int = 0
     ) -> str:

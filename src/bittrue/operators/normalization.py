@@ -25,6 +25,9 @@ class BatchNorm(Operator):
     elementwise = True
     inert = True
 
+    def family(self, node: Node, graph: Graph) -> str:
+        return "batch_norm"
+
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return "it normalizes by the statistics of each batch"
 

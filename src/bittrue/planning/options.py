@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, suggest
+from bittrue.planning.support import float_weights, unrounded
 from bittrue.targets import Target
 
 WEIGHT_KEYS = ("weight_bits", "per_channel")
+_WIDTHS = ("weight_bits", "activation_bits")
 OPTION_TYPES = {
     "weight_bits": int,
     "activation_bits": int,
@@ -23,9 +25,9 @@ OPTION_TYPES = {
 class Choice:
     """The options of one node."""
 
-    weight_bits: int
+    weight_bits: int | Literal["float"]
     per_channel: bool
-    activation_bits: int | None = None  # None: no override names it
+    activation_bits: int | Literal["float"] | None = None  # None: no override names it
     wide_output: bool | None = None
     cell_bits: int | None = None
     float_by: str | None = None  # the glob that keeps it in float
@@ -61,7 +63,14 @@ class Options:
                     'names to "float" or to options such as {"weight_bits": 4}.'
                 )
             if value != "float":
-                _check(value, target, f"The override {glob!r}")
+                place = f"The override {glob!r}"
+                floats = [key for key in _WIDTHS if value.get(key) == "float"]
+                if floats and target.is_accelerator:
+                    raise QuantizationError(
+                        f'{place} sets {floats[0]}="float", but a layer on the target '
+                        f'{target.name!r} is integer throughout. Map the layer to "float".'
+                    )
+                _check({k: v for k, v in value.items() if k not in floats}, target, place)
 
 
 def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
@@ -97,6 +106,10 @@ def resolve(
     """
     default = Choice(options.weight_bits, target.weights.per_channel)
     choices = dict.fromkeys(graph.nodes, default)
+    for name in unrounded(graph, target):
+        choices[name] = replace(default, activation_bits="float")
+    for name in float_weights(graph, target):
+        choices[name] = replace(choices[name], weight_bits="float")
     known: dict[str, list[str]] = {}
     for node in graph if options.overrides else ():
         if node.name not in graph.constants:

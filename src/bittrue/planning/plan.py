@@ -110,6 +110,8 @@ class Hardware:
     bias_bits: int = 32
     form: Form = "onnxruntime"
     shifts: Shifts | None = None
+    # A table's scale is moved off rounding ties by 2 ** -first_stretch, and then by ever more.
+    first_stretch: int = 14  # what version 1 checkpoints were made with
 
     @property
     def clamps_by_channel(self) -> bool:
@@ -166,7 +168,7 @@ class Plan:
                 fmt = self.weights[step.weight].format
                 rule = f"with {', '.join(step.folded)} folded in" if step.folded else "weight"
                 rows.append(Row(f"{step.name}.weight", "weight", fmt, step.weight, rule))
-                if step.kind is not Kind.LOOKUP:
+                if step.operands:
                     rows.append(self._bias_row(step.name, fmt))
             if step.name not in unlisted:
                 grid = self.grids[step.grid].format if step.grid else None

@@ -13,7 +13,9 @@ from bittrue.targets import Target
 def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan:
     plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
     plan = share_grids(_share_with_concat(plan, graph), graph, target)
-    return find_scalings(attach_probes(plan, graph), graph, floating)
+    return find_scalings(
+        attach_probes(plan, graph), graph, floating if target.activations.smoothing else set()
+    )
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:

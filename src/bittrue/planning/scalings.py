@@ -23,7 +23,8 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
             grid_writers[step.grid].add(step.output)
 
     def is_layer(step: Step) -> bool:
-        return step.operator(graph).role is Role.WEIGHTED and weight_uses[step.weight] == 1
+        whole = step.weight and step.operands and weight_uses[step.weight] == 1
+        return bool(whole) and step.operator(graph).role is Role.WEIGHTED
 
     def can_scale(step: Step) -> bool:
         """Whether the layer's fused activation still means the same on rescaled channels."""
@@ -33,7 +34,8 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
 
     def links(step: Step) -> bool:
         plain = step.bounds in (UNBOUNDED, (0, math.inf)) and step.grid and step.operands
-        if step.activation:
+        reads = step.operator(graph).operands(graph[step.name], graph) if plain else []
+        if step.activation or len(reads) != len(step.operands):
             return False
         return bool(plain) and step.operator(graph).keeps_channels(graph[step.name], graph)
 

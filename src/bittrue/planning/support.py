@@ -76,3 +76,47 @@ def fuses(target: Target, family: str, follower: Node, graph: Graph) -> bool:
     if not _listed(operator.family(follower, graph), target.fusions.get(family, ())):  # type: ignore[call-overload]
         return False
     return operator.role is Role.CLAMP or not beyond_limits(target, follower, graph, operator)
+
+
+def _family(node: Node, graph: Graph) -> str:
+    return "input" if node.op == "input" else operator_for(node).family(node, graph)
+
+
+def _data_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph if node.is_float and node.name not in graph.constants]
+
+
+def float_weights(graph: Graph, target: Target) -> list[str]:
+    listed = target.weights.float_ops
+    return [n.name for n in (_data_nodes(graph) if listed else ()) if _family(n, graph) in listed]
+
+
+def unrounded(graph: Graph, target: Target) -> list[str]:
+    """The nodes whose results the target leaves in float."""
+    listed, chains = target.activations.float_ops, target.activations.float_inside
+    found = []
+    for node in _data_nodes(graph) if listed or chains else ():
+        user = graph.only_user(node.name)
+        absorbed = user and (
+            user.op == "batch_norm" or fuses(target, _family(node, graph), user, graph)
+        )
+        if _listed(_family(node, graph), listed) and (node.op == "input" or not absorbed):
+            found.append(node.name)
+        for chain in chains:
+            found += _matched(node, chain, graph)[:-1]
+    return found
+
+
+def _matched(first: Node, chain: tuple[str, ...], graph: Graph) -> list[str]:
+    """The nodes of `chain` from `first` on, with any batch norm between them."""
+    names: list[str] = []
+    node: Node | None = first
+    for family in chain:
+        while names and node and node.op == "batch_norm":
+            names.append(node.name)
+            node = graph.only_user(node.name)
+        if node is None or not _listed(_family(node, graph), (family,)):
+            return []
+        names.append(node.name)
+        node = graph.only_user(node.name)
+    return names

@@ -13,11 +13,11 @@ from torch import Tensor
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
-from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.numerics.formats import MIN_SCALE, UNBOUNDED, Bounds
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
-from bittrue.simulation.deployment import check_parameters
+from bittrue.simulation.deployment import check_parameters, integer_weight
 from bittrue.simulation.feeding import feed, is_function
 from bittrue.simulation.guard import explain_nonfinite, is_distributed
 from bittrue.simulation.layers import along
@@ -25,6 +25,7 @@ from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.smoothing import smoothing_factors
 
 OnNonfinite = Literal["raise", "skip"]
+Weights = dict[str, Tensor]  # by layer, in place of its own
 Keep = Callable[[Graph, list[Tensor]], None]
 
 
@@ -59,15 +60,24 @@ class Statistics:
 
 
 class _Observation(FloatRun):
-    def __init__(self, qmodel: QuantizedModel, graph: Graph, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        qmodel: QuantizedModel,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        weights: Weights | None = None,
+    ) -> None:
         super().__init__(graph, qmodel.model, inputs)
+        self.weights = weights or {}
         self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
         self.watched = {name: key for key, grid in self.plan.grids.items() for name in grid.nodes}
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
-        value = super().compute(node)
+        if node.name in self.weights:
+            replaced["weight"] = self.weights[node.name]
+        value = super().compute(node, **replaced)
         return value.to(node.dtype) if node.op == "state" else value
 
     def result(self, node: Node, value: Any) -> Any:
@@ -102,18 +112,35 @@ def calibrate(
     on_nonfinite: OnNonfinite = "raise",
     distributed: bool = True,
     progress: bool | None = None,
+    quantized_weights: bool = False,
 ) -> Calibration:
     """Set every range from `data`: batches, or a function that is given `qmodel` and runs it.
 
     The model runs in eval mode and in float, whatever the function does. Under
     `torch.distributed` every rank must call this, and all get the ranges of all the data;
     `distributed=False` calibrates one rank alone. `progress=None` shows a bar on a terminal.
+    With `quantized_weights` the data flows through rounded weights, as it does in AIMET.
     """
     qmodel = unwrap(qmodel, "calibrate")
     check_options(method, percentile, on_nonfinite)
-    statistics = observe(qmodel, data, on_nonfinite, distributed, progress)
+    weights = _rounded_weights(qmodel) if quantized_weights else None
+    statistics = observe(qmodel, data, on_nonfinite, distributed, progress, weights=weights)
     apply_statistics(qmodel, statistics, method, percentile)
     return Calibration(statistics.batches, statistics.skipped)
+
+
+@torch.no_grad()
+def _rounded_weights(qmodel: QuantizedModel) -> dict[str, Tensor]:
+    """By layer, in the user's own layout and units."""
+    check_parameters(qmodel.model, qmodel._graph)
+    weights, quantizers = {}, qmodel.quantizers
+    for layer in qmodel._layers():
+        if layer.operator.weight(layer.node):
+            ones = torch.ones_like(quantizers.weight_clip)
+            real = integer_weight(layer, ones, MIN_SCALE).real
+            own = torch.where(layer.gain.abs() > 1e-20, real / layer.gain, layer.raw)
+            weights[layer.step.name] = layer.operator.native(layer.node, own)
+    return weights
 
 
 def check_options(method: Method, percentile: float, on_nonfinite: OnNonfinite) -> None:
@@ -132,11 +159,12 @@ def observe(
     distributed: bool,
     progress: bool | None,
     keep: Keep | None = None,
+    weights: Weights | None = None,
 ) -> Statistics:
     """Gather statistics, changing nothing. `keep` is shown each sound batch."""
     outcome: Statistics | Exception
     try:
-        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep)
+        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep, weights)
     except Exception as error:
         if not (distributed and is_distributed()):
             raise
@@ -188,12 +216,13 @@ def _observe_here(
     on_nonfinite: OnNonfinite,
     progress: bool | None,
     keep: Keep | None,
+    weights: Weights | None,
 ) -> Statistics:
     check_parameters(qmodel.model, qmodel._graph)
     total = Statistics()
 
     def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
-        observation = _Observation(qmodel, graph, inputs)
+        observation = _Observation(qmodel, graph, inputs, weights)
         outputs = observation.run()
         if observation.nonfinite and on_nonfinite == "raise":
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
@@ -280,7 +309,11 @@ def apply_statistics(
 def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
     quantizers = qmodel.quantizers
     quantizers.weight_gain.zero_()
+    if quantizers.weight_ranges is not None:
+        quantizers.weight_ranges *= quantizers.pins()[1]
     for layer in qmodel._layers():
+        if quantizers.is_frozen(layer.key):
+            continue
         coarse = layer.format.bits < 8 or layer.format.power_of_two
         search = method == "mse" or (method == "auto" and coarse)
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0

@@ -1,6 +1,7 @@
 """`save` and `load`: one safetensors file with a JSON header. docs/files.md gives the format."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,9 +89,16 @@ def _operations(graph: Graph) -> dict[str, str]:
     return {node.name: node.op for node in graph if node.name not in graph.constants}
 
 
-def save(qmodel: QuantizedModel, path: PathLike) -> None:
-    """Write the model's whole state, calibrated or not. An earlier file survives any failure."""
-    qmodel, file = unwrap(qmodel, "save"), as_path(path)
+def save(
+    qmodel: QuantizedModel, path: PathLike, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write the model's whole state, calibrated or not. An earlier file survives any failure.
+
+    `metadata` adds entries of your own to the safetensors header.
+    """
+    qmodel, file, extra = unwrap(qmodel, "save"), as_path(path), dict(metadata or {})
+    if _KEY in extra or not all(isinstance(text, str) for pair in extra.items() for text in pair):
+        raise QuantizationError(f"metadata must map strings to strings, without the key {_KEY!r}.")
     example = qmodel._example
     inputs = [
         _Input(name, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), axes)
@@ -124,7 +132,7 @@ def save(qmodel: QuantizedModel, path: PathLike) -> None:
     with staged(file) as scratch:
         try:
             safetensors.torch.save_file(
-                tensors, scratch, {_KEY: _HEADER.dump_json(header).decode()}
+                tensors, scratch, extra | {_KEY: _HEADER.dump_json(header).decode()}
             )
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error

@@ -21,9 +21,6 @@ from bittrue.simulation import fix_positions
 from bittrue.simulation.layers import Layer, along, rows_like
 from bittrue.simulation.quantizers import Quantizers
 
-# Half of int32's range for the bias leaves the other half for the products.
-_BIAS_LIMIT = 2.0**30
-
 
 @dataclass(frozen=True)
 class Deployment:
@@ -93,14 +90,14 @@ def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str
     ]
     # Libraries differ in the last bit of sigmoid, tanh and the like. That changes a code only
     # next to a rounding tie, so stretch the scale a little until no input lands there.
-    for _ in range(64):
-        settled = True
+    for attempt in range(64):
+        settled, stretch = True, 2.0 ** -max(plan.hardware.first_stretch - attempt, 14)
         for function, source, key in tables:
             assert source is not None and key is not None
             if not plan.grids[key].format.power_of_two and integer.near_tie(
                 function, grids[source], grids[key]
             ):
-                wider = engine.usable_scale(as_float32(grids[key].scale * (1 + 2**-14)))
+                wider = engine.usable_scale(as_float32(grids[key].scale * (1 + stretch)))
                 grids[key] = replace(grids[key], scale=wider)
                 settled = False
         if settled:
@@ -124,8 +121,8 @@ def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
     grid = grids[plan.producers[step.operands[0]].grid or ""]
     if plan.hardware.form == "qnn" and grids[step.grid or ""].storage_bits == 16:
         grid = grid.widened()  # as the file will
-    source = grid.scale
-    floor = (layer.bias().abs() / (source * _BIAS_LIMIT)).float().clamp(min=MIN_SCALE)
+    source, limit = grid.scale, ENGINES[plan.hardware.arithmetic].bias_limit(grid)
+    floor = (layer.bias().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
     if plan.hardware.shifts and step.grid:
         positions = position_of(source), position_of(grids[step.grid].scale)
         finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)

@@ -13,9 +13,11 @@ from torch import nn
 
 from bittrue.errors import QuantizationError
 from bittrue.planning import Options, Plan
+from bittrue.simulation.quantizers import OPTIONAL
 from bittrue.targets import Target
 
 _PREFIX = "built_for."
+_OPTIONAL = {f"quantizers.{name}" for name in OPTIONAL}
 
 
 def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
@@ -88,10 +90,10 @@ def check_state(
             and given[key].shape != own[key].shape
         ):
             raise refuse(f"has {key!r} in another shape than this model", remedy)
-        if complete and key not in given:
+        if complete and key not in given and key not in _OPTIONAL:
             raise refuse(
                 f"lacks {key!r}",
                 "Give the state of a quantized model; float weights go to qmodel.model",
             )
-    if complete and (extra := [key for key in given if key not in own]):
+    if complete and (extra := [key for key in given if key not in own and key not in _OPTIONAL]):
         raise refuse(f"has {extra[0]!r}, which this model lacks", remedy)

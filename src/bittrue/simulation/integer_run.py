@@ -16,7 +16,7 @@ from bittrue.operators.recurrent import Recurrence
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.deployment import Deployment
-from bittrue.simulation.layers import along, rows_like
+from bittrue.simulation.layers import along
 
 # Given a step that has just made codes and the run's tensors, returns the codes to go on with.
 Tap = Callable[[Step, "Values"], Tensor]
@@ -155,13 +155,14 @@ class IntegerProgram:
             operands = {n: k.double() * deployment.grid_of(n).scale for n, k in codes.items()}
         elif step.kind is not Kind.MOVE:
             operands = {name: deployment.grid_of(name).dequantize(k) for name, k in codes.items()}
-        if encodings and encodings.weight and step.kind is Kind.EMULATED:
+        if encodings and encodings.bias is not None and step.kind is Kind.EMULATED:
             result = self._emulate_layer(step, operands[step.operands[0]], encodings)
         elif encodings and step.kind is Kind.MOVE and operator.elementwise:
             result = codes[step.operands[0]].clamp(encodings.out.low, encodings.out.high)
         else:
             if encodings and encodings.weight:
-                replaced["weight"] = encodings.weight.codes * encodings.weight.scale[:, None]
+                assert isinstance(operator, Weighted)
+                replaced["weight"] = operator.native(node, encodings.weight.real)
 
             def read(ref: Ref) -> Any:
                 return operands[ref.name] if ref.name in operands else self.real(ref.name, values)
@@ -216,6 +217,6 @@ class IntegerProgram:
     def _emulate_layer(self, step: Step, x: Tensor, encodings: Encodings) -> Tensor:
         node, operator, weight = self.graph[step.name], step.operator(self.graph), encodings.weight
         assert isinstance(operator, Weighted) and weight is not None and encodings.bias is not None
-        y = operator.apply(node, x, weight.codes * rows_like(weight.scale, weight.codes))
+        y = operator.apply(node, x, weight.real)
         bias = encodings.bias * (weight.scale * encodings.inputs[0].scale)
         return y + along(bias, operator.channel_axis(node), node.rank)

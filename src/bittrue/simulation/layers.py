@@ -107,5 +107,6 @@ class Layer:
 
     def levels(self, clips: Tensor, min_scale: Tensor | float = MIN_SCALE) -> Levels:
         low, high = row_extremes(self.weight.flatten(1), self.format.per_channel)
-        clip = clips[self.quantizers.clip_spans[self.key]]
+        span = self.quantizers.clip_spans[self.key]
+        (low, high), clip = self.quantizers.covered(span, low, high), clips[span]
         return fit(low * clip, high * clip, self.format, min_scale)

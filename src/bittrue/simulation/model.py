@@ -12,11 +12,13 @@ from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
+from bittrue.capture.naming import module_aliases
 from bittrue.capture.packing import packed
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
-from bittrue.planning import Options, Plan
+from bittrue.planning import Options, Plan, Step
 from bittrue.simulation.deployment import Deployment, deploy, fingerprint
+from bittrue.simulation.editing import Encodings
 from bittrue.simulation.guard import train_step
 from bittrue.simulation.identity import check_state, identity_module
 from bittrue.simulation.integer_run import IntegerProgram
@@ -74,6 +76,19 @@ class QuantizedModel(nn.Module):
     def plan(self) -> Plan:
         """One row per tensor: its format and the rule that chose it."""
         return self._plan
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether every activation has a range."""
+        return bool(self.quantizers.calibrated > 0.5)
+
+    @property
+    def encodings(self) -> Encodings:
+        """Reads, sets and freezes single tensors' grids."""
+        return Encodings(self)
+
+    def _aliases(self) -> dict[str, list[str]]:
+        return module_aliases(self.model)
 
     @property
     def _graph(self) -> Graph:
@@ -141,11 +156,22 @@ class QuantizedModel(nn.Module):
         return unflatten(program.graph.result, outputs)
 
     def _require_calibration(self, action: str) -> None:
-        if self.quantizers.calibrated < 0.5:
+        if not self.calibrated:
+            known = self.quantizers.ranges.any(1).tolist()
+            lacking = [key for key, has in zip(self.plan.grids, known, strict=True) if not has]
+            cause = (
+                f"{lacking[0]!r} has none"
+                if any(known) and lacking
+                else "the model is not calibrated"
+            )
             raise QuantizationError(
-                f"{action} needs activation ranges, and the model is not calibrated. "
+                f"{action} needs activation ranges, and {cause}. "
                 "Call bittrue.calibrate(qmodel, data) first."
             )
+
+    def _layer(self, step: Step) -> Layer:
+        constants = Constants(self._graph, self.model, self._device)
+        return Layer(step, self.plan, self._graph, self.quantizers, constants)
 
     def _layers(self) -> list[Layer]:
         constants = Constants(self._graph, self.model, self._device)
@@ -240,10 +266,11 @@ class QuantizedModel(nn.Module):
 
 
 def unwrap(qmodel: Any, function: str) -> QuantizedModel:
-    """The quantized model itself, or the one inside DDP or `torch.compile`."""
+    """The quantized model itself, or the one inside DDP, `torch.compile` or a compat layer."""
     inner = qmodel
     while isinstance(inner, nn.Module) and not isinstance(inner, QuantizedModel):
-        inner = inner._modules.get("module", inner._modules.get("_orig_mod"))
+        wrapped = inner._modules.get("module", inner._modules.get("_orig_mod"))
+        inner = vars(inner).get("qmodel", wrapped)
     if not isinstance(inner, QuantizedModel):
         raise QuantizationError(
             f"{function} takes a QuantizedModel, and got {type(qmodel).__name__}. "

@@ -1,7 +1,6 @@
 """`prepare`: from a float model to a quantized one that awaits calibration."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
+from bittrue.capture.naming import module_aliases
 from bittrue.capture.recurrent_modules import is_recurrent
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
@@ -109,10 +109,3 @@ def capture_copy(
     for module, mode in modes.items():
         module.training = mode
     return owner, captured
-
-
-def module_aliases(model: nn.Module) -> dict[str, list[str]]:
-    paths: dict[nn.Module, list[str]] = defaultdict(list)
-    for path, module in model.named_modules(remove_duplicate=False):
-        paths[module].append(path)
-    return {path: group for group in paths.values() for path in group}

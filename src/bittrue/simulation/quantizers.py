@@ -23,6 +23,7 @@ RangeMode = Literal["learned", "tracked", "frozen"]
 MAX_GAIN = 8.0
 TRACKING_RATE = 0.01
 _EXTENT_RATE = 0.1
+OPTIONAL = ("frozen", "frozen_weights", "weight_ranges")
 
 
 def _spans(sizes: Mapping[str, int]) -> tuple[dict[str, slice], int]:
@@ -49,6 +50,10 @@ class Quantizers(nn.Module):
     ranges: Tensor  # (grids, 2): lowest and highest real value
     extent: Tensor  # (grids, 2): moving average of how far training batches reach from zero
     fixed: Tensor  # (grids, 2): the target's own range, or zeros
+    # These three exist only once an encoding has been set or frozen.
+    frozen: Tensor | None  # (grids, 1): 1 if nothing may change the range
+    frozen_weights: Tensor | None  # (clips,)
+    weight_ranges: Tensor | None  # (2, clips): a range in place of the weight's own, or zeros
     batches: Tensor
     weight_clip: Tensor  # the share of each weight's own range that its grid covers
     weight_offset: Tensor  # what rounding methods add to the weights; empty until one has run
@@ -97,6 +102,29 @@ class Quantizers(nn.Module):
         fixed = torch.tensor([grid.fixed or (0.0, 0.0) for grid in plan.grids.values()])
         self.register_buffer("fixed", fixed.view(-1, 2).float(), persistent=False)
         self._any_fixed = bool(fixed.any())
+        for name in OPTIONAL:
+            self.register_buffer(name, None)
+
+    def pins(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The optional buffers, made if need be."""
+        if self.frozen is None or self.frozen_weights is None or self.weight_ranges is None:
+            self.frozen = self.ranges.new_zeros(len(self.ranges), 1)
+            self.frozen_weights = torch.zeros_like(self.weight_clip)
+            self.weight_ranges = self.weight_clip.new_zeros(2, len(self.weight_clip))
+        return self.frozen, self.frozen_weights, self.weight_ranges
+
+    def is_frozen(self, key: str) -> bool:
+        """For a key of `Plan.weights`."""
+        return self.frozen_weights is not None and bool(
+            self.frozen_weights[self.clip_spans[key]].any()
+        )
+
+    def covered(self, rows: Tensor | slice, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The range of these weight rows: the one that was set, or else their own."""
+        if self.weight_ranges is None:
+            return low, high
+        given = self.weight_ranges[:, rows]
+        return torch.where(given.any(0), given[0], low), torch.where(given.any(0), given[1], high)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizers":
         # Follow the model to another device, but never to a type that would blur the scales.
@@ -109,6 +137,10 @@ class Quantizers(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        if f"{prefix}frozen" in state_dict:
+            self.pins()
+        elif f"{prefix}ranges" in state_dict:
+            self.frozen = self.frozen_weights = self.weight_ranges = None
         offset = state_dict.get(f"{prefix}weight_offset")
         if (
             offset is not None
@@ -127,13 +159,16 @@ class Quantizers(nn.Module):
         return bounded.exp() if bounded.is_mps else bounded.double().exp().float()
 
     def current_ranges(self) -> Tensor:
-        ranges = self.ranges.clone() * self._factor(self.range_gain)
+        gain = self.range_gain if self.frozen is None else self.range_gain * (1 - self.frozen)
+        ranges = self.ranges.clone() * self._factor(gain)
         if self._any_fixed:
             ranges = torch.where(self.fixed.any(1, keepdim=True), self.fixed, ranges)
         return ranges
 
     def current_clips(self) -> Tensor:
         gain: Tensor = self.weight_gain
+        if self.frozen_weights is not None:
+            gain = gain * (1 - self.frozen_weights)
         if len(self.weight_offset):
             # Learned rounding suits one set of scales: a change of 0.4% moves a code of 127 by
             # half a step. The zero gradient keeps the parameter in use for DDP.
@@ -165,7 +200,8 @@ class Quantizers(nn.Module):
 
     @torch.no_grad()
     def set_ranges(self, ranges: Sequence[tuple[float, float]]) -> None:
-        self.ranges.copy_(torch.tensor(ranges).view(-1, 2))
+        new = torch.tensor(ranges).view(-1, 2).to(self.ranges)
+        self.ranges.copy_(new if self.frozen is None else new.where(self.frozen == 0, self.ranges))
         self.range_gain.zero_()
         self.batches.zero_()
         self.calibrated.fill_(1)
@@ -198,4 +234,6 @@ class Quantizers(nn.Module):
         widest = 8 * self.extent.amax(1, keepdim=True)
         wanted = torch.minimum(torch.maximum(wanted, self.extent / slack), widest)
         moves = seen & (wanted != size) & (self.learning + self.tracking > 0.5)
+        if self.frozen is not None:
+            moves &= self.frozen == 0
         self.ranges.copy_(torch.where(moves, wanted * signs / factor, self.ranges))

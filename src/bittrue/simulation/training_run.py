@@ -61,9 +61,11 @@ class TrainingProgram:
         for step in plan.steps:
             if step.operands and step.name in graph.nodes:
                 ours = step.operator(graph).operands(graph[step.name], graph)
+                theirs = step.operator(main).operands(main[step.name], main)
                 self.entries[step.name] = {
                     name: planned
-                    for name, planned in zip(ours, step.operands, strict=False)
+                    for name, planned in zip(ours, theirs, strict=False)
+                    if planned in step.operands
                     if planned in self.sites and self.sites[planned][1].kind is Kind.QUANTIZE
                 }
         grids = list(plan.grids.values())

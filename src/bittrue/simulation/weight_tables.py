@@ -30,7 +30,8 @@ def weight_tables(layers: list[Layer], quantizers: Quantizers) -> dict[str, Tens
         if not fmt.per_channel:
             low = torch.cat([part.amin().expand(len(part)) for part in low.split(counts)])
             high = torch.cat([part.amax().expand(len(part)) for part in high.split(counts)])
-        clip = clips[rows.to(clips.device)]
+        rows = rows.to(clips.device)
+        (low, high), clip = quantizers.covered(rows, low, high), clips[rows]
         scale, first, last = fit(low * clip, high * clip, fmt)
         # A channel that its gamma has switched off gives the same output for any weights. It
         # keeps a grid of its own, so that its statistics stay sound and gamma can recover.

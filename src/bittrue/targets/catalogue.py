@@ -7,6 +7,7 @@ from typing import Any
 from bittrue.errors import QuantizationError, suggest
 from bittrue.files import PathLike, as_path
 from bittrue.schema import read_toml
+from bittrue.targets.aimet_config import read_config
 
 
 @cache
@@ -48,7 +49,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     place = _place(path)
     if path.resolve() in children:
         raise QuantizationError(f"{place} extends itself. Break the circle of 'extends' keys.")
-    data = read_toml(path, place)
+    data = read_config(path, place) if path.suffix.lower() == ".json" else read_toml(path, place)
     data.setdefault("name", path.stem)
     if (parent := data.pop("extends", None)) is None:
         return data
@@ -58,9 +59,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         found = _locate(parent, path.parent)
     except QuantizationError as error:
         raise QuantizationError(f"{place} has a wrong value at 'extends': {error}") from None
-    merged = _read(found, (*children, path.resolve()))
-    merged.pop("aliases", None)
-    for key, value in data.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both_tables else value
-    return merged
+    return merged(_read(found, (*children, path.resolve())), data)
+
+
+def merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    result = {key: value for key, value in parent.items() if key != "aliases"}
+    for key, value in child.items():
+        both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = result[key] | value if both_tables else value
+    return result

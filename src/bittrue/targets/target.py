@@ -32,6 +32,7 @@ class _Tensors(Section):
     rounding: Literal["half_even", "half_up", "half_away", "half_down", "floor"] = "half_even"
     coverage: Coverage = "whole"
     max_position: Annotated[int, Field(ge=0, le=40, strict=True)] | None = None
+    float_ops: tuple[Family, ...] = ()
 
     def format(self, bits: int, per_channel: bool = False) -> Format:
         rules = self.power_of_two, self.rounding, self.coverage, self.max_position
@@ -40,12 +41,14 @@ class _Tensors(Section):
 
 class Activations(_Tensors):
     reduce_range: StrictBool = False
+    smoothing: StrictBool = True
+    float_inside: tuple[tuple[str, ...], ...] = ()
     schemes: dict[Family, Scheme] = Field(default_factory=dict)
 
 
 class Weights(_Tensors):
     per_channel: StrictBool = True
-    per_tensor_ops: tuple[Kernel, ...] = ()
+    per_tensor_ops: tuple[Family, ...] = ()
     # Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits, which can saturate.
     avoid_saturation: StrictBool = True
 
@@ -131,9 +134,8 @@ class Target(Section):
             "'integer_ops' with recurrent or embedding needs file.form = \"onnxruntime\"": (
                 chip and {"recurrent", "embedding"} & set(self.integer_ops)
             ),
-            "'integer_ops' with recurrent needs wide_outputs": (
-                "recurrent" in self.integer_ops and not self.wide_outputs
-            ),
+            "'float_ops' and 'float_inside' need file.form = \"onnxruntime\"": chip
+            and (weights.float_ops or activations.float_ops or activations.float_inside),
         }
         for key, (low, high) in self.fixed_ranges.items():
             conflicts[f"'fixed_ranges.{key}' must be [low, high] around 0"] = (
@@ -160,6 +162,11 @@ class Target(Section):
     def load(cls, source: "Target | PathLike") -> "Target":
         """A built-in target by name, or by path a TOML file or an AIMET configuration."""
         return source if isinstance(source, Target) else cls.from_data(*catalogue.read(source))
+
+    def changed(self, **keys: Any) -> "Target":
+        """A target that extends this one, as a file with these keys would."""
+        data = catalogue.merged(self.model_dump(mode="json"), keys)
+        return self.from_data(data, f"The target that extends {self.name!r}")
 
     @classmethod
     def from_data(cls, data: Any, place: str = "The target") -> "Target":

@@ -54,6 +54,10 @@ class Engine:
         """The nearest activation scale that the device handles exactly."""
         return scale
 
+    def bias_limit(self, source: Grid) -> float:
+        """Half of int32's range for the bias leaves the other half for the products."""
+        return 2.0**30
+
     def quantize(self, x: Tensor, out: Grid) -> Tensor:
         return out.quantize(x)
 

@@ -6,6 +6,7 @@ unit multiplies by 15-bit numbers.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -55,6 +56,10 @@ class Hexagon(Exact):
         # Its float multiplication rounds in a way of its own; these products need no rounding.
         return float(_shortened(torch.tensor(scale), 16))
 
+    def bias_limit(self, source: Grid) -> float:
+        # One channel with a larger bias makes it round the biases of all the others.
+        return super().bias_limit(source) if _wide(source) else 2.0**24
+
     def quantize(self, x: Tensor, out: Grid) -> Tensor:
         if _wide(out):
             return super().quantize(x, out)
@@ -64,7 +69,8 @@ class Hexagon(Exact):
     def requantizer(self, sums: Sums, out: Grid) -> Function:
         if _wide(sums.source, out):
             return super().requantizer(sums, out)
-        ratio = sums.ratio(out)
+        widest = sums.weight_scale.amax(0, keepdim=True)
+        ratio = sums.weight_scale / widest * replace(sums, weight_scale=widest).ratio(out)
         # The zero point is added to the sum, and so is multiplied with it.
         offset = sums.bias + _half_up((torch.full_like(ratio, out.zero_point) / ratio).double())
         if sums.strided_depthwise:

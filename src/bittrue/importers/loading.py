@@ -1,0 +1,198 @@
+"""`load_encodings`."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bittrue.errors import QuantizationError, QuantizationWarning, suggest
+from bittrue.files import PathLike, as_path
+from bittrue.importers.encodings_file import Entry, parse
+from bittrue.importers.tensor_names import CONSTANT, TensorNames
+from bittrue.operators import Role, operator_for
+from bittrue.planning import Kind
+from bittrue.schema import read_json
+from bittrue.simulation.encoding import Encoding
+from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.slots import weight_paths
+
+_MAX_BYTES = 1_000_000_000
+# Several tensors of a file can lie on one grid here. The entry with the best claim sets it.
+_INSIDE, _MOVED, _READ, _WRITTEN = range(4)
+
+
+@dataclass(frozen=True)
+class _Claim:
+    entry: Entry
+    tensor: str | None  # None: the model has the tensor, and does not round it
+    rank: int = _WRITTEN
+
+
+def load_encodings(
+    qmodel: QuantizedModel,
+    source: PathLike | Mapping[str, Any],
+    *,
+    strict: bool = True,
+    freeze: bool = False,
+    activations: bool = True,
+) -> list[str]:
+    """Set ranges and widths from an AIMET encodings file, and return the tensors that were set.
+
+    Names may be those of modules or of ONNX tensors; the ONNX file beside it is read if there is
+    one. `strict` refuses a name that the model lacks. Frozen tensors stay as they are, and with
+    `activations=False` only weights are set. The model is unchanged after an error.
+    """
+    qmodel = unwrap(qmodel, "load_encodings")
+    file = None if isinstance(source, Mapping) else as_path(source)
+    place = "The encodings" if file is None else f"The encodings file {str(file)!r}"
+    entries = parse(read_json(file, place, _MAX_BYTES) if file else source, place)  # type: ignore[arg-type]
+    if not activations:
+        entries = [entry for entry in entries if entry.name in qmodel.model.state_dict()]
+    claims = _claims(qmodel, entries, file, place, strict)
+    tensors, best = qmodel.encodings, {}
+    for claim in sorted(claims, key=lambda claim: (claim.rank, claim.entry.name)):
+        if claim.tensor and not tensors.is_frozen(claim.tensor):
+            step = qmodel.plan.producers.get(claim.tensor)
+            best[step.grid if step else claim.tensor] = claim
+    done = []
+    with _undone_on_error(qmodel):
+        # Floats go last: the grids after them are planned anew, and must have their ranges by then.
+        for claim in sorted(best.values(), key=lambda claim: claim.entry.encoding is None):
+            try:
+                done.append(_apply(qmodel, claim, freeze))
+            except QuantizationError as error:
+                raise QuantizationError(
+                    f"{place}, at {claim.entry.name!r}: {error} Nothing was loaded."
+                ) from None
+    used = [claim.entry.encoding for claim in best.values()]
+    unused = [
+        claim.entry.name
+        for claim in claims
+        if claim.entry.encoding not in (None, *used)
+        and not (claim.tensor and tensors.is_frozen(claim.tensor) and not freeze)
+    ]
+    if unused:
+        warnings.warn(
+            f"{place} rounds {unused[0]!r}{f' and {len(unused) - 1} more' * (len(unused) > 1)}, "
+            "which here stay float, are fused or share another's grid. See qmodel.plan.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+    return done
+
+
+@contextmanager
+def _undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
+    options, plan, quantizers, identity = (
+        qmodel._options,
+        qmodel.plan,
+        qmodel.quantizers,
+        qmodel.built_for,
+    )
+    state = {key: value.clone() for key, value in quantizers.state_dict().items()}
+    try:
+        yield
+    except BaseException:
+        qmodel._adopt(options, plan)
+        qmodel.quantizers, qmodel.built_for = quantizers, identity
+        quantizers.load_state_dict(state)
+        raise
+
+
+def _apply(qmodel: QuantizedModel, claim: _Claim, freeze: bool) -> str:
+    name, encoding = claim.tensor or "", claim.entry.encoding
+    if encoding is None:
+        qmodel.encodings.set_bits(name, "float")
+        return name
+    if name.endswith(".weight"):
+        encoding = _folded(qmodel, name, encoding)
+    qmodel.encodings.set(name, encoding)
+    if freeze:
+        qmodel.encodings.freeze(name)
+    return name
+
+
+def _folded(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:
+    """A file does not say whether batch norm was folded in, but its ranges show it."""
+    layer = qmodel._layer(qmodel.plan.layers[name.removesuffix(".weight")])
+    if not layer.step.folded or len(encoding.scale) not in (1, len(layer.raw)):
+        return encoding
+    reach = torch.tensor(encoding.max).maximum(-torch.tensor(encoding.min))
+
+    def misfit(weight: torch.Tensor) -> float:
+        peaks = weight.abs().reshape(len(reach), -1).amax(1).cpu()
+        return float(((peaks + 1e-12) / reach).log().abs().mean())
+
+    if misfit(layer.weight) <= misfit(layer.raw):
+        return encoding
+    gain = layer.row_gain.abs().cpu().clamp(min=1e-12)
+    if not (layer.format.per_channel or torch.allclose(gain, gain[0], rtol=1e-4)):
+        raise QuantizationError(
+            f"It is for the weight before {layer.step.folded[0]!r} is folded in, and after that "
+            "one scale cannot give the same integers. Fold batch norm before making the encodings."
+        )
+    scale = torch.tensor(encoding.scale) * (gain if layer.format.per_channel else gain[0])
+    return replace(encoding, scale=tuple(scale.tolist()))
+
+
+def _claims(
+    qmodel: QuantizedModel, entries: list[Entry], file: Path | None, place: str, strict: bool
+) -> list[_Claim]:
+    graph, plan = qmodel._graph, qmodel.plan
+    weights = weight_paths(graph) | {f"{name}.weight": name for name in plan.layers}
+    parameters = {name for name, _ in qmodel.model.state_dict().items()}
+    parameters |= {f"{name}.bias" for name in plan.layers}
+    steps, slots = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
+    modules = dict(qmodel.model.named_modules(remove_duplicate=False))
+    others = [e.name for e in entries if not e.slot and e.name not in parameters | weights.keys()]
+    nodes = TensorNames(graph, file.with_suffix(".onnx") if file else None).resolve(others)
+    claims = []
+    for entry in entries:
+        name, (scope, _, ending) = entry.name, entry.name.rpartition("/")
+        if entry.slot and name in slots:
+            side, index = entry.slot
+            found = (slots[name].reads if side == "input" else [slots[name].output])[
+                index : index + 1
+            ]
+            claim = _on_node(qmodel, entry, found[0]) if found else _Claim(entry, None)
+            claims.append(replace(claim, rank=min(claim.rank, _READ)) if side == "input" else claim)
+        elif name in weights and not entry.slot:
+            claims.append(
+                _Claim(entry, f"{weights[name]}.weight" if weights[name] in plan.layers else None)
+            )
+        elif name in (modules if entry.slot else parameters):
+            derived = entry.encoding and entry.encoding.bits == 32  # a bias follows from the rest
+            claims += [] if derived else [_Claim(entry, None)]
+        elif name in nodes:
+            claims += [] if nodes[name] == CONSTANT else [_on_node(qmodel, entry, nodes[name])]
+        elif scope in steps or scope in graph.nodes:
+            step = steps.get(scope)
+            if step is None or ending == "output" or step.grid is None:
+                claims.append(_on_node(qmodel, entry, step.output if step else scope))
+        elif strict:
+            known = [*slots] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
+            beside = (
+                "" if entry.slot or name.endswith(".weight") else " Keep its ONNX file beside it."
+            )
+            raise QuantizationError(
+                f"{place} names {name!r:.200}, which the model lacks. Nothing was loaded. "
+                f"{suggest(name, known)}{beside} strict=False passes over such names."
+            )
+    return claims
+
+
+def _on_node(qmodel: QuantizedModel, entry: Entry, name: str) -> _Claim:
+    graph, plan = qmodel._graph, qmodel.plan
+    if step := plan.producers.get(name):
+        return _Claim(entry, name, _MOVED if step.kind is Kind.MOVE else _WRITTEN)
+    for step in plan.steps:
+        if step.grid and name in (step.last_folded, *step.clamps) and step.clamps:
+            return _Claim(entry, step.output, _INSIDE)
+    user = graph.only_user(name)
+    if user and operator_for(user).role is Role.MOVE:  # it may be rounded after being rearranged
+        return _on_node(qmodel, entry, user.name)
+    return _Claim(entry, None)

@@ -1,0 +1,172 @@
+"""A plan in the making: the steps, grids and weights decided so far."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bittrue.capture.graph import Graph, Node, map_refs
+from bittrue.errors import QuantizationError
+from bittrue.numerics.formats import Format
+from bittrue.operators import Role, operator_for
+from bittrue.operators.weighted import Weighted
+from bittrue.planning import regions
+from bittrue.planning.options import Options, resolve
+from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
+from bittrue.targets import Target
+
+_ENTRY = ":quantized"
+
+
+class Draft:
+    def __init__(
+        self, graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
+    ) -> None:
+        self.graph, self.target = graph, target
+        self.options = options
+        self.choices, self.matches = resolve(graph, target, options, aliases)
+        self.floating = regions.floating(graph)
+        self.feeding_sensitive = regions.feeding_sensitive(graph)
+        self.before_layers = regions.before_layers(graph)
+        self.only_returned = regions.only_returned(graph)
+        self.steps: list[Step] = []
+        self.grids: dict[str, GridPlan] = {}
+        self.weights: dict[str, WeightPlan] = {}
+        self.covered: set[str] = set()
+        self.in_float: set[str] = set()
+        # Tensors that their readers take as they are, by an override or the target's wish.
+        self.unrounded = {n for n in graph.inputs if self.choices[n].activation_bits == "float"}
+        self.was_float: set[str] = set()  # those of them that would have had no grid anyway
+        self.loops: set[str] = set()  # the recurrences that run in integers
+        self.grid_of: dict[str, str] = {}
+        self.absorbs: dict[str, str] = {}  # the family whose fusions a partly float node has
+        self._weight_keys: dict[str, str] = {}
+        self._weight_uses: dict[str, tuple[str, Format | None]] = {}
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.covered.update(step.covers)
+        if step.kind is Kind.FLOAT:
+            self.in_float.add(step.name)
+            node = self.graph[step.name]
+            moved = operator_for(node).role is Role.MOVE and self.was_float.intersection(
+                node.inputs
+            )
+            if step.name not in self.unrounded and (moved or self.keeps_float(step.name)):
+                self.unrounded.add(step.name)
+                self.was_float.add(step.name)
+        if step.grid is not None:
+            self.grid_of[step.output] = step.grid
+
+    def keeps_float(self, *names: str) -> bool:
+        return any(self.choices[name].activation_bits == "float" for name in names)
+
+    def available(self, name: str) -> bool:
+        """Whether reading the node as codes loses nothing more."""
+        if name in self.unrounded:
+            return name not in self.was_float
+        if name in self.graph.inputs:
+            return not self.choices[name].float_by
+        return self.grid_of.get(name) not in (None, name + _ENTRY)
+
+    def suits_integers(self, node: Node, operands: list[str]) -> bool:
+        """Whether an operation without weights of its own is better off in integers."""
+        in_stretch = node.name in self.floating or node.name in self.feeding_sensitive
+        return not in_stretch and (
+            node.name in self.before_layers or any(map(self.available, operands))
+        )
+
+    def hands_on_sums(self, node: Node, last: str) -> bool:
+        in_stretch = node.op == "linear" and (
+            last in self.floating or last in self.feeding_sensitive or last in self.graph.probes
+        )
+        wide = self.choices[node.name].wide_output
+        if wide is None:
+            wide = self.options.wide_outputs and last in self.only_returned
+        users = self.graph.users[last]
+        recurs = last in self.graph.probes or any(
+            operator_for(u).role is Role.RECURRENT for u in users
+        )
+        possible = self.target.wide_outputs or (recurs and not self.target.is_accelerator)
+        return bool(wide or (in_stretch and possible))
+
+    def follower(self, name: str) -> Node | None:
+        user = self.graph.only_user(name)
+        return (
+            user
+            if user and not self.choices[user.name].float_by and regions.is_data(user)
+            else None
+        )
+
+    def format(self, *names: str, whole: bool = False) -> Format:
+        """The activation format that the last overridden one of these nodes asks for."""
+        asked = [
+            bits for name in names if isinstance(bits := self.choices[name].activation_bits, int)
+        ]
+        bits, activations = (asked or [self.options.activation_bits])[-1], self.target.activations
+        return activations.format(bits - (activations.reduce_range and bits == 8 and not whole))
+
+    def put_on_grid(self, name: str, reader: Node) -> None:
+        if name in self.grid_of:
+            return
+        is_input = name in self.graph.inputs
+        key = name if is_input else name + _ENTRY
+        self.grids[key] = GridPlan(self.format(reader.name, name), name)
+        rule = "model input" if is_input else f"read by the integer layer {reader.name}"
+        self.add(Step(key, Kind.QUANTIZE, name, rule, grid=key))
+
+    def add_grid(self, key: str, step: Step) -> GridPlan:
+        last = self.graph[step.output]
+        fixed = self.target.fixed_ranges.get(operator_for(last).family(last, self.graph))  # type: ignore[call-overload]
+        fmt = self.format(*step.covers, whole=fixed is not None)
+        if fixed and fixed[0] == 0 and not self.target.is_accelerator:
+            fmt = replace(fmt, scheme="asymmetric")  # no code is spent below a known zero
+        self.grids[key] = GridPlan(
+            fmt, last.name, regions.window_of(self.graph, last.name), fixed=fixed
+        )
+        return self.grids[key]
+
+    def put_cell_on_grid(self, node: Node) -> None:
+        within, part = self.graph.probes.get(node.name, ("", ""))
+        if part == "cell" and within in self.loops and (bits := self.choices[node.name].cell_bits):
+            key = node.name + _ENTRY
+            self.grids[key] = GridPlan(self.target.activations.format(bits), node.name)
+            self.add(Step(key, Kind.QUANTIZE, node.name, "", grid=key))
+
+    def weight(self, node: Node, operator: Weighted, folded: tuple[str, ...]) -> str:
+        choice, ref = self.choices[node.name], operator.weight(node)
+        # One number a channel is exact at any width.
+        bits = min(self.target.weights.bits, key=lambda b: abs(b - 8))
+        bits = choice.weight_bits if ref and choice.weight_bits != "float" else bits
+        per_channel = choice.per_channel if ref else self.target.weights.per_channel
+        grouped = operator.kernel == "conv_transpose" and operator.groups(node) > 1
+        if operator.family(node, self.graph) in self.target.weights.per_tensor_ops or (
+            grouped and self.target.is_accelerator  # no axis of its ONNX weight is the channel
+        ):
+            per_channel = False
+        fmt = self.target.weights.format(bits, per_channel)
+        self.note_weight(node, operator, fmt)
+        constants = [
+            map_refs(
+                self.graph[name].args, lambda r: r.name if r.name in self.graph.constants else None
+            )
+            for name in folded
+        ]
+        layout = operator.kernel == "conv_transpose" and operator.groups(node)
+        identity = repr(
+            (ref or node.name, layout, [self.graph[name].op for name in folded], constants)
+        )
+        key = self._weight_keys.setdefault(identity, f"{node.name}.weight")
+        self.weights.setdefault(key, WeightPlan(fmt, node.name))
+        return key
+
+    def note_weight(self, node: Node, operator: Weighted, fmt: Format | None) -> None:
+        ref = operator.weight(node)
+        choice = self.choices[node.name]
+        if ref is None or not (fmt or choice.float_by or choice.weight_bits == "float"):
+            return
+        first, earlier = self._weight_uses.setdefault(ref.name, (node.name, fmt))
+        if earlier != fmt:
+            raise QuantizationError(
+                f"{first!r} and {node.name!r} share the weight {ref.name!r}, but the overrides "
+                f"make it {earlier or 'float'} in one and {fmt or 'float'} in the other. Give "
+                "both the same options."
+            )

@@ -1,0 +1,71 @@
+"""Whether a node runs in integers, and if not, why."""
+
+from bittrue.capture.graph import Node
+from bittrue.operators import Operator, Role
+from bittrue.operators.base import Affine
+from bittrue.operators.convolution import CHANNEL_AFFINE
+from bittrue.planning import regions, support
+from bittrue.planning.draft import Draft
+from bittrue.planning.support import Obstacle
+
+
+def as_depthwise(draft: Draft, node: Node, operator: Operator) -> Affine | None:
+    """Set if the node is a scale and shift that is best run as a depthwise convolution."""
+    affine, chip = operator.affine(node, draft.graph), draft.target.is_accelerator
+    if affine is None or node.rank > 5 or not draft.suits_integers(node, [affine.operand]):
+        return None
+    if chip and affine.operand in draft.in_float and draft.graph.only_user(affine.operand):
+        return None  # the CPU has the tensor anyway
+    # An accelerator's grids cannot hold any scalar exactly, but its weights come close.
+    scalar = affine.axis is None and chip and node.rank > 1 and isinstance(node.sizes[1], int)
+    return affine if affine.axis == 1 or scalar else None
+
+
+def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:
+    graph, target = draft.graph, draft.target
+    if glob := draft.choices[node.name].float_by:
+        return Obstacle(f"the override {glob!r}")
+    if operator.role is Role.SENSITIVE:
+        known = operator.family(node, graph) in target.integer_ops
+        if not (known and draft.available(operands[0])):
+            return Obstacle(f"{node.op} needs more than a grid's precision")
+        return support.beyond_limits(target, node, graph, operator)
+    if operator.role is Role.FLOAT:
+        return Obstacle(f"the runtime has no integer kernel for {node.op}")
+    if not all(regions.is_data(graph[name]) for name in (node.name, *operands)):
+        return Obstacle("an operand is not a float32 tensor")
+    if lacking := support.missing(target, node, graph, operator):
+        return lacking
+    if reason := _refusal(draft, node, operator, operands):
+        return Obstacle(reason)
+    if beyond := support.beyond_limits(target, node, graph, operator):
+        return beyond
+    reason = _why_not_here(draft, node, operator.role, operands)
+    return Obstacle(reason) if reason else None
+
+
+def _refusal(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> str | None:
+    graph = draft.graph
+    if operator is not CHANNEL_AFFINE:
+        if operator.affine(node, graph) and (
+            operator.role is Role.WEIGHTED or draft.target.is_accelerator
+        ):
+            return "it is in a float stretch"
+        if reason := operator.refusal(node, graph):
+            return reason
+    if any(name in graph.constants for name in operands):
+        return "its constant operand keeps full precision"
+    return None
+
+
+def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> str | None:
+    """Why an operation that could run in integers is better off without, where it stands."""
+    if role in (Role.WEIGHTED, Role.LOOKUP):
+        return None
+    if role is not Role.ARITHMETIC and not draft.available(operands[0]):
+        return "its input is float"
+    if role in (Role.MOVE, Role.CLAMP):
+        return None
+    if node.name in draft.floating or node.name in draft.feeding_sensitive:
+        return "next to a softmax, layer norm or mask"
+    return None if draft.suits_integers(node, operands) else "its input is float"
