@@ -14,6 +14,7 @@ from torch import Tensor
 from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.second_order import Curvature
 from bittrue.capture.execution import FloatRun
+from bittrue.numerics import pairs
 from bittrue.numerics.formats import Levels
 from bittrue.planning import Step
 from bittrue.simulation.deployment import (
@@ -201,7 +202,9 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
         return
     covariance, cross, count = moments
     # The fewer vectors a column has, the less their covariance is trusted.
-    curvature = Curvature(covariance, 0.01 + 0.7 * columns / count)
+    paired = layer.plan.weights[layer.key].paired and not quantizers.is_frozen(layer.key)
+    partners = pairs.partners(layer.weight.shape) if paired else None
+    curvature = Curvature(covariance, 0.01 + 0.7 * columns / count, partners)
     weight = layer.weight.reshape(len(covariance), -1, columns)
     # Least squares undoes earlier layers' errors, but also fits these samples' noise, so only a
     # share of it is taken: more where the errors are large.
@@ -220,11 +223,15 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
         shares = 0.5 ** torch.arange(3, device=weight.device)
     if quantizers.is_frozen(layer.key):
         shares = shares[:1]
-    ones = torch.ones_like(quantizers.weight_clip)
-    options = [
-        torch.stack(layer.levels(ones * share, floor)).expand(3, len(layer.weight))
-        for share in shares
-    ]
+    span = quantizers.clip_spans[layer.key]
+    clips = shares[:, None].expand(-1, span.stop - span.start)
+    if paired:  # from room for every pair, down to a grid on which the largest ones give way
+        room = pairs.headroom(weight.reshape(layer.weight.shape))
+        clips = room ** torch.linspace(1, 0.3, len(shares), device=room.device)[:, None]
+    options, every = [], torch.ones_like(quantizers.weight_clip)
+    for clip in clips:
+        every[span] = clip
+        options.append(torch.stack(layer.levels(every, floor)).expand(3, len(layer.weight)))
     # All candidate ranges are rounded at once, as further rows.
     stacked = torch.stack(options, 1).view(3, len(shares), len(weight), -1).transpose(1, 2)
     codes, loss = curvature.round(weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2)))
@@ -238,8 +245,7 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
     codes = codes.reshape(*loss.shape, columns).take_along_dim(best[..., None], 1).squeeze(1)
     if rounding.sweeps:
         codes = curvature.polish(weight, codes, levels, rounding.sweeps)
-    span = quantizers.clip_spans[layer.key]
-    quantizers.weight_clip[span] = shares[best.flatten()][: span.stop - span.start]
+    quantizers.weight_clip[span] = clips.gather(0, best.reshape(1, -1)[:, : clips.shape[1]])[0]
     quantizers.weight_gain[span] = 0
     rounded = (codes * levels.scale[..., None]).reshape(layer.weight.shape)
     quantizers.set_offset(

@@ -8,18 +8,27 @@ import torch
 from torch import Tensor
 
 from bittrue.numerics.formats import Levels
+from bittrue.numerics.pairs import PAIR_LIMIT
 
 _BLOCK = 128
+
+
+def _beside(code: Tensor, partner: Tensor) -> Tensor:
+    return code.add_(partner).clamp_(-PAIR_LIMIT, PAIR_LIMIT).sub_(partner)
 
 
 class Curvature:
     """A damped covariance, with its columns in the order in which they are rounded."""
 
-    def __init__(self, covariance: Tensor, damping: float) -> None:
+    def __init__(self, covariance: Tensor, damping: float, partners: Tensor | None = None) -> None:
+        """With `partners`, each column's code and its partner's keep to `PAIR_LIMIT`."""
         diagonal = covariance.diagonal(dim1=1, dim2=2)
         mean = diagonal.mean(1, keepdim=True)
         # The largest inputs go first, while most columns are left to make up for them.
         self.order = diagonal.sum(0).argsort(descending=True, stable=True)
+        self._partners: list[int] | None = None
+        if partners is not None:
+            self._partners = self.order.argsort().cpu()[partners[self.order.cpu()]].tolist()
         extra = (damping * (diagonal + 0.1 * mean) + 1e-20)[:, self.order]
         self.matrix = covariance[:, self.order][:, :, self.order]
         while True:
@@ -55,9 +64,11 @@ class Curvature:
                 column.baddbmm_(
                     local[:, k - start : k - start + 1, : k - start], errors[:, start:k]
                 )
-                torch.sub(
-                    wanted[:, k : k + 1], column.round().clamp_(low, high), out=errors[:, k : k + 1]
-                )
+                code = column.round().clamp_(low, high)
+                if self._partners and (other := self._partners[k]) < k:
+                    taken = (wanted[:, other : other + 1] - errors[:, other : other + 1]).round_()
+                    code = _beside(code, taken)
+                torch.sub(wanted[:, k : k + 1], code, out=errors[:, k : k + 1])
         codes = (wanted - errors).round_()
         loss = ((aim - codes) * pivots[:, :, None]).square_().sum(1) * levels.scale**2
         return codes.transpose(1, 2)[:, :, self.order.argsort()], loss
@@ -76,9 +87,10 @@ class Curvature:
                 steps = pull[:, start:stop] @ errors
                 for k in range(start, stop):
                     column = codes[:, k : k + 1]
-                    change = (column + steps[:, k - start : k - start + 1]).round_().clamp_(
-                        low, high
-                    ) - column
+                    code = (column + steps[:, k - start : k - start + 1]).round_().clamp_(low, high)
+                    if self._partners:
+                        code = _beside(code, codes[:, self._partners[k], None])
+                    change = code - column
                     column += change
                     steps.baddbmm_(pull[:, start:stop, k : k + 1], change, alpha=-1)
                 errors[:, start:stop] = wanted[:, start:stop] - codes[:, start:stop]

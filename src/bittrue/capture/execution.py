@@ -85,8 +85,12 @@ class Constants:
 class FloatRun:
     """One pass over a graph. Calibration and training override `compute` and `result`."""
 
-    def __init__(self, graph: Graph, model: nn.Module, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, model: nn.Module, inputs: Sequence[Tensor], channels_last: bool = False
+    ) -> None:
+        """With `channels_last`, a CPU's convolutions take that layout, which is often faster."""
         self.graph, self.model, self.device = graph, model, inputs[0].device
+        self._channels_last = channels_last and self.device.type == "cpu"
         self.values: dict[str, Any] = dict(zip(graph.inputs, inputs, strict=True))
 
     def run(self) -> list[Any]:
@@ -94,16 +98,28 @@ class FloatRun:
             self.advance(node)
             for name in dead:
                 del self.values[name]
-        return [self.values[name] for name in self.graph.outputs]
+        outputs = [self.values[name] for name in self.graph.outputs]
+        if self._channels_last:  # callers may use view()
+            outputs = [y.contiguous() if isinstance(y, Tensor) else y for y in outputs]
+        return outputs
 
     def advance(self, node: Node) -> None:
         value = self.values[node.name] if node.op == "input" else self.compute(node)
         self.values[node.name] = self.result(node, value)
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
+        if self._channels_last and node.op == "conv2d":
+            replaced["input"] = self.arranged(
+                node, replaced.get("input", self.values[node.first.name])
+            )
         return evaluate(
             node, lambda ref: self.values[ref.name], self.model, self.device, **replaced
         )
+
+    def arranged(self, node: Node, x: Tensor) -> Tensor:
+        """A convolution's input in the layout of this run."""
+        wanted = self._channels_last and node.op == "conv2d" and x.dim() == 4
+        return x.contiguous(memory_format=torch.channels_last) if wanted else x
 
     def result(self, node: Node, value: Any) -> Any:
         return value

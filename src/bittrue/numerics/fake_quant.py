@@ -1,15 +1,20 @@
 """Differentiable fake quantization. docs/arithmetic.md derives the gradients."""
 
+import warnings
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.errors import QuantizationWarning, first_line
 from bittrue.numerics import kernels
 from bittrue.numerics.formats import Levels
 from bittrue.numerics.kernels import CLIPPED, RESIDUAL, flat, memory
 from bittrue.numerics.rounding import ROUNDINGS, Rounding, round_to_integer
+
+_NO_CODES = np.empty(0, np.int8)
 
 
 def level_table(levels: Levels, bounds: Tensor | None = None) -> Tensor:
@@ -45,6 +50,86 @@ def fake_quantize(
     ), reach[0]
 
 
+@cache
+def _triton() -> Any:
+    """The CUDA kernels, or None where Triton is missing or cannot build its launcher."""
+    try:
+        from bittrue.numerics import triton_kernels
+
+        x, table = torch.zeros(1, device="cuda"), torch.ones(5, device="cuda")
+        triton_kernels.forward(x, table, 0, 1.0, x.clone(), x.to(torch.int8), None)
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run here ({first_line(error)}), so training uses PyTorch's own "
+            "operations, which give the same values more slowly. Triton needs a C compiler.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+        return None
+    return triton_kernels
+
+
+def gpu_kernels(x: Tensor) -> Any:
+    return _triton() if x.is_cuda and x.dtype == torch.float32 else None
+
+
+def residual_unit(rounding: Rounding) -> float:
+    # Flooring errs by up to a whole step, so its residuals take coarser units.
+    return RESIDUAL / (2 if rounding in ("floor", "stochastic") else 1)
+
+
+def snap(
+    x: Tensor, table: Tensor, rounding: Rounding, codes: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The snapped values of a dense `x`, their residuals, and its reach. Also fills `codes`."""
+    y, residual = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
+    mode, unit = ROUNDINGS.index(rounding), residual_unit(rounding)
+    if rounding != "stochastic" and kernels.usable(x):
+        outputs = memory(y), memory(residual), _NO_CODES if codes is None else memory(codes)
+        reach = kernels.fake_quantize_forward(memory(x), _rows(table), mode, *outputs)
+        return y, residual, torch.from_numpy(reach.view("float32"))
+    if rounding != "stochastic" and (gpu := gpu_kernels(x)):
+        return y, residual, gpu.forward(x, table, mode, unit, y, residual, codes)
+    scale, low, high, pass_low, pass_high = table.view(-1, 1, 5).unbind(-1)
+    u = flat(x).view(len(scale), -1) / scale
+    q = round_to_integer(u, rounding).clamp(low, high)
+    r = torch.where(u > pass_low, ((q - u) * unit).round(), -CLIPPED)
+    flat(residual).copy_(torch.where(u < pass_high, r, CLIPPED).view(-1))
+    flat(y).copy_((q * scale).view(-1))
+    if codes is not None:
+        flat(codes).copy_(q.view(-1))
+    least, greatest = torch.aminmax(x)
+    return y, residual, torch.stack([-least, greatest]).clamp(min=0).float()
+
+
+def decode(codes: Tensor, table: Tensor) -> Tensor:
+    """The values that `snap` gave, from its codes. The table has a row for each row of these."""
+    if not kernels.usable(table):
+        return codes * table[:, 0].view(-1, *[1] * (codes.dim() - 1))
+    values = torch.empty_like(codes, dtype=torch.float32)
+    kernels.decode(memory(codes), _rows(table), memory(values))
+    return values
+
+
+def snap_backward(
+    grad: Tensor, residual: Tensor, table: Tensor, unit: float, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and of the table. `out`, laid out like `residual`, may hold x's."""
+    gpu = gpu_kernels(grad)
+    # A gradient penalty differentiates this pass again, which only torch operations allow.
+    if torch.is_grad_enabled() or not (gpu or kernels.usable(grad)):
+        return _plain_backward(grad, residual, table, unit)
+    grad_x = torch.empty_like(residual, dtype=grad.dtype) if out is None else out
+    if grad.stride() != residual.stride():
+        grad = torch.empty_like(grad_x).copy_(grad)
+    if gpu:
+        return grad_x, gpu.backward(grad, residual, table, unit, grad_x)
+    grad_table = torch.empty_like(table)
+    results = memory(grad_x), _rows(grad_table)
+    kernels.fake_quantize_backward(memory(grad), memory(residual), _rows(table), unit, *results)
+    return grad_x, grad_table
+
+
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -53,38 +138,16 @@ class _FakeQuantize(torch.autograd.Function):
         per_row = table.dim() > 1 and len(table) > 1
         if not kernels.is_dense(x) or (per_row and x.stride(0) * len(x) != x.numel()):
             x = x.contiguous()
-        # Flooring errs by up to a whole step, so its residuals take coarser units.
-        ctx.unit = RESIDUAL / (2 if rounding in ("floor", "stochastic") else 1)
-        y, residual = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
-        if kernels.usable(x) and rounding != "stochastic":
-            arrays = memory(x), _rows(table), ROUNDINGS.index(rounding), memory(y), memory(residual)
-            reach.append(torch.from_numpy(kernels.fake_quantize_forward(*arrays).view("float32")))
-        else:
-            scale, low, high, pass_low, pass_high = table.view(-1, 1, 5).unbind(-1)
-            u = flat(x).view(len(scale), -1) / scale
-            q = round_to_integer(u, rounding).clamp(low, high)
-            r = torch.where(u > pass_low, ((q - u) * ctx.unit).round(), -CLIPPED)
-            flat(residual).copy_(torch.where(u < pass_high, r, CLIPPED).view(-1))
-            flat(y).copy_((q * scale).view(-1))
-            least, greatest = torch.aminmax(x)
-            reach.append(torch.stack([-least, greatest]).clamp(min=0).float())
+        y, residual, extent = snap(x, table, rounding)
+        reach.append(extent)
+        ctx.unit = residual_unit(rounding)
         ctx.save_for_backward(residual, table)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         residual, table = ctx.saved_tensors
-        # A gradient penalty differentiates this pass again, which only torch operations allow.
-        if torch.is_grad_enabled() or not kernels.usable(grad):
-            return *_plain_backward(grad, residual, table, ctx.unit), None, None
-        grad_x, grad_table = torch.empty_like(residual, dtype=grad.dtype), torch.empty_like(table)
-        if grad.stride() != residual.stride():
-            grad = torch.empty_like(grad_x).copy_(grad)
-        results = memory(grad_x), _rows(grad_table)
-        kernels.fake_quantize_backward(
-            memory(grad), memory(residual), _rows(table), ctx.unit, *results
-        )
-        return grad_x, grad_table, None, None
+        return *snap_backward(grad, residual, table, ctx.unit), None, None
 
 
 def _rows(table: Tensor) -> np.ndarray:

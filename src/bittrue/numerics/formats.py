@@ -58,19 +58,21 @@ def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_
     last = torch.full_like(high, half - 1)
     below, above = _OVERHANG[fmt.coverage]
     if fmt.scheme == "asymmetric":
-        scale = high / steps - low / steps
+        # A tensor divisor: CUDA turns division by a Python number into a multiplication.
+        scale = high / (count := torch.full_like(high, steps)) - low / count
     else:
         scale = torch.maximum(high / (last + above), low / (first - below))
     if fmt.scheme == "unsigned":
         signed = low < 0
-        scale = torch.where(signed, scale, high / (steps + above))
+        scale = torch.where(signed, scale, high / torch.full_like(high, steps + above))
         first, last = first * signed, torch.where(signed, last, steps)
     scale = scale.clamp(min=min_scale)
     if fmt.max_position is not None:
         scale = scale.clamp(min=2.0**-fmt.max_position)
     if fmt.power_of_two:
-        mantissa, exponent = torch.frexp(scale.detach())
-        power = torch.ldexp(torch.ones_like(mantissa), exponent - (mantissa == 0.5).int())
+        # Division is exact here, which a GPU's pow() need not be.
+        mantissa = torch.frexp(scale.detach()).mantissa
+        power = scale.detach() / mantissa.where(mantissa != 0.5, 1.0)
         scale = straight_through(power, scale * (power / scale.detach()))
     if fmt.scheme == "asymmetric":
         first = straight_through((low / scale).round(), low / scale).clamp(min=-steps)

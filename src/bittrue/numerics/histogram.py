@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.numerics import kernels
+from bittrue.numerics import kernels, statistics_kernels
 
 BINS = 2**16
+_scratch: dict[int, np.ndarray] = {}
 
 
 @dataclass(frozen=True)
@@ -26,26 +27,18 @@ class Histogram:
 
     @classmethod
     def of(cls, x: Tensor) -> "Histogram":
-        x = x.detach().float()
-        x = kernels.flat(x if kernels.is_dense(x) else x.contiguous())
-        if kernels.usable(x):
-            workers = torch.get_num_threads() if x.numel() > 4 * BINS else 1
-            partial = np.zeros((workers, BINS), np.int64)
-            kernels.count_high_bits(x.view(torch.int32).numpy(), partial)
-            counts = partial[0] if workers == 1 else partial.sum(0)
-        else:
-            keys = (x.view(torch.int32) >> 16) & (BINS - 1)
-            counts = torch.bincount(keys.where(keys >= 8, 0), minlength=BINS).cpu().numpy()
-        occupied = np.flatnonzero(counts != 0)
-        low, high = torch.aminmax(x)
-        return cls(occupied, counts[occupied], float(low), float(high))
+        return summarize(x, None)[0]
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        counts = np.zeros(BINS, np.int64)
-        counts[self.keys] = self.counts
-        counts[other.keys] += other.counts
-        keys = np.flatnonzero(counts != 0)
-        return Histogram(keys, counts[keys], min(self.low, other.low), max(self.high, other.high))
+        if kernels.available():
+            keys, counts = statistics_kernels.merge(
+                self.keys, self.counts, other.keys, other.counts
+            )
+        else:
+            keys, slots = np.unique(np.concatenate([self.keys, other.keys]), return_inverse=True)
+            counts = np.zeros_like(keys)
+            np.add.at(counts, slots, np.concatenate([self.counts, other.counts]))
+        return Histogram(keys, counts, min(self.low, other.low), max(self.high, other.high))
 
     def sorted_values(self) -> tuple[Tensor, Tensor]:
         """Bin centres in rising order, and their counts, both float64."""
@@ -54,3 +47,32 @@ class Histogram:
         order = np.argsort(centres, kind="stable")
         values = torch.from_numpy(centres[order]).clamp(self.low, self.high)
         return values, torch.from_numpy(self.counts[order]).double()
+
+
+def summarize(x: Tensor, axis: int | None) -> tuple[Histogram, Tensor]:
+    """Also the least and greatest value at each index of `axis`: (2, channels), on the CPU."""
+    x = x.detach().float()
+    x = x if kernels.is_dense(x) else x.contiguous()
+    channels = 1 if axis is None else x.shape[axis]
+    inner = x.numel() if axis is None or channels == 1 else x.stride(axis)
+    cube = kernels.flat(x).view(-1, channels, inner)
+    if kernels.usable(x) and x.numel() < 2**32:
+        workers = torch.get_num_threads() if x.numel() > BINS else 1
+        # Borrowed for the call, so that an interrupted one leaves no counts behind.
+        scratch = _scratch.pop(workers, None)
+        scratch = np.zeros((workers, BINS), np.uint32) if scratch is None else scratch
+        ends = np.empty((2, channels), np.float32)
+        words = cube.view(torch.int32).numpy()
+        keys, counts = statistics_kernels.summarize(words, scratch, ends.view(np.int32))
+        _scratch[workers] = scratch
+    else:
+        high_bits = (cube.view(torch.int32).flatten() >> 16) & (BINS - 1)
+        every = torch.bincount(high_bits.where(high_bits >= 8, 0), minlength=BINS).cpu().numpy()
+        keys = np.flatnonzero(every != 0)
+        counts, ends = (
+            every[keys],
+            torch.stack([cube.amin((0, 2)), cube.amax((0, 2))]).cpu().numpy(),
+        )
+    return Histogram(keys, counts, float(ends[0].min()), float(ends[1].max())), torch.from_numpy(
+        ends
+    )

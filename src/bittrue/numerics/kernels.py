@@ -35,14 +35,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_mark_forked)
 
 
+def available() -> bool:
+    """OpenMP does not survive a fork, so a child process runs the plain twins."""
+    return not _forked
+
+
 def usable(x: Tensor) -> bool:
-    """Whether these loops can take `x`. OpenMP does not survive a fork, so children cannot."""
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not _forked
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and available()
 
 
-def _kernel(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def compile_lazily(function: Callable[..., Any]) -> Callable[..., Any]:
-        options.update(parallel=True, nogil=True, error_model="numpy")
+        options.setdefault("parallel", True)
+        options.update(nogil=True, error_model="numpy")
         try:
             compiled = numba.njit(cache=True, **options)(function)
         except RuntimeError:  # no folder can hold the cache
@@ -106,9 +111,12 @@ def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
         rs[i] = np.float32(r).view(np.int32)
 
 
-@_kernel()
-def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any) -> Any:
-    """Fill `y` and `residual`, with one table row per row of `x`. Returns x's reach from zero."""
+@kernel()
+def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any, codes: Any) -> Any:
+    """Fill `y`, `residual` and, unless it is empty, `codes`; each row of `x` has a table row.
+
+    Returns x's reach from zero.
+    """
     rows = table.shape[0]
     width = x.size // rows
     blocks = (width + BLOCK - 1) // BLOCK
@@ -122,6 +130,10 @@ def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any) 
             _snap(xs, table[row], 0, ys, rs)
         else:
             _snap(xs, table[row], mode, ys, rs)
+        if codes.size:
+            cs, inverse = codes[start:stop], np.float32(1) / table[row, 0]
+            for i in range(ys.size):
+                cs[i] = np.float32(ys[i] * inverse + _MAGIC).view(np.int32)
         # Comparing bit patterns runs in vector registers, and lets NaN and infinity win.
         down, up = np.int32(0), np.int32(0)
         for i in range(xs.size):
@@ -135,7 +147,7 @@ def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any) 
     return peaks[0]
 
 
-@_kernel(fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def fake_quantize_backward(
     grad: Any, residual: Any, table: Any, unit: float, grad_x: Any, grad_table: Any
 ) -> None:
@@ -171,7 +183,7 @@ def fake_quantize_backward(
         grad_table[row, 3] = grad_table[row, 4] = 0
 
 
-@_kernel()
+@kernel()
 def requantize(acc: Any, bias: Any, multiplier: Any, low: Any, high: Any, mode: int) -> None:
     """Turn the accumulators `acc[row, channel]` into centred codes, in place."""
     for row in prange(acc.shape[0]):
@@ -183,7 +195,7 @@ def requantize(acc: Any, bias: Any, multiplier: Any, low: Any, high: Any, mode: 
             values[c] = high if q > high else q
 
 
-@_kernel()
+@kernel()
 def look_up(a: Any, b: Any, stride: int, offset: int, table: Any, out: Any) -> None:
     last = table.size - 1
     for i in prange(a.size):
@@ -191,26 +203,17 @@ def look_up(a: Any, b: Any, stride: int, offset: int, table: Any, out: Any) -> N
         out[i] = table[np.uint64(min(max(index, 0), last))]
 
 
-@_kernel()
-def count_high_bits(words: Any, counts: Any) -> None:
-    """Histogram float32 bit patterns by their top 16 bits, one row of `counts` per worker."""
-    workers = counts.shape[0]
-    share = (words.size + workers - 1) // workers
-    for worker in prange(workers):
-        mine, part = counts[worker], words[worker * share : (worker + 1) * share]
-        zeros = 0
-        for i in range(part.size):
-            # Half of a ReLU's output is zero. Spreading those counts over the unused bins of
-            # tiny numbers, and gathering them afterwards, keeps the stores independent.
-            key = np.uint32(part[i]) >> np.uint32(16)
-            mine[np.uint64(key if key else i & 7)] += 1
-        for spare in range(1, 8):
-            zeros += mine[spare]
-            mine[spare] = 0
-        mine[0] += zeros
+@kernel()
+def decode(codes: Any, table: Any, out: Any) -> None:
+    width = codes.size // table.shape[0]
+    for row in prange(table.shape[0]):
+        cs, values = codes[row * width : (row + 1) * width], out[row * width : (row + 1) * width]
+        scale = table[row, 0]
+        for i in range(cs.size):
+            values[i] = np.float32(cs[i]) * scale
 
 
-@_kernel()
+@kernel()
 def checksum(words: Any) -> int:
     total: Any = 0
     for i in prange(words.size):

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.numerics import kernels, statistics_kernels
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Levels, fit
 from bittrue.numerics.histogram import Histogram
 
@@ -13,6 +15,8 @@ Method = Literal["auto", "minmax", "percentile", "mse"]
 # Clipping errors all have one sign and hit the strongest features, so they do more harm
 # downstream than rounding noise of the same energy.
 AUTO_CLIP_COST = 3.0
+# What each end of a range is multiplied by, in a coarse search and then in a fine one.
+_SEARCH = 2 ** np.linspace(0, -12, 49), 2 ** np.linspace(0.25, -0.25, 33)
 
 
 def choose_range(
@@ -46,32 +50,41 @@ def choose_range(
 def _least_error(
     values: Tensor, counts: Tensor, low: float, high: float, fmt: Format, clip_cost: float
 ) -> Bounds:
-    powers = torch.stack([counts, counts * values, counts * values**2])
-    moments = torch.nn.functional.pad(powers.cumsum(1), (1, 0))
+    # NumPy, because these arrays are so small that the cost of each call is what counts.
+    x, n = values.numpy(), counts.numpy()
+    zeroth, first, second = (np.concatenate([[0], np.cumsum(n * x**k)]) for k in range(3))
 
-    def error(levels: Levels) -> Tensor:
-        scale = levels.scale
-        bottom, top = levels.low * scale, levels.high * scale
-        edges = [bottom, torch.maximum(-scale / 2, bottom), torch.minimum(scale / 2, top), top]
-        a, b, c, d = (moments[:, torch.searchsorted(values, edge)] for edge in edges)
-        beyond = moments[:, -1:] - d
-        clipped = a[2] - 2 * bottom * a[1] + bottom**2 * a[0]
+    def error(levels: Levels) -> np.ndarray:
+        scale = levels.scale.numpy()
+        bottom, top = levels.low.numpy() * scale, levels.high.numpy() * scale
+        edges = bottom, np.maximum(-scale / 2, bottom), np.minimum(scale / 2, top), top
+        a, b, c, d = (x.searchsorted(edge) for edge in edges)
+        clipped = second[a] - 2 * bottom * first[a] + bottom**2 * zeroth[a]
+        beyond = [moment[-1] - moment[d] for moment in (zeroth, first, second)]
         clipped += beyond[2] - 2 * top * beyond[1] + top**2 * beyond[0]
         # Values that round to zero are lost whole; the rest err uniformly over one step.
-        return clip_cost * clipped + (c - b)[2] + (d - c + b - a)[0] * scale**2 / 12
+        inside = zeroth[d] - zeroth[c] + zeroth[b] - zeroth[a]
+        return clip_cost * clipped + (second[c] - second[b]) + inside * scale**2 / 12
 
-    best = torch.tensor([low, high], dtype=torch.float64)
+    best = low, high
     # Ties go to the first candidate, which is the widest.
-    for octaves in (torch.linspace(0, -12, 49), torch.linspace(0.25, -0.25, 33)):
-        factors = 2 ** octaves.double()
-        lows, highs = (best[0] * factors).clamp(min=low), (best[1] * factors).clamp(max=high)
-        pairs = torch.cartesian_prod(lows[: None if low else 1], highs[: None if high else 1])
-        best = pairs[error(fit(pairs[:, 0], pairs[:, 1], fmt)).argmin()]
-    return float(best[0]), float(best[1])
+    for factors in _SEARCH:
+        lows = np.maximum(best[0] * factors, low)[: None if low else 1]
+        highs = np.minimum(best[1] * factors, high)[: None if high else 1]
+        lows, highs = np.repeat(lows, len(highs)), np.tile(highs, len(lows))
+        index = error(fit(torch.from_numpy(lows), torch.from_numpy(highs), fmt)).argmin()
+        best = float(lows[index]), float(highs[index])
+    return best
 
 
 def row_extremes(rows: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
-    low, high = rows.amin(1), rows.amax(1)
+    if kernels.usable(rows) and rows.is_contiguous() and not rows.requires_grad:
+        ends = rows.new_empty(2, len(rows))
+        words = (tensor.view(torch.int32).numpy() for tensor in (rows, ends))
+        statistics_kernels.row_extremes(*words)
+        low, high = ends
+    else:
+        low, high = rows.amin(1), rows.amax(1)
     return (low, high) if per_channel else (low.amin(0, keepdim=True), high.amax(0, keepdim=True))
 
 
@@ -85,10 +98,13 @@ def choose_weight_clip(rows: Tensor, fmt: Format, importance: Tensor | None = No
     shares = torch.linspace(1, smallest, 24 if smallest < 0.5 else 6, device=rows.device)
     if fmt.power_of_two:  # the finest scale that clips nothing, and the next four
         shares = 0.5 ** torch.arange(5, device=rows.device)
-    errors = []
-    for share in shares:
-        scale, first, last = (part[:, None] for part in fit(low * share, high * share, fmt))
-        squared = (rows / scale).round_().clamp_(first, last).mul_(scale).sub_(rows).square_()
-        error = (squared if importance is None else squared.mul_(importance)).sum(1)
-        errors.append(error if fmt.per_channel else error.sum(0, keepdim=True))
-    return shares[torch.stack(errors).argmin(0)]
+    levels = torch.stack(fit(low * shares[:, None], high * shares[:, None], fmt))
+    errors = rows.new_empty(len(shares), len(rows))
+    if kernels.usable(rows) and importance is None:
+        every = levels.expand(3, *errors.shape).contiguous()
+        statistics_kernels.rounding_errors(rows.contiguous().numpy(), every.numpy(), errors.numpy())
+    else:
+        for index, (scale, first, last) in enumerate(levels.transpose(0, 1)[..., None]):
+            squared = (rows / scale).round_().clamp_(first, last).mul_(scale).sub_(rows).square_()
+            errors[index] = (squared if importance is None else squared.mul_(importance)).sum(1)
+    return shares[(errors if fmt.per_channel else errors.sum(1, keepdim=True)).argmin(0)]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.numerics import pairs
 from bittrue.operators.base import Encodings, per_axis
 from bittrue.operators.emitter import Emitter
 from bittrue.operators.standard_emitter import StandardEmitter
@@ -84,7 +85,8 @@ class _Convolution(Weighted):
             return y if len(weight.scale) > 1 else e.barrier(y)
         # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
         depthwise = weight.codes.shape[:2] == (attributes["group"], 1) and attributes["group"] > 1
-        parameters = self.emit_parameters(e, encodings, can_saturate=not depthwise)
+        safe = depthwise or (weight.format.bits == 8 and pairs.cannot_saturate(weight.codes))
+        parameters = self.emit_parameters(e, encodings, can_saturate=not safe)
         y = e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **attributes)
         return y if encodings.output is None else e.quantize(y, encodings.output)
 

@@ -1,5 +1,6 @@
 """A plan in the making: the steps, grids and weights decided so far."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
 from bittrue.targets import Target
 
 _ENTRY = ":quantized"
+_SHORTEST_PAIRED_ROW = 512
 
 
 class Draft:
@@ -155,8 +157,17 @@ class Draft:
             (ref or node.name, layout, [self.graph[name].op for name in folded], constants)
         )
         key = self._weight_keys.setdefault(identity, f"{node.name}.weight")
-        self.weights.setdefault(key, WeightPlan(fmt, node.name))
+        self.weights.setdefault(key, WeightPlan(fmt, node.name, self._gains_by_pairs(node, fmt)))
         return key
+
+    def _gains_by_pairs(self, node: Node, fmt: Format) -> bool:
+        """In a long row the largest pair is not much above the largest weight."""
+        rules, plain = self.target.weights, operator_for(node).family(node, self.graph) == "conv"
+        if not (rules.safe_pairs and rules.avoid_saturation and plain):
+            return False
+        shape = self.graph[node.args["weight"]].example
+        long = math.prod(shape[1:]) >= _SHORTEST_PAIRED_ROW and shape[1] % 4 == 0
+        return long and fmt == Format(8, "symmetric", per_channel=True)
 
     def note_weight(self, node: Node, operator: Weighted, fmt: Format | None) -> None:
         ref = operator.weight(node)

@@ -100,6 +100,7 @@ class ScalingPlan:
 class WeightPlan:
     format: Format
     step: str  # the first layer that uses it
+    paired: bool = False  # calibration leaves room for it to be stored signed: see numerics.pairs
 
 
 @dataclass(frozen=True)

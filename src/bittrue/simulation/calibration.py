@@ -13,8 +13,9 @@ from torch import Tensor
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
+from bittrue.numerics import pairs
 from bittrue.numerics.formats import MIN_SCALE, UNBOUNDED, Bounds
-from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.histogram import Histogram, summarize
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
 from bittrue.simulation.deployment import check_parameters, integer_weight
@@ -55,8 +56,9 @@ class Statistics:
         self.skipped += other.skipped
 
     def widen(self, key: str, extremes: Tensor) -> None:
-        old = self.channels.get(key, extremes)
-        self.channels[key] = torch.stack([old[0].minimum(extremes[0]), old[1].maximum(extremes[1])])
+        if (old := self.channels.get(key)) is not None:
+            extremes = torch.stack([old[0].minimum(extremes[0]), old[1].maximum(extremes[1])])
+        self.channels[key] = extremes
 
 
 class _Observation(FloatRun):
@@ -67,12 +69,13 @@ class _Observation(FloatRun):
         inputs: Sequence[Tensor],
         weights: Weights | None = None,
     ) -> None:
-        super().__init__(graph, qmodel.model, inputs)
+        super().__init__(graph, qmodel.model, inputs, channels_last=True)
         self.weights = weights or {}
         self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
         self.watched = {name: key for key, grid in self.plan.grids.items() for name in grid.nodes}
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
+        self.scaled = self.quantizers.is_scaled()
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         if node.name in self.weights:
@@ -87,16 +90,18 @@ class _Observation(FloatRun):
             if node.name in self.graph.outputs and value.isnan().any():
                 self.nonfinite = node.name
             return value
-        x = value
-        if scaling := self.plan.grids[key].scaling:
-            planned = self.plan.scalings[scaling]
-            others = [axis for axis in range(x.dim()) if axis != planned.axis]
-            extremes = torch.stack([x.amin(others), x.amax(others)] if others else [x, x])
-            self.statistics.widen(scaling, extremes.cpu())
-            if not planned.smoothed and (factors := self.quantizers.factors(scaling)):
-                gain, shift = (along(factor, planned.axis, x.dim()) for factor in factors)
-                x = (x - shift) * gain
-        histogram = Histogram.of(x)
+        scaling = self.plan.grids[key].scaling
+        planned = self.plan.scalings[scaling] if scaling else None
+        histogram, extremes = summarize(value, planned.axis if planned else None)
+        if scaling and planned:
+            self.statistics.widen(scaling, extremes)
+            if (
+                self.scaled
+                and not planned.smoothed
+                and (factors := self.quantizers.factors(scaling))
+            ):
+                gain, shift = (along(factor, planned.axis, value.dim()) for factor in factors)
+                histogram = Histogram.of((value - shift) * gain)
         self.statistics.absorb(Statistics({key: histogram}))
         if not math.isfinite(histogram.low + histogram.high):
             self.nonfinite = node.name
@@ -317,4 +322,6 @@ def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
         coarse = layer.format.bits < 8 or layer.format.power_of_two
         search = method == "mse" or (method == "auto" and coarse)
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
+        if method == "auto" and qmodel.plan.weights[layer.key].paired:
+            clip = pairs.headroom(layer.weight)
         quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

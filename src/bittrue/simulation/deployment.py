@@ -122,7 +122,7 @@ def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
     if plan.hardware.form == "qnn" and grids[step.grid or ""].storage_bits == 16:
         grid = grid.widened()  # as the file will
     source, limit = grid.scale, ENGINES[plan.hardware.arithmetic].bias_limit(grid)
-    floor = (layer.bias().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
+    floor = (layer.bias().cpu().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
     if plan.hardware.shifts and step.grid:
         positions = position_of(source), position_of(grids[step.grid].scale)
         finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)
@@ -168,8 +168,9 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     check_parameters(model, graph)
     constants = Constants(graph, model, quantizers.ranges.device)
     grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
+    shared = plan, graph, quantizers, constants, quantizers.flags()
     if plan.hardware.shifts:
-        every = {n: Layer(s, plan, graph, quantizers, constants) for n, s in plan.layers.items()}
+        every = {n: Layer(s, *shared) for n, s in plan.layers.items()}
         for layer in every.values():
             _check_folding(layer)
         grids = fix_positions.repair(plan, graph, grids, every, clips)
@@ -179,9 +180,7 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
             users[step.weight].append(step)
     encodings, channel_limits = {}, {}
     for key, steps in users.items():
-        layers = {
-            step.name: Layer(step, plan, graph, quantizers, constants) for step in steps if key
-        }
+        layers = {step.name: Layer(step, *shared) for step in steps if key}
         weight = None
         if layers:
             floor = clips.new_tensor(MIN_SCALE)
@@ -199,7 +198,8 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     smoothing = {
         step.name: factors
         for step in plan.steps
-        if step.kind is Kind.QUANTIZE and (factors := quantizers.factors(step.writes_scaled))
+        if step.kind is Kind.QUANTIZE
+        and (factors := quantizers.factors(step.writes_scaled, shared[-1]))
     }
     return Deployment(plan, grids, encodings, channel_limits, smoothing, constants)
 

@@ -32,11 +32,11 @@ def _coarsest_bias_scale(bias: Tensor, weight: Format) -> Tensor:
 
 def short_bias(bias: Tensor, unit: Tensor, weight: Format) -> tuple[Tensor, Tensor]:
     """A bias as 8-bit codes, and their scale of least error that is no finer than `unit`."""
-    scales = _coarsest_bias_scale(bias, weight) * 0.5 ** torch.arange(_SEARCHED, device=bias.device)
+    scales = _coarsest_bias_scale(bias, weight) / (1 << torch.arange(_SEARCHED, device=bias.device))
     scales = scales.maximum(unit).clamp(min=2.0 ** -(weight.max_position or 40))[:, None]
     codes = round_to_integer(bias / scales, weight.rounding).clamp(-128, 127)
     best = (codes * scales - bias).square().sum(1).argmin(0, keepdim=True)
-    return codes[best][0], scales[best][0]
+    return codes.index_select(0, best)[0], scales.index_select(0, best)[0]
 
 
 def finest_weight_position(layer: Layer, shifts: Shifts, source: int, out: int) -> int:

@@ -1,18 +1,22 @@
 """Keeping NaN and infinity out of everything that outlives a training step."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from bittrue.capture.execution import FloatRun, state_of
 from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationWarning
+from bittrue.simulation.deferral import GradientGate, Reports
 from bittrue.simulation.deployment import check_parameters
-from bittrue.simulation.training_run import TrainingRun
+from bittrue.simulation.training_run import TrainingProgram, TrainingRun
 
 
 def is_distributed() -> bool:
@@ -68,81 +72,120 @@ class _Void(torch.autograd.Function):
         return None, *(torch.zeros(shape, dtype=t, device=d) for shape, t, d in ctx.sources)
 
 
-def _drop_nan_gradient(grad: Tensor | None) -> Tensor | None:
-    # Infinity passes, because GradScaler must see it to lower its scale.
-    if grad is None or not grad.isnan().any():
-        return grad
+def _warn_of_gradient() -> None:
     warnings.warn(
         "The loss has a NaN gradient although the model's output is finite, so this batch's "
         "gradient is dropped. Check the targets and the loss function.",
         QuantizationWarning,
         stacklevel=2,
     )
-    return torch.zeros_like(grad)
 
 
-def train_step(run: TrainingRun, inputs: Sequence[Tensor]) -> list[Any]:
-    """Run one training batch. If it turns out not to be finite, undo it."""
-    graph, model, quantizers, guarded = run.graph, run.model, run.quantizers, run.settings.guard
-    paths = {
-        graph[n].args["path"]
-        for node in graph
-        if node.impure
-        for n in node.inputs
-        if graph[n].op == "state"
-    }
-    buffers = [
-        t.data
-        for path in paths
-        if guarded and not isinstance(t := state_of(model, path), nn.Parameter)
-    ]
-    saved = [buffer.clone() for buffer in buffers]
-    outputs = run.run()
-    floats = {
-        i: y for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.is_floating_point()
-    }
-    noticed = _first_nonfinite(run, floats) if guarded else None
-    reach = run.grid_reach().nan_to_num(0.0, 0.0, 0.0) * (noticed is None)
-    if is_distributed():
-        dist.all_reduce(reach, dist.ReduceOp.MAX)
-    quantizers.follow(reach, run.program.slack.to(reach.device))
-    if noticed is None:
-        for y in floats.values():
-            if guarded and y.grad_fn is not None:
-                y.register_hook(_drop_nan_gradient)
-        return outputs
+def _drop_nan_gradient(
+    reports: Reports | None, batch: Tensor, grad: Tensor | None
+) -> Tensor | None:
+    # Infinity passes, because GradScaler must see it to lower its scale.
+    if grad is None:
+        return None
+    sound = ~grad.isnan().any()
+    if reports is not None:
+        # A batch that was not finite is reported already.
+        reports.expect((sound | ~batch)[None], lambda _: _warn_of_gradient())
+        return grad.where(sound, 0)
+    if not sound:
+        _warn_of_gradient()
+    return grad if sound else torch.zeros_like(grad)
 
-    def restore() -> None:
-        for buffer, value in zip(buffers, saved, strict=True):
-            buffer.copy_(value)
 
-    restore()
-    check_parameters(model, graph)
+class _Statistics:
+    """The buffers that a training graph writes, and their values from before."""
+
+    def __init__(self, model: nn.Module, paths: Sequence[str]) -> None:
+        self._groups: dict[object, list[Tensor]] = defaultdict(list)
+        for tensor in (state_of(model, path) for path in paths):
+            if not isinstance(tensor, nn.Parameter):
+                self._groups[tensor.device, tensor.dtype].append(tensor.data)
+        self._saved = [_flatten_dense_tensors(group).clone() for group in self._groups.values()]
+
+    def restore(self, unless: Tensor | None = None) -> None:
+        for group, old in zip(self._groups.values(), self._saved, strict=True):
+            chosen = old if unless is None else _flatten_dense_tensors(group).where(unless, old)
+            torch._foreach_copy_(group, _unflatten_dense_tensors(chosen, group))
+
+
+def _report(
+    program: TrainingProgram, model: nn.Module, inputs: Sequence[Tensor], noticed: str
+) -> None:
+    check_parameters(model, program.graph)
+    statistics = _Statistics(model, program.written)
     try:
-        cause = explain_nonfinite(graph, model, inputs, noticed)
+        cause = explain_nonfinite(program.graph, model, inputs, noticed)
     finally:
-        restore()
+        statistics.restore()
     warnings.warn(
         f"A training batch {cause}. Its output is NaN and its gradients are zero; ranges and "
         "batch-norm statistics are as before. If this recurs, check the data and that layer.",
         QuantizationWarning,
         stacklevel=2,
     )
-    sources = [
-        t for t in (*model.parameters(), *quantizers.parameters(), *inputs) if t.requires_grad
-    ]
-    return [_Void.apply(y.detach(), *sources) if i in floats else y for i, y in enumerate(outputs)]
 
 
-def _first_nonfinite(run: TrainingRun, outputs: dict[int, Tensor]) -> str | None:
+def _follow(run: TrainingRun, sound: Tensor | bool) -> None:
+    reach = run.grid_reach().nan_to_num(0.0, 0.0, 0.0) * sound
+    if is_distributed():
+        dist.all_reduce(reach, dist.ReduceOp.MAX)
+    run.quantizers.follow(reach, run.slack)
+
+
+def train_step(run: TrainingRun, inputs: Sequence[Tensor], reports: Reports | None) -> list[Any]:
+    """Run one training batch. If it turns out not to be finite, undo it.
+
+    With `reports` the device decides that by itself, and the warning comes once it has.
+    """
+    program, model = run.program, run.model
+    if not run.settings.guard:
+        outputs = run.run()
+        _follow(run, True)
+        return outputs
+    statistics, gate = _Statistics(model, program.written), None
+    if reports is not None and torch.is_grad_enabled():
+        gate = run.before_node = GradientGate(run)
+    outputs = run.run()
+    run.before_node = None
+    floats = {i: y for i, y in enumerate(outputs) if torch.is_tensor(y) and y.is_floating_point()}
+    names, finite = _checks(run, floats)
+    sound = finite.all()
+    _follow(run, sound)
+    if reports is not None:
+        statistics.restore(unless=sound)
+        if gate:
+            gate.decide(sound)
+        kept = [x.detach() for x in inputs]
+        reports.expect(finite, lambda first: _report(program, model, kept, names[first]))
+        floats = {i: y.where(sound, torch.nan) for i, y in floats.items()}
+    elif not sound:
+        statistics.restore()
+        _report(program, model, inputs, names[finite.tolist().index(False)])
+        everything = *model.parameters(), *run.quantizers.parameters(), *inputs
+        sources = [tensor for tensor in everything if tensor.requires_grad]
+        return [
+            _Void.apply(y.detach(), *sources) if i in floats else y for i, y in enumerate(outputs)
+        ]
+    for y in floats.values():
+        if y.grad_fn is not None:
+            y.register_hook(partial(_drop_nan_gradient, reports, sound))
+    return [floats.get(index, y) for index, y in enumerate(outputs)]
+
+
+def _checks(run: TrainingRun, outputs: dict[int, Tensor]) -> tuple[list[str], Tensor]:
+    """Places in the order of execution, and whether each was finite."""
     sites = list(run.program.sites)
     checks = [(sites[index], reach) for index, reach in run.reach]
     checks += [(run.graph.outputs[0], reach) for reach in run.weight_reach]
-    for index, y in outputs.items():  # a model may return minus infinity on purpose
-        checks.append(
-            (run.graph.outputs[index], torch.where(y.isnan().any(), torch.nan, 0.0).expand(2))
-        )
-    if not checks:
-        return None
-    finite = torch.stack([values for _, values in checks]).isfinite().all(1).tolist()
-    return None if all(finite) else checks[finite.index(False)][0]
+    finite = [torch.stack([reach for _, reach in checks]).isfinite().all(1)] if checks else []
+    # A model may return minus infinity on purpose.
+    finite += [~y.isnan().any()[None] for y in outputs.values()]
+    names = [name for name, _ in checks] + [run.graph.outputs[index] for index in outputs]
+    return names, torch.cat(finite) if finite else torch.ones(
+        0, dtype=torch.bool, device=run.device
+    )

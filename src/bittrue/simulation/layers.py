@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from bittrue.numerics.ranges import row_extremes
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Plan, Step
-from bittrue.simulation.quantizers import Quantizers
+from bittrue.simulation.quantizers import Flags, Quantizers
 
 
 def rows_like(vector: Tensor, weight: Tensor) -> Tensor:
@@ -22,6 +23,10 @@ def rows_like(vector: Tensor, weight: Tensor) -> Tensor:
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     return vector.view(-1, *[1] * (rank - axis - 1))
+
+
+def float64_device(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 @dataclass
@@ -33,14 +38,15 @@ class Layer:
     graph: Graph
     quantizers: Quantizers
     constants: Constants
+    flags: Flags | None = None  # the quantizers', if they are at hand
 
     def __post_init__(self) -> None:
         operator = self.step.operator(self.graph)
         assert isinstance(operator, Weighted) and self.step.weight is not None
         self.operator, self.key, self.node = operator, self.step.weight, self.graph[self.step.name]
         self.format = self.plan.weights[self.key].format
-        self.input_factors = self.quantizers.factors(self.step.reads_scaled)
-        self.output_factors = self.quantizers.factors(self.step.writes_scaled)
+        self.input_factors = self.quantizers.factors(self.step.reads_scaled, self.flags)
+        self.output_factors = self.quantizers.factors(self.step.writes_scaled, self.flags)
 
     @cached_property
     def raw(self) -> Tensor:
@@ -49,23 +55,34 @@ class Layer:
             return self.quantizers.ranges.new_ones(self.node.example[1], 1)
         return self.operator.canonical(self.node, self.constants(ref))
 
-    @cached_property
-    def affine(self) -> tuple[Tensor, Tensor]:
-        """The gain and shift that turn `raw`'s sums into the step's result: float64, on the CPU."""
-        gain = torch.ones(len(self.raw), dtype=torch.float64)
+    def _fold(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        def constant(argument: Any) -> Any:
+            value = self.constants(argument)
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        gain = torch.ones(len(self.raw), dtype=torch.float64, device=device)
         bias = self.operator.bias(self.node)
-        shift = torch.zeros_like(gain) if bias is None else self.constants(bias).cpu().double()
+        shift = torch.zeros_like(gain) if bias is None else constant(bias).double()
         for name in self.step.folded:
             node = self.graph[name]
             affine = operator_for(node).affine(node, self.graph)
             assert affine is not None
-            times, plus = affine.coefficients(self.constants.on_cpu)
+            times, plus = affine.coefficients(constant)
             gain, shift = gain * times, shift * times + plus
         return gain, shift
 
     @cached_property
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        return self._fold(float64_device(self.raw.device))
+
+    @property
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The gain and shift that turn `raw`'s sums into the step's result: float64, on the CPU."""
+        return self._folded[0].cpu(), self._folded[1].cpu()
+
+    @cached_property
     def row_gain(self) -> Tensor:
-        gain = self.affine[0].float().to(self.raw.device)
+        gain = self._folded[0].float().to(self.raw.device)
         return gain * self.output_factors[0] if self.output_factors else gain
 
     def by_input_channel(self, vector: Tensor) -> Tensor:
@@ -95,14 +112,16 @@ class Layer:
         )
 
     def bias(self) -> Tensor:
-        """The deployed bias in float64 on the CPU."""
-        gain, shift = self.affine
-        bias = shift + self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]].cpu()
+        """The deployed bias, in float64."""
+        gain, shift = self._folded
+        offset = self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]]
+        bias = shift + offset.to(gain.device)
         if self.input_factors:
-            lost = (self.raw * self.by_input_channel(self.input_factors[1])).flatten(1).sum(1)
-            bias = bias + gain * lost.cpu()
+            lost = (self.raw * self.by_input_channel(self.input_factors[1])).to(gain.device)
+            bias = bias + gain * lost.flatten(1).sum(1, dtype=torch.float64)
         if self.output_factors:
-            bias = (bias - self.output_factors[1].cpu()) * self.output_factors[0].cpu()
+            times, less = (factor.to(gain.device) for factor in self.output_factors)
+            bias = (bias - less) * times
         return bias
 
     def levels(self, clips: Tensor, min_scale: Tensor | float = MIN_SCALE) -> Levels:

@@ -17,6 +17,7 @@ from bittrue.capture.packing import packed
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.planning import Options, Plan, Step
+from bittrue.simulation import deferral
 from bittrue.simulation.deployment import Deployment, deploy, fingerprint
 from bittrue.simulation.editing import Encodings
 from bittrue.simulation.guard import train_step
@@ -60,7 +61,7 @@ class QuantizedModel(nn.Module):
         # Only shapes and types are kept: the example may be private data.
         self._example = example.with_tensors([t.detach().to("meta") for t in example.tensors])
         self._variants = Variants(capture)
-        self._settings = TrainingSettings()
+        self._settings, self._reports = TrainingSettings(), deferral.Reports()
         self._intercept: Callable[[Graph, list[Tensor]], list[Any]] | None = None
         self._adopt(options, plan)
         self.to(example.tensors[0].device)
@@ -80,7 +81,7 @@ class QuantizedModel(nn.Module):
     @property
     def calibrated(self) -> bool:
         """Whether every activation has a range."""
-        return bool(self.quantizers.calibrated > 0.5)
+        return self.quantizers.flags().calibrated
 
     @property
     def encodings(self) -> Encodings:
@@ -131,6 +132,7 @@ class QuantizedModel(nn.Module):
             graph = self._variants.for_eval(self.model, call)
             return unflatten(graph.result, self._intercept(graph, call.tensors))
         self._require_calibration("Running the model")
+        self._reports.settle(wait=not self.training)
         if self.training:
             graph = self._variants.for_training(self.model, call)
             if id(graph) not in self._cache:
@@ -138,7 +140,8 @@ class QuantizedModel(nn.Module):
             run = TrainingRun(
                 self._cache[id(graph)], self.model, self.quantizers, self._settings, call.tensors
             )
-            return unflatten(graph.result, train_step(run, call.tensors))
+            reports = self._reports if deferral.defers(run.device) else None
+            return unflatten(graph.result, train_step(run, call.tensors, reports))
         call = call.to(call.tensors[0].device)
         program = self._program(call)
         outputs = [
@@ -175,8 +178,8 @@ class QuantizedModel(nn.Module):
 
     def _layers(self) -> list[Layer]:
         constants = Constants(self._graph, self.model, self._device)
-        steps = self.plan.layers.values()
-        return [Layer(step, self.plan, self._graph, self.quantizers, constants) for step in steps]
+        shared = self.plan, self._graph, self.quantizers, constants, self.quantizers.flags()
+        return [Layer(step, *shared) for step in self.plan.layers.values()]
 
     def _deployment(self) -> Deployment:
         state = self._device, fingerprint([*self.parameters(), *self.buffers()])
@@ -212,6 +215,8 @@ class QuantizedModel(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        if not mode:
+            self._reports.settle(wait=True)
         for module in self.model.modules() if self._settings.freeze_batch_norm else ():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()

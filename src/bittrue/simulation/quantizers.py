@@ -6,6 +6,7 @@ hundreds, and all the scales of a training step are computed at once.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,6 +16,7 @@ from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import Format, Levels, fit
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Plan
+from bittrue.simulation.resident import indices
 
 RangeMode = Literal["learned", "tracked", "frozen"]
 
@@ -38,9 +40,23 @@ def fit_each(low: Tensor, high: Tensor, groups: Mapping[Format, list[int]]) -> L
     """`fit`, where `groups` gives the positions that have each format."""
     if len(groups) <= 1:
         return fit(low, high, next(iter(groups), Format()))
-    parts = [torch.stack(fit(low[rows], high[rows], fmt)) for fmt, rows in groups.items()]
-    order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
-    return Levels(*torch.cat(parts, 1)[:, order])
+    picks = {fmt: indices(rows, low.device) for fmt, rows in groups.items()}
+    parts = [
+        torch.stack(fit(low.index_select(0, i), high.index_select(0, i), fmt))
+        for fmt, i in picks.items()
+    ]
+    listed = [row for rows in groups.values() for row in rows]
+    order = indices(sorted(range(len(listed)), key=listed.__getitem__), low.device)
+    return Levels(*torch.cat(parts, 1).index_select(1, order))
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the host must know of the state in order to run the model."""
+
+    calibrated: bool
+    has_bias_offsets: bool
+    scaled: frozenset[str]  # the scalings that change something
 
 
 class Quantizers(nn.Module):
@@ -102,6 +118,7 @@ class Quantizers(nn.Module):
         fixed = torch.tensor([grid.fixed or (0.0, 0.0) for grid in plan.grids.values()])
         self.register_buffer("fixed", fixed.view(-1, 2).float(), persistent=False)
         self._any_fixed = bool(fixed.any())
+        self._known: tuple[object, Flags] | None = None
         for name in OPTIONAL:
             self.register_buffer(name, None)
 
@@ -179,15 +196,31 @@ class Quantizers(nn.Module):
         low, high = self.current_ranges().unbind(1)
         return fit_each(low, high, self.grid_formats)
 
-    def is_scaled(self) -> bool:
-        return bool((self.scaling[0] != 1).any() or self.scaling[1].any())
+    def flags(self) -> Flags:
+        """Reading a GPU's memory waits for it, so there they are kept until a buffer is written."""
+        sources = self.calibrated, self.bias_offset, self.scaling
+        cacheable = not (self.scaling.is_cpu or any(t.is_inference() for t in sources))
+        stamp = [(t.data_ptr(), t._version) for t in sources] if cacheable else None
+        if stamp is None or self._known is None or self._known[0] != stamp:
+            calibrated, offsets, (gain, shift) = (t.numpy(force=True) for t in sources)
+            moved = (gain != 1) | (shift != 0)
+            spans = self.scaling_spans.items() if moved.any() else ()
+            scaled = frozenset(key for key, span in spans if moved[span].any())
+            self._known = stamp, Flags(bool(calibrated > 0.5), bool(offsets.any()), scaled)
+        return self._known[1]
 
-    def factors(self, key: str | None) -> tuple[Tensor, Tensor] | None:
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_known": None}
+
+    def is_scaled(self) -> bool:
+        return bool(self.flags().scaled)
+
+    def factors(self, key: str | None, flags: Flags | None = None) -> tuple[Tensor, Tensor] | None:
         """A scaling's gain and shift, or None while it changes nothing."""
-        if key is None:
+        if key is None or key not in (flags or self.flags()).scaled:
             return None
         gain, shift = self.scaling[:, self.scaling_spans[key]].clone()
-        return (gain, shift) if (gain != 1).any() or shift.any() else None
+        return gain, shift
 
     def offset(self, key: str) -> Tensor | None:
         return self.weight_offset[self.weight_spans[key]] if len(self.weight_offset) else None
@@ -227,7 +260,7 @@ class Quantizers(nn.Module):
         self.batches += seen.any()
         rate = (1 / self.batches).clamp(_EXTENT_RATE, 1)
         self.extent.copy_(torch.where(seen, self.extent.lerp(reach, rate), self.extent))
-        signs = reach.new_tensor([-1.0, 1.0])
+        signs = indices([-1, 1], reach.device)
         factor = self._factor(self.range_gain)
         size = self.ranges * signs * factor
         wanted = size.lerp(reach, TRACKING_RATE * self.tracking)

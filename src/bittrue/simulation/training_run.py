@@ -1,7 +1,7 @@
 """`train()`: the float graph with fake quantization at the planned tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,14 +13,20 @@ from torch import Tensor, nn
 from bittrue.capture.execution import Constants, FloatRun
 from bittrue.capture.graph import Graph, Node, Ref, map_refs
 from bittrue.capture.recurrence import Cell, Function
+from bittrue.numerics import kernels
+from bittrue.numerics.compact_layers import Geometry, compact_layer
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import UNBOUNDED, Format, Levels
 from bittrue.numerics.rounding import Rounding
+from bittrue.operators.base import per_axis
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.fix_positions import short_bias
 from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.quantizers import Quantizers
+from bittrue.simulation.resident import indices
 from bittrue.simulation.weight_tables import weight_tables
+
+COMPACT_FROM = 2**15  # elements of a weight
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,16 @@ class TrainingProgram:
         ]
         self.sites = {step.output: (index, step) for index, step in enumerate(present)}
         self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
-        self.grid_rows = [list(plan.grids).index(step.grid or "") for step in present]
+        order = {key: row for row, key in enumerate(plan.grids)}
+        self.grid_rows = [order[step.grid or ""] for step in present]
+        self.has_depthwise = any(
+            step.operator(main).family(main[name], main) == "depthwise_conv"
+            and name not in step.folded
+            for name, step in plan.layers.items()
+        )
+        written = (graph[name] for node in graph if node.impure for name in node.inputs)
+        self.written = list(dict.fromkeys(n.args["path"] for n in written if n.op == "state"))
+        self._resident: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
         self.layers = {
             name: step
             for name, step in plan.layers.items()
@@ -78,6 +93,27 @@ class TrainingProgram:
             -1, 1
         )
 
+    def tensors(
+        self, device: torch.device, scaled: frozenset[str]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each site's bounds and the reach that its readers care for, and each grid's slack."""
+        if (device, scaled) not in self._resident:
+            bounds, limits = self.bounds.clone(), self.reach_limits.clone()
+            for index, step in self.sites.values():
+                if self.clamps_first(step, scaled):
+                    bounds[index], limits[index] = torch.tensor(UNBOUNDED), math.inf
+            self._resident[device, scaled] = (
+                bounds.to(device),
+                limits.to(device),
+                self.slack.to(device),
+            )
+        return self._resident[device, scaled]
+
+    def clamps_first(self, step: Step, scaled: frozenset[str]) -> bool:
+        """Whether a fused clamp applies to the values before they are rescaled."""
+        by_channel = self.plan.hardware.clamps_by_channel
+        return by_channel and self.plan.grids[step.grid or ""].scaling in scaled
+
 
 class TrainingRun(FloatRun):
     def __init__(
@@ -88,29 +124,22 @@ class TrainingRun(FloatRun):
         settings: TrainingSettings,
         inputs: Sequence[Tensor],
     ) -> None:
-        super().__init__(program.graph, model, inputs)
+        super().__init__(program.graph, model, inputs, channels_last=program.has_depthwise)
         self.program, self.quantizers, self.settings = program, quantizers, settings
-        plan, constants = program.plan, Constants(program.main, model, self.device)
-        self.layers = {
-            name: Layer(s, plan, program.main, quantizers, constants)
-            for name, s in program.layers.items()
-        }
+        plan, self.flags = program.plan, quantizers.flags()
+        constants = Constants(program.main, model, self.device)
+        self._shared = plan, program.main, quantizers, constants, self.flags
+        self.layers = {name: Layer(step, *self._shared) for name, step in program.layers.items()}
         self.weight_tables = weight_tables(list(self.layers.values()), quantizers)
-        self.factors = (
-            {key: quantizers.factors(key) for key in plan.scalings}
-            if quantizers.is_scaled()
-            else {}
-        )
-        self.has_bias_offsets = plan.hardware.bias_bits == 8 or bool(quantizers.bias_offset.any())
-        bounds = program.bounds.to(self.device, copy=True)
-        for index, step in program.sites.values():
-            if self._clamps_first(step):
-                bounds[index] = bounds.new_tensor(UNBOUNDED)
-        levels = Levels(*(part[program.grid_rows] for part in quantizers.levels()))
+        self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
+        self.has_bias_offsets = plan.hardware.bias_bits == 8 or self.flags.has_bias_offsets
+        bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
+        rows = indices(program.grid_rows, self.device)
+        levels = Levels(*torch.stack(quantizers.levels()).index_select(1, rows))
         self.tables = level_table(levels, bounds).unbind(0)
-        self._constants = constants
         self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
         self.weight_reach: list[Tensor] = []
+        self.before_node: Callable[[Node], None] | None = None
         self._entered: dict[str, Tensor] = {}
 
     def _rounding(self, fmt: Format) -> Rounding:
@@ -119,17 +148,17 @@ class TrainingRun(FloatRun):
     def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
         return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
 
-    def _clamps_first(self, step: Step) -> bool:
-        """Whether a fused clamp applies to the values before they are rescaled."""
-        return self.program.plan.hardware.clamps_by_channel and self._factors(step) is not None
-
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         program = self.program
+        if self.before_node:
+            self.before_node(node)
         if node.name in program.loops:
             return self._recur(node, program.loops[node.name])
         if node.op == "linear" and node.name in self.graph.probes:
             return None
-        if node.name in program.fused and not self._clamps_first(program.sites[node.name][1]):
+        if node.name in program.fused and not program.clamps_first(
+            program.sites[node.name][1], self.flags.scaled
+        ):
             return self.values[node.first.name]
         if entries := program.entries.get(node.name):
 
@@ -142,9 +171,10 @@ class TrainingRun(FloatRun):
 
             replaced = {key: map_refs(value, read) for key, value in node.args.items()}
         if node.name in self.layers:
-            replaced["weight"] = self._weight(
-                self.layers[node.name], self.values[node.args["weight"].name]
-            )
+            layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
+            if (y := self._compactly(layer, node, weight, replaced)) is not None:
+                return y
+            replaced["weight"] = self._weight(layer, weight)
         if (found := program.approximations.get(node.name)) is None:
             return super().compute(node, **replaced)
         x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
@@ -152,15 +182,42 @@ class TrainingRun(FloatRun):
             return super().compute(node, **replaced) * found.gain(x)
         return found.function and found.function(x)
 
+    def _compactly(
+        self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]
+    ) -> Tensor | None:
+        """The layer's result, if its weight is large enough to be worth keeping as codes."""
+        fmt, kernel = layer.format, layer.operator.kernel
+        if weight.numel() < COMPACT_FROM or fmt.bits > 8 or fmt.scheme == "asymmetric":
+            return None
+        args = map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
+        plain = not (layer.input_factors or self.settings.stochastic_rounding)
+        plain &= kernel in ("conv", "linear") and not isinstance(args.get("padding"), str)
+        plain &= weight.dtype == args["input"].dtype == torch.float32 and kernels.is_dense(weight)
+        if not plain or torch.is_autocast_enabled(self.device.type) or not args["input"].numel():
+            return None
+        geometry, x = None, args["input"]
+        if kernel == "conv":
+            stride, padding, dilation = (
+                per_axis(args[key], weight.dim() - 2) for key in ("stride", "padding", "dilation")
+            )
+            geometry, x = (
+                Geometry(stride, padding, dilation, args["groups"]),
+                self.arranged(node, x),
+            )
+        if (offset := self.quantizers.offset(layer.key)) is not None:
+            weight = weight + offset.view(weight.shape)
+        table = self.weight_tables[layer.step.name]
+        y, reach = compact_layer(x, weight, args["bias"], table, fmt.rounding, geometry)
+        self.weight_reach.append(reach)
+        return y
+
     def _bias_change(self, step: Step) -> Tensor:
         """What bias correction, and rounding to 8 bits, add to a layer's bias."""
         plan, quantizers = self.program.plan, self.quantizers
         offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
         if plan.hardware.bias_bits != 8:
             return offset
-        layer = self.layers.get(step.name) or Layer(
-            step, plan, self.program.main, quantizers, self._constants
-        )
+        layer = self.layers.get(step.name) or Layer(step, *self._shared)
         bias = layer.bias()
         codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
         error = (codes * scale - bias).to(offset)
@@ -233,12 +290,9 @@ class TrainingRun(FloatRun):
         """Per grid, how far this batch reached below and above zero, as far as readers care."""
         total = torch.zeros_like(self.quantizers.ranges)
         if self.reach:
-            sites = [index for index, _ in self.reach]
-            limits = self.program.reach_limits.to(self.device)[sites]
-            for row, index in enumerate(sites if self.factors else ()):
-                if self._clamps_first(list(self.program.sites.values())[index][1]):
-                    limits[row] = math.inf
-            reach = torch.minimum(torch.stack([reach for _, reach in self.reach]), limits)
-            rows = torch.tensor([self.program.grid_rows[i] for i in sites], device=self.device)
+            sites = indices([index for index, _ in self.reach], self.device)
+            reach = torch.stack([reach for _, reach in self.reach])
+            reach = torch.minimum(reach, self._reach_limits.index_select(0, sites))
+            rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
             total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
         return total

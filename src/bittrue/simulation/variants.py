@@ -53,9 +53,11 @@ class Variants:
                     "Use plain batch norm, or qmodel.configure_training(freeze_batch_norm=True)."
                 )
         call = call.to(call.tensors[0].device, dtype)
-        if key not in self._others:
-            check_custom_backward(model, call)
-        return self._add(key, model, call)
+        # The caller's own hooks, such as those of checkpointing, must not see these trial runs.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            if key not in self._others:
+                check_custom_backward(model, call)
+            return self._add(key, model, call)
 
     def _find(self, key: object, call: Call) -> Graph | None:
         return next((c.graph for c in self._others.get(key, ()) if c.accepts(call)), None)

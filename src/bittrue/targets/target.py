@@ -51,6 +51,7 @@ class Weights(_Tensors):
     per_tensor_ops: tuple[Family, ...] = ()
     # Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits, which can saturate.
     avoid_saturation: StrictBool = True
+    safe_pairs: StrictBool = False
 
     @model_validator(mode="after")
     def _can_be_stored(self) -> Self:

@@ -25,8 +25,8 @@ def _half_up(x: Tensor) -> Tensor:
 
 
 def _shortened(ratio: Tensor, bits: int) -> Tensor:
-    mantissa, exponent = torch.frexp(ratio.double())
-    return torch.ldexp(_half_up(mantissa * 2**bits) / 2**bits, exponent.double())
+    mantissa = torch.frexp(ratio.double()).mantissa
+    return _half_up(mantissa * 2**bits) / 2**bits * (ratio.double() / mantissa)
 
 
 def _vector_ratio(ratio: float) -> float:
@@ -76,7 +76,7 @@ class Hexagon(Exact):
         if sums.strided_depthwise:
             factor = _shortened(ratio, _VECTOR_BITS)
             return lambda acc: _codes((acc + offset).mul_(factor), out, out.zero_point)
-        dropped = 2.0 ** (-3 - torch.frexp(ratio).exponent).clamp(min=0).double()
+        dropped = (torch.frexp(ratio).mantissa / ratio / 8).clamp(min=1).double()
         kept, factor = 1 / dropped, _shortened(ratio, _MATRIX_BITS) * dropped
         return lambda acc: _codes(
             (acc + offset).mul_(kept).floor_().mul_(factor), out, out.zero_point

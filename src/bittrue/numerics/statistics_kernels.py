@@ -1,0 +1,138 @@
+"""Fused CPU loops that summarize a tensor."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba import prange
+
+from bittrue.numerics.kernels import BLOCK, kernel
+
+_LOWEST, _HIGHEST = np.int32(-(2**31)), np.int32(2**31 - 1)
+
+
+@numba.njit(inline="always")
+def _ordered(word: Any) -> Any:
+    """A float32's bits as an integer that sorts alike, NaN outermost. It is its own inverse."""
+    return np.int32(word ^ (np.int32(word >> np.int32(31)) & _HIGHEST))
+
+
+@numba.njit(inline="always")
+def _ends(words: Any) -> tuple[Any, Any]:
+    low, high = _HIGHEST, _LOWEST
+    for i in range(words.size):
+        value = _ordered(words[i])
+        low, high = min(low, value), max(high, value)
+    return low, high
+
+
+@kernel()
+def row_extremes(words: Any, out: Any) -> None:
+    """`out[0]` and `out[1]` get each row's least and greatest value. All are float32 bits."""
+    for row in prange(words.shape[0]):
+        low, high = _ends(words[row])
+        out[0, row], out[1, row] = _ordered(low), _ordered(high)
+
+
+@kernel()
+def summarize(words: Any, counts: Any, ends: Any) -> tuple[Any, Any]:
+    """The occupied bins of a histogram by the top 16 bits, and their counts.
+
+    `words` are float32 bits, shaped (outer, channels, inner). `ends` gets each channel's extremes.
+    `counts` has a row of zeros for each worker, and is left as it was.
+    """
+    workers, (outer, channels, inner) = counts.shape[0], words.shape
+    flat, rows = words.reshape(-1), outer * channels
+    lows = np.full((workers, channels), _HIGHEST, np.int32)
+    highs = np.full((workers, channels), _LOWEST, np.int32)
+    # With the channel innermost, whole runs of channels are compared at once.
+    unit = channels if inner == 1 else BLOCK if rows == 1 else inner
+    stride = max(BLOCK // unit, 1) * unit
+    blocks = (flat.size + stride - 1) // stride
+    for worker in prange(workers):
+        mine, low, high = counts[worker], lows[worker], highs[worker]
+        for block in range(blocks * worker // workers, blocks * (worker + 1) // workers):
+            part = flat[block * stride : (block + 1) * stride]
+            for start in range(0, part.size, unit if channels > 1 else part.size):
+                if channels > 1 and inner == 1:
+                    run = part[start : start + channels]
+                    for c in range(run.size):
+                        value = _ordered(run[c])
+                        low[c], high[c] = min(low[c], value), max(high[c], value)
+                else:
+                    c = (block * stride + start) // inner % channels
+                    least, greatest = _ends(part[start : start + unit] if channels > 1 else part)
+                    low[c], high[c] = min(low[c], least), max(high[c], greatest)
+            for i in range(part.size):
+                # Half of a ReLU's output is zero. Spreading those counts over the unused bins of
+                # tiny numbers, and gathering them afterwards, keeps the stores independent.
+                key = np.uint32(part[i]) >> np.uint32(16)
+                mine[np.uint64(key if key else i & 7)] += np.uint32(1)
+    for c in range(channels):
+        least, greatest = _HIGHEST, _LOWEST
+        for worker in range(workers):
+            least, greatest = min(least, lows[worker, c]), max(greatest, highs[worker, c])
+        ends[0, c], ends[1, c] = _ordered(least), _ordered(greatest)
+    return _drain(counts)
+
+
+@numba.njit
+def _drain(counts: Any) -> tuple[Any, Any]:
+    total = counts[0]
+    for worker in range(1, counts.shape[0]):
+        other = counts[worker]
+        for key in range(total.size):
+            total[key] += other[key]
+        other[:] = 0
+    total[0] += total[1:8].sum()
+    total[1:8] = 0
+    keys = np.empty(total.size, np.int64)
+    found = 0
+    for start in range(0, total.size, 128):  # most powers of two are empty
+        seen = np.uint32(0)
+        for count in total[start : start + 128]:
+            seen |= count
+        for key in range(start, start + 128 if seen else start):
+            keys[found] = key
+            found += total[key] != 0
+    occupied = keys[:found].copy()
+    taken = np.empty(found, np.int64)
+    for index in range(found):
+        taken[index], total[occupied[index]] = total[occupied[index]], 0
+    return occupied, taken
+
+
+@kernel(parallel=False)
+def merge(keys: Any, counts: Any, other_keys: Any, other_counts: Any) -> tuple[Any, Any]:
+    """Add two histograms whose keys are sorted."""
+    merged = np.empty((2, keys.size + other_keys.size), np.int64)
+    i = j = size = 0
+    while i < keys.size or j < other_keys.size:
+        left = keys[i] if i < keys.size else 2**16
+        right = other_keys[j] if j < other_keys.size else 2**16
+        merged[0, size], merged[1, size] = min(left, right), 0
+        if left <= right:
+            merged[1, size] += counts[i]
+            i += 1
+        if right <= left:
+            merged[1, size] += other_counts[j]
+            j += 1
+        size += 1
+    return merged[0, :size].copy(), merged[1, :size].copy()
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def rounding_errors(rows: Any, levels: Any, errors: Any) -> None:
+    """`errors[k, row]` gets the squared error on the levels `levels[:, k, row]`."""
+    for row in prange(rows.shape[0]):
+        values = rows[row]
+        for k in range(errors.shape[0]):
+            scale, low, high = levels[0, k, row], levels[1, k, row], levels[2, k, row]
+            inverse, total = np.float32(1) / scale, np.float32(0)
+            for i in range(values.size):
+                u = values[i] * inverse
+                q = np.rint(u)
+                q = low if q < low else q
+                q = high if q > high else q
+                total += (q - u) * (q - u)
+            errors[k, row] = total * scale * scale

@@ -1,0 +1,228 @@
+"""Each fast path against its plain twin."""
+
+import copy
+from importlib.util import find_spec
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from edge_models import Mobile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    Net,
+    assert_exact,
+    calibrated,
+    images,
+    run_script,
+    same_state,
+    sqnr,
+    state_of,
+    train_steps,
+)
+from torch import nn
+
+import bittrue as bt
+from bittrue.numerics import kernels, pairs
+from bittrue.numerics.formats import Format
+from bittrue.numerics.histogram import summarize
+from bittrue.numerics.ranges import choose_weight_clip, row_extremes
+from bittrue.simulation import deferral, training_run
+
+
+def plainly():
+    return mock.patch.object(kernels, "available", return_value=False)
+
+
+@settings(max_examples=50)
+@given(
+    shape=st.sampled_from(
+        [(1,), (70_000,), (3, 9001), (9001, 3), (2, 5, 3, 4), (4, 24, 30, 31), (2, 1, 9, 9)]
+    ),
+    axis=st.sampled_from([None, 0, 1, -1]),
+    channels_last=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_summaries_agree(shape, axis, channels_last, seed):
+    torch.manual_seed(seed)
+    x = torch.randn(shape) * 10.0 ** (seed % 9 - 4)
+    x = x.relu() if seed % 2 else x
+    if channels_last and len(shape) == 4:
+        x = x.contiguous(memory_format=torch.channels_last)
+    axis = None if axis is None else axis % len(shape)
+
+    def both():
+        histogram, ends = summarize(x, axis)
+        total = histogram + summarize(-2 * x, None)[0]
+        return total.keys, total.counts, [total.low, total.high], ends
+
+    fast = both()
+    with plainly():
+        assert all(map(np.array_equal, fast, both()))
+    rows = x.reshape(1, -1) if axis is None else x.movedim(axis, 0).reshape(shape[axis], -1)
+    assert torch.equal(fast[3], torch.stack(rows.aminmax(dim=1))) and fast[1].sum() == 2 * x.numel()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf])
+def test_a_summary_reveals_any_value_that_is_not_finite(bad):
+    x = torch.randn(4, 8, 50, 50)
+    x[2, 3, 4, 5] = bad
+    histogram, _ = summarize(x, 1)
+    assert not np.isfinite(histogram.low + histogram.high)
+
+
+@settings(max_examples=20)
+@given(st.integers(2, 8), st.booleans(), st.booleans(), st.integers(0, 999))
+def test_weight_ranges_agree(bits, per_channel, power_of_two, seed):
+    torch.manual_seed(seed)
+    rows, fmt = torch.randn(6, 301) ** 3, Format(bits, "symmetric", per_channel, power_of_two)
+    fast = *row_extremes(rows, per_channel), choose_weight_clip(rows, fmt)
+    with plainly():
+        assert all(
+            map(
+                torch.equal, fast, (*row_extremes(rows, per_channel), choose_weight_clip(rows, fmt))
+            )
+        )
+
+
+def gradients(qmodel, x, penalty):
+    qmodel, x = copy.deepcopy(qmodel).train(), x.clone().requires_grad_()
+    loss = qmodel(x).square().sum()
+    if penalty:
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
+    return [loss, *(p.grad for p in qmodel.parameters())]
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.parametrize("effort", ["fast", "default"])
+@pytest.mark.parametrize("path", ["compact weights", "deferred guard"])
+def test_training_paths_agree(monkeypatch, penalty, effort, path):
+    data = images(6, side=24)
+    qmodel = bt.quantize(Mobile(), data, effort=effort)
+    usual = gradients(qmodel, data[0], penalty)
+    if path == "compact weights":
+        monkeypatch.setattr(training_run, "COMPACT_FROM", 0)
+    else:
+        monkeypatch.setattr(deferral, "defers", lambda device: True)
+        monkeypatch.setattr(deferral, "_PART_BYTES", 500)
+    for a, b in zip(usual, gradients(qmodel, data[0], penalty), strict=True):
+        torch.testing.assert_close(
+            a, b, rtol=1e-3, atol=0 if a is None else 1e-4 * a.abs().max().item()
+        )
+
+
+def test_the_deferred_guard_undoes_a_bad_batch_and_reports_it_later(monkeypatch):
+    monkeypatch.setattr(deferral, "defers", lambda device: True)
+    qmodel, x = calibrated().train(), images()[0]
+    before, optimizer = state_of(qmodel), torch.optim.SGD(qmodel.parameters(), 0.1)
+    (loss,) = train_steps(qmodel, optimizer, [x / (x > -1)])
+    assert loss != loss and same_state(before, state_of(qmodel))
+    with pytest.warns(bt.QuantizationWarning) as caught:
+        qmodel.eval()
+    assert ["infinity in the input 'x'" in str(warning.message) for warning in caught] == [True]
+    (qmodel.train()(x) * torch.nan).sum().backward()
+    assert not any(p.grad.any() for p in qmodel.parameters())
+    with pytest.warns(bt.QuantizationWarning, match="NaN gradient"):
+        qmodel(x)
+
+
+def test_a_large_weight_is_kept_for_backward_in_two_bytes_an_element():
+    qmodel, saved = calibrated(nn.Linear(512, 512), [torch.randn(2, 512)]).train(), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.nbytes) or t, lambda t: t
+    ):
+        qmodel(torch.randn(2, 512))
+    assert 2 < sum(saved) / 512**2 < 2.5
+
+
+@pytest.mark.parametrize("effort", ["fast", "default", "best"])
+@pytest.mark.parametrize(("channels", "kernel"), [(64, 3), (516, 1)])
+def test_paired_weights_are_signed_and_exact_on_the_worst_input(tmp_path, effort, channels, kernel):
+    model = nn.Sequential(nn.Conv2d(channels, 24, kernel), nn.Conv2d(24, 4, 1))
+    model[0].weight.data.normal_()
+    data = [torch.rand(4, channels, 6, 6) for _ in range(6)]
+    qmodel = bt.quantize(model, data, effort=effort)
+    graph = onnx.load(bt.export(qmodel, tmp_path / "m.onnx")).graph
+    (stored,) = (onnx.numpy_helper.to_array(t) for t in graph.initializer if t.name == "0.weight")
+    assert stored.dtype == np.int8 and np.abs(stored.astype(int)).max() > 90
+    assert sqnr(model(data[0]), qmodel(data[0])) > 25
+    # Inputs at the top of their grid, on one pair of channels at a time.
+    worst = torch.eye(channels // 2).repeat_interleave(2, 1)[:, :, None, None].expand(-1, -1, 6, 6)
+    qmodel.encodings.set_range("0", -12, 12)
+    assert_exact(qmodel, [worst * 9, worst.roll(1, 1) * 9])
+
+
+def test_pairs():
+    weight = torch.tensor([[100.0, 28, -128, 127], [64, 65, 0, 0]]).view(2, 4, 1)
+    assert pairs.cannot_saturate(weight[:1]) and not pairs.cannot_saturate(weight)
+    assert pairs.partners(torch.Size([1, 2, 3])).tolist() == [3, 4, 5, 0, 1, 2]
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    source = """
+        import torch
+        from bittrue.numerics import fake_quant as fq, triton_kernels as gpu
+        from bittrue.numerics.formats import Levels
+        from bittrue.numerics.rounding import ROUNDINGS
+
+        torch.manual_seed(0)
+        x, grad = (torch.randn(3, 2500) * 200).round() / 8, torch.randn(3, 2500)
+        for scale in (torch.tensor([0.25]), torch.tensor([0.25, 0.37, 1.0])):
+            table = fq.level_table(Levels(scale, scale * 0 - 128, scale * 0 + 127))
+            for mode, rounding in enumerate(ROUNDINGS[:5]):
+                unit, codes = fq.residual_unit(rounding), torch.empty_like(x, dtype=torch.int8)
+                expected = *fq.snap(x, table, rounding, codes), codes
+                y, residual, theirs, grad_x = (torch.empty_like(t) for t in (x, codes, codes, x))
+                reach = gpu.forward(x, table, mode, unit, y, residual, theirs)
+                assert all(map(torch.equal, expected, (y, residual, reach, theirs)))
+                grad_table = gpu.backward(grad, residual, table, unit, grad_x)
+                plain = fq.snap_backward(grad, residual, table, unit)
+                assert torch.equal(plain[0], grad_x)
+                torch.testing.assert_close(plain[1], grad_table, rtol=1e-3, atol=0.05)
+        print("agree")
+    """
+    assert "agree" in run_script(tmp_path, source)
+
+
+def test_kernels_are_cached_follow_the_thread_count_and_survive_a_fork(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "2")
+    monkeypatch.setenv("NUMBA_DEBUG_CACHE", "1")
+    calibrated(Net()).train()(images()[0]).sum().backward()  # compiles, if nothing has yet
+    source = """
+        import numba, torch
+        from support import Net, calibrated, images
+
+        qmodel, x = calibrated(Net()), images()[0]
+        for threads in (2, 1):
+            torch.set_num_threads(threads)
+            qmodel.train()(x).sum().backward()
+            assert numba.get_num_threads() == torch.get_num_threads() == threads
+
+        class Outputs(torch.utils.data.Dataset):
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return qmodel(x)
+
+        expected = qmodel.eval()(x)
+        options = {"num_workers": 2, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(Outputs(), None, **options)
+        assert all(torch.equal(y, expected) for y in loader)
+    """
+    calibrated(Net())(images()[0])
+    printed = run_script(tmp_path, source)
+    assert "data loaded" in printed and "data saved" not in printed
+
+
+def test_kernels_run_where_no_cache_can_be_written():
+    def double(x):
+        return 2 * x
+
+    with mock.patch("numba.core.caching.CacheImpl._locator_classes", []):
+        assert kernels.kernel(parallel=False)(double)(21) == 42
