@@ -1,22 +1,27 @@
 """The cost of training, evaluation and calibration as multiples of float's, beside other tools.
 
-python benchmarks/speed.py
+python benchmarks/speed.py [--cuda]
 """
 
+import argparse
 import copy
+import itertools
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import onnxruntime as ort
-import peers
 import torch
 import torchvision
+from torch import nn
 
 import bittrue as bt
 
-ROUNDS, CALIBRATION_BATCHES = 7, 8
+ROUNDS, CALIBRATION_BATCHES = 9, 8
+MODELS = "mobilenet_v2", "resnet18"
 
 
 def ratios(jobs, rounds=ROUNDS):
@@ -36,7 +41,7 @@ def ratios(jobs, rounds=ROUNDS):
 
 def stepper(model, x):
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9)
-    labels = torch.randint(1000, (len(x),))
+    labels = torch.randint(1000, (len(x),), device=x.device)
 
     def step():
         optimizer.zero_grad()
@@ -63,7 +68,7 @@ def row(label, values):
     print(f"| {label} | {values['bittrue']:.2f} | {others} |", flush=True)
 
 
-def latencies(model, qmodel, x):
+def latencies(peers, model, qmodel, x):
     with tempfile.TemporaryDirectory() as folder:
         writers = {
             "float": lambda path: peers.export_float(model, x, path),
@@ -79,7 +84,7 @@ def latencies(model, qmodel, x):
         return ratios(jobs, 15)
 
 
-def measure(name, x):
+def measure(peers, name, x):
     model = torchvision.models.get_model(name)
     with torch.no_grad():
         for _ in range(10):
@@ -105,17 +110,89 @@ def measure(name, x):
             "float": lambda: list(map(model, data)),
             "bittrue": lambda: bt.calibrate(qmodel, data, method="mse"),
         }
+        simulation = peers.aimet(model, [x])
+        passes["AIMET `tf_enhanced`"] = lambda: simulation.compute_encodings(
+            lambda m: list(map(m, data))
+        )
         row(f"{name}: `mse` calibration", ratios(passes, 3))
-    row(f"{name}: the file in ONNX Runtime", latencies(model, qmodel, x))
+    row(f"{name}: the file in ONNX Runtime", latencies(peers, model, qmodel, x))
+
+
+def peak_megabytes(batches):
+    """Of a new process that calibrates on a stream of this length."""
+    source = (
+        "import resource, torch, torchvision, bittrue as bt\n"
+        f"stream = (torch.randn(16, 3, 64, 64) for _ in range({batches}))\n"
+        "bt.quantize(torchvision.models.resnet18(), stream, effort='fast', method='mse')\n"
+        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", source]))
+
+
+def scaling():
+    def blocks(count):
+        parts = (
+            (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(count)
+        )
+        return nn.Sequential(*itertools.chain(*parts)).eval()
+
+    x, small = torch.randn(16, 3, 64, 64), torch.randn(2, 8, 8, 8)
+    qmodel = bt.prepare(torchvision.models.resnet18(), x)
+    passes = {n: lambda n=n: bt.calibrate(qmodel, [x] * n, method="mse") for n in (8, 80)}
+    print("\n| Ten times the | Multiplies | By |\n|---|---|---|")
+    print(f"| batches (8 to 80) | calibration time | {ratios(passes, 1)[80]:.1f} |")
+    print(f"| | peak memory | {peak_megabytes(80) / peak_megabytes(8):.2f} |")
+    models = {count: blocks(count) for count in (20, 200)}
+    preparing = {n: lambda m=m: bt.prepare(m, small) for n, m in models.items()}
+    print(f"| layers (20 to 200) | `prepare` time | {ratios(preparing, 1)[200]:.1f} |")
+    ready = {n: bt.quantize(m, [small], effort="fast") for n, m in models.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.onnx"
+        exporting = {n: lambda q=q: bt.export(copy.deepcopy(q), path) for n, q in ready.items()}
+        print(f"| | `export` time | {ratios(exporting, 3)[200]:.1f} |")
+
+
+def on_cuda():
+    def timed(step):
+        def job():
+            for _ in range(10):
+                step()
+            torch.cuda.synchronize()
+
+        return job
+
+    print(
+        f"| {torch.cuda.get_device_name()}, multiple of float | bittrue | Others |\n|---|---|---|"
+    )
+    for name, (batch, side) in itertools.product(MODELS, ((16, 128), (256, 224))):
+        model = torchvision.models.get_model(name).cuda()
+        x = torch.randn(batch, 3, side, side, device="cuda")
+        with torch.no_grad():
+            for _ in range(10):
+                model(x)
+        qmodel = bt.quantize(model, [x[:16]], effort="fast").train()
+        eager = torchvision.models.get_model(f"quantized_{name}")
+        eager.fuse_model(is_qat=True)
+        eager.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+        torch.ao.quantization.prepare_qat(eager, inplace=True)
+        models = {"float": model, "bittrue": qmodel, "torch.ao": eager.cuda()}
+        steps = {key: timed(stepper(m, x)) for key, m in models.items()}
+        row(f"{name}: training step, batch {batch} at {side}x{side}", ratios(steps, 5))
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cuda", action="store_true", help="time training steps on a GPU instead")
     torch.manual_seed(0)
+    if parser.parse_args().cuda:
+        return on_cuda()
+    import peers
+
     torch.set_num_threads(2)
     x = torch.randn(16, 3, 128, 128)
     print("| Multiple of float | bittrue | Others |\n|---|---|---|")
-    for name in ("mobilenet_v2", "resnet18"):
-        measure(name, x)
+    for name in MODELS:
+        measure(peers, name, x)
     vit = torchvision.models.VisionTransformer(128, 16, 6, 3, 192, 768)
     torch.nn.init.normal_(vit.heads.head.weight, std=0.02)
     training = {
@@ -125,6 +202,7 @@ def main():
         "torchao": peers.torchao_qat(vit, x),
     }
     row("small ViT: training step", ratios({n: stepper(m, x) for n, m in training.items()}))
+    scaling()
 
 
 if __name__ == "__main__":

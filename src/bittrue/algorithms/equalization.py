@@ -16,7 +16,6 @@ from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.sensitivity import ChannelStatistics
 from bittrue.errors import QuantizationError
 from bittrue.simulation.calibration import (
-    Statistics,
     apply_statistics,
     observe_again,
     scaled_range,
@@ -24,6 +23,7 @@ from bittrue.simulation.calibration import (
 )
 from bittrue.simulation.layers import Layer, rows_like
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.observation import Statistics
 
 # A norm of this order stands in for each maximum, which makes the problem smooth.
 _ORDER = 16

@@ -18,7 +18,6 @@ from bittrue.numerics.ranges import Method
 from bittrue.simulation import batches
 from bittrue.simulation.calibration import (
     OnNonfinite,
-    Statistics,
     apply_statistics,
     check_options,
     observe,
@@ -26,6 +25,7 @@ from bittrue.simulation.calibration import (
 from bittrue.simulation.feeding import is_function
 from bittrue.simulation.guard import is_distributed
 from bittrue.simulation.model import Improvement, QuantizedModel
+from bittrue.simulation.observation import Statistics
 from bittrue.simulation.preparation import prepare, require_float_model
 
 Effort = Literal["fast", "default", "best"]

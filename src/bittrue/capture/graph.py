@@ -71,7 +71,7 @@ class Node:
     def inputs(self) -> list[str]:
         return refs_in(self.args)
 
-    @property
+    @cached_property
     def first(self) -> Any:
         return next(iter(self.args.values()))
 

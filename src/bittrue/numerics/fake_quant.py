@@ -33,12 +33,12 @@ def level_table(levels: Levels, bounds: Tensor | None = None) -> Tensor:
 
 
 def fake_quantize(
-    x: Tensor, table: Tensor, rounding: Rounding = "half_even"
+    x: Tensor, table: Tensor, rounding: Rounding = "half_even", in_place: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Snap `x` to the levels in `table`: one row for all of `x`, or one per index of axis 0.
 
     Returns the float32 result (float64 for float64), and how far `x` reaches below and above zero,
-    which is not finite if any value is not.
+    which is not finite if any value is not. `in_place` allows it to overwrite `x`.
     """
     if x.dtype not in (torch.float32, torch.float64):
         x = x.float()
@@ -46,7 +46,7 @@ def fake_quantize(
         return x, x.new_zeros(2, dtype=torch.float32)
     reach: list[Tensor] = []
     return _FakeQuantize.apply(
-        x, table if table.dtype == x.dtype else table.to(x.dtype), rounding, reach
+        x, table if table.dtype == x.dtype else table.to(x.dtype), rounding, reach, in_place
     ), reach[0]
 
 
@@ -79,10 +79,14 @@ def residual_unit(rounding: Rounding) -> float:
 
 
 def snap(
-    x: Tensor, table: Tensor, rounding: Rounding, codes: Tensor | None = None
+    x: Tensor,
+    table: Tensor,
+    rounding: Rounding,
+    codes: Tensor | None = None,
+    in_place: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The snapped values of a dense `x`, their residuals, and its reach. Also fills `codes`."""
-    y, residual = torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
+    y, residual = x if in_place else torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
     mode, unit = ROUNDINGS.index(rounding), residual_unit(rounding)
     if rounding != "stochastic" and kernels.usable(x):
         outputs = memory(y), memory(residual), _NO_CODES if codes is None else memory(codes)
@@ -90,6 +94,7 @@ def snap(
         return y, residual, torch.from_numpy(reach.view("float32"))
     if rounding != "stochastic" and (gpu := gpu_kernels(x)):
         return y, residual, gpu.forward(x, table, mode, unit, y, residual, codes)
+    least, greatest = torch.aminmax(x)
     scale, low, high, pass_low, pass_high = table.view(-1, 1, 5).unbind(-1)
     u = flat(x).view(len(scale), -1) / scale
     q = round_to_integer(u, rounding).clamp(low, high)
@@ -98,7 +103,6 @@ def snap(
     flat(y).copy_((q * scale).view(-1))
     if codes is not None:
         flat(codes).copy_(q.view(-1))
-    least, greatest = torch.aminmax(x)
     return y, residual, torch.stack([-least, greatest]).clamp(min=0).float()
 
 
@@ -133,21 +137,23 @@ def snap_backward(
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, table: Tensor, rounding: Rounding, reach: list[Tensor]
+        ctx: Any, x: Tensor, table: Tensor, rounding: Rounding, reach: list[Tensor], in_place: bool
     ) -> Tensor:
         per_row = table.dim() > 1 and len(table) > 1
         if not kernels.is_dense(x) or (per_row and x.stride(0) * len(x) != x.numel()):
-            x = x.contiguous()
-        y, residual, extent = snap(x, table, rounding)
+            x, in_place = x.contiguous(), False
+        if in_place := in_place and x._base is None:
+            ctx.mark_dirty(x)
+        y, residual, extent = snap(x, table, rounding, in_place=in_place)
         reach.append(extent)
         ctx.unit = residual_unit(rounding)
         ctx.save_for_backward(residual, table)
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         residual, table = ctx.saved_tensors
-        return *snap_backward(grad, residual, table, ctx.unit), None, None
+        return *snap_backward(grad, residual, table, ctx.unit), None, None, None
 
 
 def _rows(table: Tensor) -> np.ndarray:

@@ -115,17 +115,19 @@ def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
 def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any, codes: Any) -> Any:
     """Fill `y`, `residual` and, unless it is empty, `codes`; each row of `x` has a table row.
 
-    Returns x's reach from zero.
+    `y` may be `x` itself. Returns x's reach from zero.
     """
     rows = table.shape[0]
     width = x.size // rows
     blocks = (width + BLOCK - 1) // BLOCK
-    peaks = np.empty((rows * blocks, 2), np.int32)
+    peaks, in_place = np.empty((rows * blocks, 2), np.int32), x.ctypes.data == y.ctypes.data
     for task in prange(rows * blocks):
         row = task // blocks
         start = row * width + task % blocks * BLOCK
         stop = min(start + BLOCK, (row + 1) * width)
         xs, ys, rs = x[start:stop], y[start:stop], residual[start:stop]
+        if in_place:  # arrays that overlap would keep the loops out of vector registers
+            xs = xs.copy()
         if mode == 0:  # a literal, so that the usual loop holds no other mode's work
             _snap(xs, table[row], 0, ys, rs)
         else:

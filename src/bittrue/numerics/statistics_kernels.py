@@ -41,37 +41,38 @@ def summarize(words: Any, counts: Any, ends: Any) -> tuple[Any, Any]:
     `words` are float32 bits, shaped (outer, channels, inner). `ends` gets each channel's extremes.
     `counts` has a row of zeros for each worker, and is left as it was.
     """
-    workers, (outer, channels, inner) = counts.shape[0], words.shape
-    flat, rows = words.reshape(-1), outer * channels
-    lows = np.full((workers, channels), _HIGHEST, np.int32)
-    highs = np.full((workers, channels), _LOWEST, np.int32)
-    # With the channel innermost, whole runs of channels are compared at once.
-    unit = channels if inner == 1 else BLOCK if rows == 1 else inner
-    stride = max(BLOCK // unit, 1) * unit
-    blocks = (flat.size + stride - 1) // stride
+    workers, (_, channels, inner), flat = counts.shape[0], words.shape, words.reshape(-1)
+    # With the channel innermost, a whole number of channels lies side by side in `lanes` slots.
+    lanes = channels * max(512 // channels, 1) if inner == 1 else channels
+    lows = np.full((workers, lanes), _HIGHEST, np.int32)
+    highs = np.full((workers, lanes), _LOWEST, np.int32)
+    unit = lanes if inner == 1 else BLOCK if channels == 1 else inner
+    runs = (flat.size + unit - 1) // unit
     for worker in prange(workers):
         mine, low, high = counts[worker], lows[worker], highs[worker]
-        for block in range(blocks * worker // workers, blocks * (worker + 1) // workers):
-            part = flat[block * stride : (block + 1) * stride]
-            for start in range(0, part.size, unit if channels > 1 else part.size):
-                if channels > 1 and inner == 1:
-                    run = part[start : start + channels]
-                    for c in range(run.size):
-                        value = _ordered(run[c])
-                        low[c], high[c] = min(low[c], value), max(high[c], value)
-                else:
-                    c = (block * stride + start) // inner % channels
-                    least, greatest = _ends(part[start : start + unit] if channels > 1 else part)
-                    low[c], high[c] = min(low[c], least), max(high[c], greatest)
+        keys = np.empty(unit, np.uint16)
+        for run in range(runs * worker // workers, runs * (worker + 1) // workers):
+            part = flat[run * unit : (run + 1) * unit]
+            if inner == 1:
+                for i in range(part.size):
+                    value = _ordered(part[i])
+                    low[i], high[i] = min(low[i], value), max(high[i], value)
+            else:
+                c, (least, greatest) = run % channels, _ends(part)
+                low[c], high[c] = min(low[c], least), max(high[c], greatest)
+            # Half of a ReLU's output is zero. Spreading those counts over the unused bins of tiny
+            # numbers, and gathering them afterwards, keeps the stores independent. The keys have a
+            # loop of their own, so that it runs in vector registers.
             for i in range(part.size):
-                # Half of a ReLU's output is zero. Spreading those counts over the unused bins of
-                # tiny numbers, and gathering them afterwards, keeps the stores independent.
-                key = np.uint32(part[i]) >> np.uint32(16)
-                mine[np.uint64(key if key else i & 7)] += np.uint32(1)
+                key = np.uint16(np.uint32(part[i]) >> np.uint32(16))
+                keys[i] = key if key else np.uint16(i & 7)
+            for i in range(part.size):
+                mine[keys[i]] += np.uint32(1)
     for c in range(channels):
         least, greatest = _HIGHEST, _LOWEST
         for worker in range(workers):
-            least, greatest = min(least, lows[worker, c]), max(greatest, highs[worker, c])
+            for lane in range(c, lanes, channels):
+                least, greatest = min(least, lows[worker, lane]), max(greatest, highs[worker, lane])
         ends[0, c], ends[1, c] = _ordered(least), _ordered(greatest)
     return _drain(counts)
 

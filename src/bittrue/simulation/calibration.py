@@ -1,32 +1,28 @@
 """`calibrate`: choosing ranges from data that flows through the float model."""
 
-import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Graph, Node
+from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
 from bittrue.numerics import pairs
-from bittrue.numerics.formats import MIN_SCALE, UNBOUNDED, Bounds
-from bittrue.numerics.histogram import Histogram, summarize
+from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
-from bittrue.simulation.deployment import check_parameters, integer_weight
+from bittrue.simulation.deployment import check_parameters
 from bittrue.simulation.feeding import feed, is_function
 from bittrue.simulation.guard import explain_nonfinite, is_distributed
-from bittrue.simulation.layers import along
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.observation import Observation, Observer, Statistics
 from bittrue.simulation.smoothing import smoothing_factors
 
 OnNonfinite = Literal["raise", "skip"]
-Weights = dict[str, Tensor]  # by layer, in place of its own
 Keep = Callable[[Graph, list[Tensor]], None]
 
 
@@ -36,76 +32,6 @@ class Calibration:
 
     batches: int
     skipped: int
-
-
-@dataclass
-class Statistics:
-    histograms: dict[str, Histogram] = field(default_factory=dict)  # by grid
-    channels: dict[str, Tensor] = field(default_factory=dict)  # by scaling: (2, channels) extremes
-    batches: int = 0
-    skipped: int = 0
-
-    def absorb(self, other: "Statistics") -> None:
-        for key, histogram in other.histograms.items():
-            self.histograms[key] = (
-                self.histograms[key] + histogram if key in self.histograms else histogram
-            )
-        for key, extremes in other.channels.items():
-            self.widen(key, extremes)
-        self.batches += other.batches
-        self.skipped += other.skipped
-
-    def widen(self, key: str, extremes: Tensor) -> None:
-        if (old := self.channels.get(key)) is not None:
-            extremes = torch.stack([old[0].minimum(extremes[0]), old[1].maximum(extremes[1])])
-        self.channels[key] = extremes
-
-
-class _Observation(FloatRun):
-    def __init__(
-        self,
-        qmodel: QuantizedModel,
-        graph: Graph,
-        inputs: Sequence[Tensor],
-        weights: Weights | None = None,
-    ) -> None:
-        super().__init__(graph, qmodel.model, inputs, channels_last=True)
-        self.weights = weights or {}
-        self.plan, self.quantizers = qmodel.plan, qmodel.quantizers
-        self.watched = {name: key for key, grid in self.plan.grids.items() for name in grid.nodes}
-        self.statistics = Statistics(batches=1)
-        self.nonfinite: str | None = None
-        self.scaled = self.quantizers.is_scaled()
-
-    def compute(self, node: Node, /, **replaced: Any) -> Any:
-        if node.name in self.weights:
-            replaced["weight"] = self.weights[node.name]
-        value = super().compute(node, **replaced)
-        return value.to(node.dtype) if node.op == "state" else value
-
-    def result(self, node: Node, value: Any) -> Any:
-        if self.nonfinite or not node.is_float or value.numel() == 0:
-            return value
-        if (key := self.watched.get(node.name)) is None:
-            if node.name in self.graph.outputs and value.isnan().any():
-                self.nonfinite = node.name
-            return value
-        scaling = self.plan.grids[key].scaling
-        planned = self.plan.scalings[scaling] if scaling else None
-        histogram, extremes = summarize(value, planned.axis if planned else None)
-        if scaling and planned:
-            self.statistics.widen(scaling, extremes)
-            if (
-                self.scaled
-                and not planned.smoothed
-                and (factors := self.quantizers.factors(scaling))
-            ):
-                gain, shift = (along(factor, planned.axis, value.dim()) for factor in factors)
-                histogram = Histogram.of((value - shift) * gain)
-        self.statistics.absorb(Statistics({key: histogram}))
-        if not math.isfinite(histogram.low + histogram.high):
-            self.nonfinite = node.name
-        return value
 
 
 def calibrate(
@@ -128,24 +54,11 @@ def calibrate(
     """
     qmodel = unwrap(qmodel, "calibrate")
     check_options(method, percentile, on_nonfinite)
-    weights = _rounded_weights(qmodel) if quantized_weights else None
-    statistics = observe(qmodel, data, on_nonfinite, distributed, progress, weights=weights)
+    statistics = observe(
+        qmodel, data, on_nonfinite, distributed, progress, quantized_weights=quantized_weights
+    )
     apply_statistics(qmodel, statistics, method, percentile)
     return Calibration(statistics.batches, statistics.skipped)
-
-
-@torch.no_grad()
-def _rounded_weights(qmodel: QuantizedModel) -> dict[str, Tensor]:
-    """By layer, in the user's own layout and units."""
-    check_parameters(qmodel.model, qmodel._graph)
-    weights, quantizers = {}, qmodel.quantizers
-    for layer in qmodel._layers():
-        if layer.operator.weight(layer.node):
-            ones = torch.ones_like(quantizers.weight_clip)
-            real = integer_weight(layer, ones, MIN_SCALE).real
-            own = torch.where(layer.gain.abs() > 1e-20, real / layer.gain, layer.raw)
-            weights[layer.step.name] = layer.operator.native(layer.node, own)
-    return weights
 
 
 def check_options(method: Method, percentile: float, on_nonfinite: OnNonfinite) -> None:
@@ -164,12 +77,12 @@ def observe(
     distributed: bool,
     progress: bool | None,
     keep: Keep | None = None,
-    weights: Weights | None = None,
+    quantized_weights: bool = False,
 ) -> Statistics:
     """Gather statistics, changing nothing. `keep` is shown each sound batch."""
     outcome: Statistics | Exception
     try:
-        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep, weights)
+        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep, quantized_weights)
     except Exception as error:
         if not (distributed and is_distributed()):
             raise
@@ -221,13 +134,14 @@ def _observe_here(
     on_nonfinite: OnNonfinite,
     progress: bool | None,
     keep: Keep | None,
-    weights: Weights | None,
+    quantized_weights: bool,
 ) -> Statistics:
     check_parameters(qmodel.model, qmodel._graph)
-    total = Statistics()
+    with torch.autocast(qmodel._device.type, enabled=False):
+        total, observer = Statistics(), Observer(qmodel, quantized_weights)
 
     def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
-        observation = _Observation(qmodel, graph, inputs, weights)
+        observation = Observation(observer, graph, inputs)
         outputs = observation.run()
         if observation.nonfinite and on_nonfinite == "raise":
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
@@ -246,9 +160,9 @@ def _observe_here(
 
 def observe_again(qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]]) -> Statistics:
     """The statistics of batches that are held in memory."""
-    total = Statistics()
+    total, observer = Statistics(), Observer(qmodel)
     for graph, inputs in calls:
-        observation = _Observation(qmodel, graph, inputs)
+        observation = Observation(observer, graph, inputs)
         observation.run()
         if observation.nonfinite:
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)

@@ -16,7 +16,8 @@ from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationWarning
 from bittrue.simulation.deferral import GradientGate, Reports
 from bittrue.simulation.deployment import check_parameters
-from bittrue.simulation.training_run import TrainingProgram, TrainingRun
+from bittrue.simulation.training_program import TrainingProgram
+from bittrue.simulation.training_run import TrainingRun
 
 
 def is_distributed() -> bool:

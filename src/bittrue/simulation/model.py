@@ -25,7 +25,8 @@ from bittrue.simulation.identity import check_state, identity_module
 from bittrue.simulation.integer_run import IntegerProgram
 from bittrue.simulation.layers import Layer
 from bittrue.simulation.quantizers import Quantizers, RangeMode
-from bittrue.simulation.training_run import TrainingProgram, TrainingRun, TrainingSettings
+from bittrue.simulation.training_program import TrainingProgram
+from bittrue.simulation.training_run import TrainingRun, TrainingSettings
 from bittrue.simulation.variants import Variants
 from bittrue.targets import Target
 

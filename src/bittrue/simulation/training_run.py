@@ -1,6 +1,5 @@
 """`train()`: the float graph with fake quantization at the planned tensors."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,19 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bittrue.capture.execution import Constants, FloatRun
-from bittrue.capture.graph import Graph, Node, Ref, map_refs
+from bittrue.capture.graph import Node, Ref, map_refs
 from bittrue.capture.recurrence import Cell, Function
 from bittrue.numerics import kernels
 from bittrue.numerics.compact_layers import Geometry, compact_layer
 from bittrue.numerics.fake_quant import fake_quantize, level_table
-from bittrue.numerics.formats import UNBOUNDED, Format, Levels
+from bittrue.numerics.formats import Format, Levels
 from bittrue.numerics.rounding import Rounding
 from bittrue.operators.base import per_axis
-from bittrue.planning import Kind, Plan, Step
+from bittrue.planning import Kind, Step
 from bittrue.simulation.fix_positions import short_bias
 from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.quantizers import Quantizers
 from bittrue.simulation.resident import indices
+from bittrue.simulation.training_program import TrainingProgram
 from bittrue.simulation.weight_tables import weight_tables
 
 COMPACT_FROM = 2**15  # elements of a weight
@@ -34,85 +34,6 @@ class TrainingSettings:
     freeze_batch_norm: bool = False
     stochastic_rounding: bool = False
     guard: bool = True
-
-
-class TrainingProgram:
-    """What the plan asks of each node of one training graph."""
-
-    def __init__(self, plan: Plan, main: Graph, graph: Graph) -> None:
-        self.plan, self.main, self.graph = plan, main, graph
-        present = [
-            s for s in plan.steps if s.grid and s.kind is not Kind.MOVE and s.output in graph.nodes
-        ]
-        self.sites = {step.output: (index, step) for index, step in enumerate(present)}
-        self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
-        order = {key: row for row, key in enumerate(plan.grids)}
-        self.grid_rows = [order[step.grid or ""] for step in present]
-        self.has_depthwise = any(
-            step.operator(main).family(main[name], main) == "depthwise_conv"
-            and name not in step.folded
-            for name, step in plan.layers.items()
-        )
-        written = (graph[name] for node in graph if node.impure for name in node.inputs)
-        self.written = list(dict.fromkeys(n.args["path"] for n in written if n.op == "state"))
-        self._resident: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
-        self.layers = {
-            name: step
-            for name, step in plan.layers.items()
-            if name in graph.nodes and name not in step.folded
-        }
-        self.corrected = {s.last_folded: s for s in plan.layers.values() if not s.within}
-        self.loops = {
-            s.name: plan.parts(s.name, main) for s in plan.steps if s.kind is Kind.RECURRENT
-        }
-        # The quantizer clamps anyway, so a fused ReLU need not run.
-        self.fused = {step.output for step in present if step.clamps}
-        self.approximations = {
-            step.activation or step.name: found
-            for step in present
-            if (found := step.approximation(plan, main))
-        }
-        self.entries: dict[str, dict[str, str]] = {}
-        for step in plan.steps:
-            if step.operands and step.name in graph.nodes:
-                ours = step.operator(graph).operands(graph[step.name], graph)
-                theirs = step.operator(main).operands(main[step.name], main)
-                self.entries[step.name] = {
-                    name: planned
-                    for name, planned in zip(ours, theirs, strict=False)
-                    if planned in step.operands
-                    if planned in self.sites and self.sites[planned][1].kind is Kind.QUANTIZE
-                }
-        grids = list(plan.grids.values())
-        windows = torch.tensor([(-g.window[0], g.window[1]) for g in grids]).view(-1, 2)
-        self.reach_limits = torch.minimum(
-            windows[self.grid_rows], self.bounds * torch.tensor([-1, 1])
-        )
-        # Fewer bits call for more clipping.
-        self.slack = torch.tensor([max(2 ** (5 - g.format.bits / 2), 1.5) for g in grids]).view(
-            -1, 1
-        )
-
-    def tensors(
-        self, device: torch.device, scaled: frozenset[str]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each site's bounds and the reach that its readers care for, and each grid's slack."""
-        if (device, scaled) not in self._resident:
-            bounds, limits = self.bounds.clone(), self.reach_limits.clone()
-            for index, step in self.sites.values():
-                if self.clamps_first(step, scaled):
-                    bounds[index], limits[index] = torch.tensor(UNBOUNDED), math.inf
-            self._resident[device, scaled] = (
-                bounds.to(device),
-                limits.to(device),
-                self.slack.to(device),
-            )
-        return self._resident[device, scaled]
-
-    def clamps_first(self, step: Step, scaled: frozenset[str]) -> bool:
-        """Whether a fused clamp applies to the values before they are rescaled."""
-        by_channel = self.plan.hardware.clamps_by_channel
-        return by_channel and self.plan.grids[step.grid or ""].scaling in scaled
 
 
 class TrainingRun(FloatRun):
@@ -263,7 +184,9 @@ class TrainingRun(FloatRun):
             axis = self.program.plan.scalings[planned.scaling or ""].axis
             gain, shift = (along(factor, axis, x.dim()) for factor in factors)
             x = (x - shift) * gain
-        y, reach = fake_quantize(x, self.tables[index], self._rounding(planned.format))
+        in_place = factors is not None or name in self.program.overwritable
+        table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
+        y, reach = fake_quantize(x, table, self._rounding(planned.format), in_place)
         self.reach.append((index, reach))
         return self._cast(y / gain + shift if factors else y, dtype)
 
