@@ -3,6 +3,7 @@
 python benchmarks/architectures.py [NAME ...]
 """
 
+import argparse
 import sys
 import tempfile
 import traceback
@@ -10,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 from zoo import ZOO
 
 import bittrue as bt
@@ -21,7 +23,7 @@ def run(model, batch):
     return [y for y in flatten(outputs)[0] if y.is_floating_point()]
 
 
-def trial(build, make_batch, dynamic_shapes):
+def trial(build, make_batch, dynamic_shapes, target, device):
     torch.manual_seed(0)
     model, data = build(), [make_batch() for _ in range(3)]
     with torch.no_grad():  # random weights need batch-norm statistics that suit them
@@ -30,30 +32,35 @@ def trial(build, make_batch, dynamic_shapes):
             norm.momentum = 0.5
         for batch in data * 3 if norms else ():
             run(model, batch)
-    qmodel = bt.prepare(model, data[0], dynamic_shapes=dynamic_shapes)
+    qmodel = bt.prepare(model.to(device), data[0], dynamic_shapes=dynamic_shapes, target=target)
+    data = tree_map_only(torch.Tensor, lambda x: x.to(device), data)
     bt.calibrate(qmodel, data)
     optimizer = torch.optim.SGD(qmodel.parameters(), 1e-5)
     sum(y.square().mean() for y in run(qmodel.train(), data[0])).backward()
     assert all(p.grad.isfinite().all() for p in qmodel.parameters() if p.grad is not None)
     optimizer.step()
     with tempfile.TemporaryDirectory() as folder:
-        return bt.verify(
-            qmodel, bt.export(qmodel, Path(folder) / "m.onnx"), [data[0], make_batch()]
-        )
+        batches = [data[0]] if qmodel.target.file.static_shapes else [data[0], make_batch()]
+        path = bt.export(qmodel, Path(folder) / "m.onnx")
+        return bt.verify(qmodel, path, batches, runtime="onnxruntime")
 
 
 def main():
-    failed = False
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=ZOO)
+    parser.add_argument("--target", default="onnxruntime")
+    parser.add_argument("--device", default="cpu")
+    args, failed = parser.parse_args(), False
     print("| Architecture | Outputs | Computed in float |\n|---|---|---|")
-    for name in sys.argv[1:] or ZOO:
+    for name in args.names:
         try:
-            result = trial(*ZOO[name])
+            result = trial(*ZOO[name], args.target, args.device)
         except Exception as error:
             traceback.print_exc()
             verdict, floats = f"FAILED: {error}", ""
         else:
-            verdict = "exact" if result.exact else f"float rounding, {result.max_steps:.2g} steps"
-            if not (result.exact or result.float_rounding_only):
+            verdict = "exact" if result.exact else f"rounding, {result.max_steps:.2g} steps"
+            if not (result.exact or result.rounding_only):
                 verdict = f"FAILED: differs at {result.first_difference}"
             floats = ", ".join(f"{n} {op}" for op, n in Counter(result.float_ops).most_common())
         failed |= verdict.startswith("FAILED")

@@ -24,17 +24,17 @@ ROUNDS, CALIBRATION_BATCHES = 9, 8
 MODELS = "mobilenet_v2", "resnet18"
 
 
-def ratios(jobs, rounds=ROUNDS):
-    """Each job's median time over the first job's. Rounds are interleaved, after one warm-up."""
+def ratios(jobs, rounds=ROUNDS, warm_up=1):
+    """Each job's median time over the first job's. Rounds are interleaved, after a warm-up."""
     times = {name: [] for name in jobs}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, job in jobs.items():
             start = time.perf_counter()
             job()
             times[name].append(time.perf_counter() - start)
-    base = next(iter(times.values()))[1:]
+    base = next(iter(times.values()))[warm_up:]
     return {
-        n: statistics.median(a / b for a, b in zip(t[1:], base, strict=True))
+        n: statistics.median(a / b for a, b in zip(t[warm_up:], base, strict=True))
         for n, t in times.items()
     }
 
@@ -106,15 +106,11 @@ def measure(peers, name, x):
     data = [x] * CALIBRATION_BATCHES
     with torch.no_grad():
         row(f"{name}: `eval()`", ratios({n: lambda m=m: m(x) for n, m in running.items()}))
-        passes = {
-            "float": lambda: list(map(model, data)),
-            "bittrue": lambda: bt.calibrate(qmodel, data, method="mse"),
-        }
-        simulation = peers.aimet(model, [x])
-        passes["AIMET `tf_enhanced`"] = lambda: simulation.compute_encodings(
-            lambda m: list(map(m, data))
-        )
-        row(f"{name}: `mse` calibration", ratios(passes, 3))
+        spare, simulation = copy.deepcopy(qmodel), peers.aimet(model, [x])
+        passes = {"float": lambda: list(map(model, data))}
+        ours = ratios(passes | {"bittrue": lambda: bt.calibrate(spare, data, method="mse")}, 5)
+        passes["AIMET"] = lambda: simulation.compute_encodings(lambda m: list(map(m, data)))
+        row(f"{name}: `mse` calibration", ours | ratios(passes, 1, warm_up=0))
     row(f"{name}: the file in ONNX Runtime", latencies(peers, model, qmodel, x))
 
 

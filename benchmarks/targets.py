@@ -17,13 +17,21 @@ from bittrue.runtimes.runner import Runner
 from bittrue.runtimes.verification import compare
 
 # The other built-in targets differ from these in their limits only, or in how weights are stored.
-TARGETS = "qualcomm-htp", "tidl-tda4vm", "tidl-am68a", "vitis-dpu", "fbgemm", "qnnpack"
+TARGETS = (
+    "onnxruntime",
+    "qualcomm-htp",
+    "tidl-tda4vm",
+    "tidl-am68a",
+    "vitis-dpu",
+    "fbgemm",
+    "qnnpack",
+)
 MODELS = "resnet18", "efficientnet_lite0"
 
 
 def measure(model, calibration, images, labels, expected, target, path, emulated):
     qmodel = bt.quantize(model, calibration.split(16), target=target)
-    simulated, outputs = run_module(qmodel, images), []
+    simulated, outputs = run_module(qmodel, images).cpu(), []
     emulator = target == "qualcomm-htp"
     chosen = slice(None, None, len(images) // emulated if emulator else 1)
     bt.export(qmodel, path, batch_size=1 if emulator else 10)
@@ -49,6 +57,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     parser.add_argument("--emulated", type=int, default=100, help="images for the HTP emulator")
+    parser.add_argument("--device", default="cpu", help="where to quantize and simulate")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "The target .* approximates")
     for name in args.models:
@@ -56,6 +65,7 @@ def main():
         calibration, _ = load_images(args.images / "calibration", normalization)
         images, labels = load_images(args.images / "evaluation", normalization)
         expected = run_module(model, images)
+        model, images = model.to(args.device), images.to(args.device)
         print(f"\n{name}: float top-1 {top1(expected, labels):.1f}\n")
         print("| Target | eval() top-1 | dB | File top-1 | dB | Equal logits | |")
         print("|---" * 7 + "|")

@@ -146,3 +146,12 @@ def test_the_demo(run, tmp_path):
 def test_help_does_not_import_torch():
     check = "import sys, bittrue.cli as c; c.app(['--help'], standalone_mode=False); "
     assert run_python("-c", check + "print('torch' in sys.modules)").endswith("False\n")
+
+
+@pytest.mark.parametrize("target", ["vitis-dpu", "qualcomm-htp"])
+def test_a_vendors_target(run, tmp_path, target):
+    code, out, _ = run(f"quantize {COMMON} --effort fast --target {target} --json")
+    result = json.loads(out)
+    assert code == 0 and (result["exact"] or result["rounding_only"]) and result["accuracy"] > 0.9
+    assert len(list((tmp_path / "out").glob("model.*"))) == 2 and result["milliseconds"] is None
+    assert target in run("targets")[1]

@@ -74,6 +74,13 @@ def test_a_version_1_checkpoint_opens_whole():
     assert qmodel.plan["conv2.weight"].format.bits == 4 and qmodel.improvements
 
 
+def test_a_version_2_checkpoint_opens_whole():
+    qmodel = bt.load(TESTS / "data/checkpoint-v2.safetensors", Net())
+    recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v2-outputs.safetensors")
+    assert torch.equal(qmodel(recorded["x"]), recorded["y"])
+    assert qmodel.target.shifts.read == 7 and qmodel.encodings.is_frozen("fc.weight")
+
+
 def test_copies_are_equal_and_independent():
     qmodel, x, buffer = bt.quantize(Net(), images()), images()[0], io.BytesIO()
     expected = qmodel(x)

@@ -58,10 +58,15 @@ def device_batch(qmodel: QuantizedModel) -> int | None:
 
 @torch.no_grad()
 def judge_file(
-    qmodel: QuantizedModel, path: Path, data: Iterable[Any], what: str, labels: Tensor | None = None
+    qmodel: QuantizedModel,
+    path: Path,
+    data: Iterable[Any],
+    what: str,
+    labels: Tensor | None = None,
+    runtime: str = "onnxruntime",
 ) -> Verdict:
     """`labels` has one class for each row of `data`."""
-    runner, axes = Runner(qmodel, path), qmodel._variants.main.axes
+    runner, axes = Runner(qmodel, path, runtime), qmodel._variants.main.axes
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     classes: list[Tensor] = []
     counts: list[int] = []

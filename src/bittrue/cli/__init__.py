@@ -53,6 +53,9 @@ MinAgreement = Annotated[
     float | None, Option(help="Exit with 3 below this percentage of same classes.")
 ]
 MaxDrop = Annotated[float | None, Option(help="Exit with 3 if accuracy falls by more points.")]
+RuntimeName = Annotated[
+    str | None, Option(help="Or qnn-htp, Qualcomm's slow emulator. [default: onnxruntime]")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -94,6 +97,7 @@ def quantize(
     min_sqnr: MinSqnr = None,
     min_agreement: MinAgreement = None,
     max_drop: MaxDrop = None,
+    runtime: RuntimeName = None,
     as_json: Json = False,
 ) -> None:
     """Quantize MODEL, write model.onnx, a checkpoint and report.html, and verify the file."""
@@ -121,6 +125,7 @@ def verify(
     min_sqnr: MinSqnr = None,
     min_agreement: MinAgreement = None,
     max_drop: MaxDrop = None,
+    runtime: RuntimeName = None,
     as_json: Json = False,
 ) -> None:
     """Run the file that quantize wrote on all of the data, against the simulation and float."""

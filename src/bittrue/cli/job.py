@@ -150,7 +150,9 @@ class Job:
 
     def _verdict(self, qmodel: bt.QuantizedModel, scoring: Scoring) -> Verdict:
         labels = scoring.labels
-        verdict = judge_file(qmodel, self.out / MODEL, scoring.samples, scoring.what, labels)
+        verdict = judge_file(
+            qmodel, self.out / MODEL, scoring.samples, scoring.what, labels, self.recipe.runtime
+        )
         if labels is None or verdict.float_accuracy is None:
             return verdict
         guess = 1 / int(qmodel._graph[qmodel._graph.outputs[0]].example[1])

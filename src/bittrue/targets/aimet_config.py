@@ -153,6 +153,8 @@ class _Translation:
         folded = {word.lower(): word for word in valid}
         if near := get_close_matches(name.lower().strip(), folded, 1, 0.7):
             raise QuantizationError(f"{message} Did you mean {folded[near[0]]!r}?")
+        if key.startswith("supergroups"):
+            raise QuantizationError(f"{message} Remove that supergroup.")
         warnings.warn(f"{message} It applies to nothing.", QuantizationWarning, stacklevel=2)
 
     def scheme(self, symmetric: bool, may_be_unsigned: bool) -> str:
