@@ -120,7 +120,11 @@ def test_min_max_encodings_agree(tmp_path, config, widths):
         # AIMET lists a ReLU's grid for its input too.
         mine = found.pop(key, None) or expected[{"stem.0.output0": "stem.2.output0"}[key]]
         assert mine["scale"] == pytest.approx(entry["scale"], rel=3e-5), key
-        assert mine["offset"] == round(entry["min"] / entry["scale"]), key
+        if (config, key) == ("enpu_quantsim_config_v7.json", "gate.output0"):
+            # The file fixes a sigmoid's range at 0 to 1. AIMET centres it on 0, and clips at 0.5.
+            assert (mine["offset"], entry["offset"]) == (0, -128)
+        else:
+            assert mine["offset"] == entry["offset"], key
     assert not found
     result = verified(ours.model, data)
     assert result.exact or result.float_rounding_only, result
