@@ -1,6 +1,6 @@
 """Each architecture through prepare, one training step, export and verify.
 
-python benchmarks/architectures.py [NAME ...]
+python benchmarks/architectures.py [NAME ...] [--target NAME] [--runtime qnn-htp]
 """
 
 import argparse
@@ -23,7 +23,7 @@ def run(model, batch):
     return [y for y in flatten(outputs)[0] if y.is_floating_point()]
 
 
-def trial(build, make_batch, dynamic_shapes, target, device):
+def trial(build, make_batch, dynamic_shapes, target, device, runtime):
     torch.manual_seed(0)
     model, data = build(), [make_batch() for _ in range(3)]
     with torch.no_grad():  # random weights need batch-norm statistics that suit them
@@ -42,7 +42,7 @@ def trial(build, make_batch, dynamic_shapes, target, device):
     with tempfile.TemporaryDirectory() as folder:
         batches = [data[0]] if qmodel.target.file.static_shapes else [data[0], make_batch()]
         path = bt.export(qmodel, Path(folder) / "m.onnx")
-        return bt.verify(qmodel, path, batches, runtime="onnxruntime")
+        return bt.verify(qmodel, path, batches, runtime=runtime)
 
 
 def main():
@@ -50,11 +50,12 @@ def main():
     parser.add_argument("names", nargs="*", default=ZOO)
     parser.add_argument("--target", default="onnxruntime")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--runtime", default="onnxruntime")
     args, failed = parser.parse_args(), False
     print("| Architecture | Outputs | Computed in float |\n|---|---|---|")
     for name in args.names:
         try:
-            result = trial(*ZOO[name], args.target, args.device)
+            result = trial(*ZOO[name], args.target, args.device, args.runtime)
         except Exception as error:
             traceback.print_exc()
             verdict, floats = f"FAILED: {error}", ""

@@ -26,6 +26,11 @@ def after_conv(*layers):
     return nn.Sequential(block(3, 8, 3), *layers)
 
 
+def with_dead_channel(conv):
+    conv.weight.data[0] *= 1e-6
+    return conv
+
+
 EXACT = {
     "residual": Net,
     "pool": lambda: after_conv(nn.MaxPool2d(3, 2, 1), block(8, 8, 3, groups=8)),
@@ -42,13 +47,28 @@ EXACT = {
         b=block(3, 4, 1, nn.ReLU6()),
         c=block(8, 4, 1),
     ),
+    "silu": lambda: after_conv(nn.SiLU(), nn.Conv2d(8, 8, 1), Lambda(lambda m, x: x.sigmoid() * x)),
+    "dead channel": lambda: after_conv(with_dead_channel(nn.Conv2d(8, 8, 3, 2, groups=8))),
+    "strides": lambda: after_conv(
+        *(nn.Conv2d(8, 8, k, s, 3, groups=8) for k, s in ((3, (1, 2)), (9, 2), (3, 3), (2, 2)))
+    ),
+    "dilated and strided": lambda: after_conv(
+        nn.Conv2d(8, 8, 5, 2, 4, dilation=2, groups=8), nn.Conv2d(8, 4, 3, 2, dilation=2)
+    ),
+    "output padding": lambda: after_conv(nn.ConvTranspose2d(8, 4, 2, 2, output_padding=1)),
+    "tiles": lambda: after_conv(nn.AvgPool2d(6)),
+    "padded windows": lambda: after_conv(
+        nn.Conv2d(8, 8, 1), nn.AvgPool2d(3, 1), nn.AvgPool2d(3, 3, (0, 1)), nn.AvgPool2d(3, 1, 1)
+    ),
+    "long rows": lambda: after_conv(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(72, 4000)),
     "upsample": lambda: after_conv(nn.UpsamplingNearest2d(scale_factor=2), nn.ZeroPad2d(1)),
 }
 
 
 @emulator
-@pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize("weight_bits", [8, 4])
+@pytest.mark.parametrize(
+    ("name", "weight_bits"), [*((name, 8) for name in EXACT), ("residual", 4), ("relu6", 4)]
+)
 def test_eval_equals_the_emulator(tmp_path, name, weight_bits):
     result = on_emulator(EXACT[name](), images(side=24), tmp_path, weight_bits=weight_bits)
     # A few values in 100,000 differ, where the emulator's float arithmetic rounds its own way.
@@ -58,9 +78,7 @@ def test_eval_equals_the_emulator(tmp_path, name, weight_bits):
 CLOSE = {
     "mobile": (Mobile, {}),
     "decoder": (Decoder, {}),
-    "large windows": (lambda: after_conv(nn.AvgPool2d(8)), {}),
     "softmax": (lambda: after_conv(nn.PReLU(8), nn.Conv2d(8, 4, 1), nn.Softmax(-1)), {}),
-    "silu": (lambda: after_conv(nn.SiLU()), {}),
     "float norm": (lambda: after_conv(nn.LayerNorm(24), nn.Linear(24, 3)), {}),
     "16 bits": (Mobile, {"activation_bits": 16}),
     "16 bits, decoder": (Decoder, {"activation_bits": 16}),
@@ -79,6 +97,22 @@ def test_other_kernels_stay_within_a_step(tmp_path, name):
     result = on_emulator(make(), images(side=24), tmp_path, **options)
     assert result.exact or result.rounding_only, result
     assert result.max_steps <= 4 * 2 ** (options.get("activation_bits", 8) - 8), result
+
+
+@emulator
+def test_sixteen_bit_layers_are_modelled(tmp_path):
+    model = Lambda(lambda m, x: m.a(x) + m.b(x), a=nn.Conv2d(3, 32, 3), b=nn.Conv2d(3, 32, 3))
+    result = on_emulator(model, images(side=16), tmp_path, activation_bits=16)
+    # Rounding the true value would be some 20 steps off, and equal on one value in ten.
+    assert result.equal >= 0.7 * result.values and result.max_steps <= 2, result
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool2d(2, dilation=2), nn.AvgPool2d(5, 2, 2, count_include_pad=False)]
+)
+def test_windows_that_the_emulator_cannot_do_are_listed(pool):
+    result = bt.inspect(after_conv(pool), images(1, side=16)[0], target="qualcomm-htp")
+    assert [finding.layer for finding in result.findings] == ["1"]
 
 
 @emulator

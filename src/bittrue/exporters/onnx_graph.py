@@ -78,7 +78,7 @@ def build_graph(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> BuiltGr
     e.as_codes, e.dequantized, e.shielded = (), (), False
     for node, name in zip(graph.outputs, outputs, strict=True):
         e.scope = f"{name}/return"
-        value = e.read(Ref(node))
+        value = e.returned(node)
         if form != "qdq" and value.endswith("/output") and graph.outputs.count(node) == 1:
             e.rename(value, name, 0)
         else:

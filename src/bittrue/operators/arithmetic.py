@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
@@ -136,6 +137,17 @@ class Add(Arithmetic):
 class Multiply(Arithmetic):
     names = ("mul", "div", "true_divide", "neg")
     kernel = "mul"
+
+    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+        operands = self.operands(node, graph)
+        gated = [graph[n].inputs if graph[n].op == "sigmoid" else None for n in operands[::-1]]
+        source = next((i for i, name in enumerate(operands) if gated[i] == [name]), None)
+        if source is None or not encodings.engine.fuses_silu:
+            return super().integer(node, graph, encodings)
+        grid = encodings.inputs[source]
+        exact = F.silu(integer.all_codes(grid).double() * grid.scale)
+        table = encodings.engine.tabulate(exact, encodings.out)
+        return lambda codes: integer.look_up(table, [codes[source]], [grid])
 
 
 class Concat(Operator):

@@ -1,6 +1,7 @@
 """Convolutions in one to three dimensions: plain, grouped and transposed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics import pairs
+from bittrue.numerics.engines.base import Window
 from bittrue.operators.base import Encodings, per_axis
 from bittrue.operators.emitter import Emitter
 from bittrue.operators.standard_emitter import StandardEmitter
@@ -19,6 +21,19 @@ from bittrue.operators.weighted import Weighted
 
 def _geometry(node: Node, dims: int) -> tuple[list[int], list[int]]:
     return per_axis(node.args["stride"], dims), per_axis(node.args["dilation"], dims)
+
+
+def _spans(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    return [d * (k - 1) + 1 for k, d in zip(kernel, dilations, strict=True)]
+
+
+def _undilated(codes: Tensor, dilations: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """A kernel of these sizes, with zeros between its taps and after them."""
+    spread = codes.new_zeros(*codes.shape[:2], *sizes)
+    spans = _spans(codes.shape[2:], dilations)
+    used = [slice(0, span, d) for span, d in zip(spans, dilations, strict=True)]
+    spread[(slice(None), slice(None), *used)] = codes
+    return spread
 
 
 def _pads(node: Node, kernel: Any) -> list[int]:
@@ -62,6 +77,12 @@ class _Convolution(Weighted):
     ) -> str:
         weight = encodings.weight
         assert weight is not None
+        dilations = attributes.get("dilations", [1])
+        if e.qnn and max(dilations) > 1 and max(attributes["strides"]) > 1:
+            # The HTP refuses most such depthwise layers, and rounds the others in another way.
+            spans = _spans(weight.codes.shape[2:], dilations)
+            weight = replace(weight, codes=_undilated(weight.codes, dilations, spans))
+            attributes["dilations"] = [1] * len(spans)
         if weight.codes.shape[1:] == (1, 1, 1) and attributes["group"] > 1:
             # TIDL has no 1x1 depthwise kernel, and Qualcomm's emulator gets it wrong.
             weight = replace(weight, codes=F.pad(weight.codes, [1] * 4))
@@ -104,6 +125,13 @@ class Conv(_Convolution):
     def family(self, node: Node, graph: Graph) -> str:
         depthwise = graph[node.args["weight"]].example[:2] == (self.groups(node), 1)
         return "depthwise_conv" if depthwise and self.groups(node) > 1 else "conv"
+
+    def depthwise_window(self, node: Node, graph: Graph) -> Window:
+        if self.family(node, graph) != "depthwise_conv":
+            return None
+        kernel = graph[node.args["weight"]].example[2:]
+        strides, dilations = _geometry(node, len(kernel))
+        return _spans(kernel, dilations), strides
 
     def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
         return any(self._attributes(node, graph)["pads"])
@@ -175,15 +203,20 @@ class ConvTranspose(_Convolution):
         weight, dims = encodings.weight, node.rank - 2
         assert weight is not None
         strides, dilations = _geometry(node, dims)
-        stored = e.weight(replace(weight, codes=self.native(node, weight.codes)), axis=1)
+        padding, extra = (per_axis(node.args[key], dims) for key in ("padding", "output_padding"))
+        codes = weight.codes
+        if e.qnn and (np.array(extra) > padding).any():
+            # The emulator gets outputs that no tap reaches wrong, so taps of zero reach them.
+            codes, extra = F.pad(codes, [n for pad in extra[::-1] for n in (0, pad)]), [0] * dims
+        stored = e.weight(replace(weight, codes=self.native(node, codes)), axis=1)
         y = e.op(
             "ConvTranspose",
             *(e.read(node.first), stored, e.bias(encodings)),
-            kernel_shape=weight.codes.shape[2:],
+            kernel_shape=codes.shape[2:],
             strides=strides,
             dilations=dilations,
-            pads=per_axis(node.args["padding"], dims) * 2,
-            output_padding=per_axis(node.args["output_padding"], dims),
+            pads=padding * 2,
+            output_padding=extra,
             group=self.groups(node),
             main=True,
         )
@@ -194,11 +227,9 @@ class ConvTranspose(_Convolution):
         assert weight is not None and bias is not None
         strides, dilations = _geometry(node, dims)
         padding, extra = (per_axis(node.args[key], dims) for key in ("padding", "output_padding"))
-        spans = [d * (k - 1) + 1 for k, d in zip(weight.codes.shape[2:], dilations, strict=True)]
+        spans = _spans(weight.codes.shape[2:], dilations)
         taps = [math.ceil(span / s) for span, s in zip(spans, strides, strict=True)]
-        spread = weight.codes.new_zeros(*weight.codes.shape[:2], *np.multiply(taps, strides))
-        used = [slice(0, span, d) for span, d in zip(spans, dilations, strict=True)]
-        spread[(slice(None), slice(None), *used)] = weight.codes
+        spread = _undilated(weight.codes, dilations, np.multiply(taps, strides).tolist())
         spread = spread.view(
             *spread.shape[:2], *(n for pair in zip(taps, strides, strict=True) for n in pair)
         )

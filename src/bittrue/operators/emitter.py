@@ -98,6 +98,10 @@ class Emitter(OnnxGraph):
             value = self.op("Cast", value, to=onnx_type(dtype))
         return value
 
+    def returned(self, name: str) -> str:
+        """The real value of one of the graph's outputs."""
+        return self.read(Ref(name))
+
     def rename(self, old: str, new: str, since: int) -> None:
         """Rename a value that only the nodes from index `since` on know."""
         for node in self.nodes[since:]:

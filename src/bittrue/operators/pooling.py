@@ -30,6 +30,15 @@ class _Window:
     # Padding that the ONNX operator cannot express, and that is added to its input instead.
     outer: tuple[int, ...] = ()
 
+    @property
+    def has_padding(self) -> bool:
+        return any(self.before + self.after)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all windows have one divisor."""
+        return self.counts_padding or not self.has_padding
+
     def padded(self, e: Emitter, x: str, fill: str) -> str:
         if not self.outer:
             return x
@@ -100,7 +109,6 @@ def _window_facts(node: Node, window: _Window | None) -> dict[str, Any]:
     if window is None:
         return {"global": False, "even_windows": False}
     dims = len(window.kernel)
-    padded = any(window.before + window.after)
     return {
         "global": False,
         "kernel": window.kernel,
@@ -111,7 +119,8 @@ def _window_facts(node: Node, window: _Window | None) -> dict[str, Any]:
         "equal_strides": len(set(window.strides)) == 1,
         "padding": list(window.outer[:dims] or window.before),
         "trailing_padding": window.after,
-        "even_windows": window.counts_padding or not padded,
+        "equal_padding": len(set(zip(window.before, window.after, strict=True))) == 1,
+        "even_windows": window.is_even,
     }
 
 
@@ -166,13 +175,11 @@ class AveragePool(Operator):
             x = codes[0]
             if window and window.outer:
                 x = F.pad(x, [pad for pad in window.outer[: len(axes)][::-1] for _ in range(2)])
-            if window is None or (
-                list(x.shape[2:]) == window.kernel and not any(window.before + window.after)
-            ):
+            if window is None or (list(x.shape[2:]) == window.kernel and not window.has_padding):
                 return _global_average(x, axes, True, encodings)
             count = _window_sum(torch.ones_like(x[:1, :1]), window, float(window.counts_padding))
             add_up = partial(_window_sum, window=window, padding=0.0)
-            pooling = Pooling(window.kernel, window.strides, add_up, count)
+            pooling = Pooling(window.kernel, window.strides, window.has_padding, add_up, count)
             return encodings.engine.window_average(x, pooling, encodings.inputs[0], encodings.out)
 
         return run
@@ -193,8 +200,12 @@ class AveragePool(Operator):
 
     def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
         window, channels = _window(node, e.graph), node.example[1]
-        plain = window and not (self._is_global(node, e.graph) or any(window.after + window.before))
-        if not (window and plain and e.qnn and pools_by_convolution(window.kernel, window.strides)):
+        plain = e.qnn and window and window.is_even and not self._is_global(node, e.graph)
+        if not (
+            window
+            and plain
+            and pools_by_convolution(window.kernel, window.strides, window.has_padding)
+        ):
             return super().emit_standard(e, node, encodings)
         ones, scale = (
             torch.ones(channels, 1, *window.kernel),

@@ -42,6 +42,14 @@ class StandardEmitter(Emitter):
                 value = self.op(kind, self.on_grid(value, grid), limit)
         return self.quantize_linear(value, grid)
 
+    def returned(self, name: str) -> str:
+        value, shape = super().returned(name), self.graph[name].example
+        if not self.qnn or name in self.reals or self.codes[name][1].storage_bits > 8:
+            return value
+        # From 8 bits, the emulator dequantizes a large output with long rows up to a step wrong.
+        large = len(shape) and shape[-1] > 200 and math.prod(shape) > 2048
+        return self.on_grid(value, self.codes[name][1].widened()) if large else value
+
     def on_grid(self, value: str, grid: Grid) -> str:
         return self.dequantize(self.quantize_linear(value, grid), grid)
 

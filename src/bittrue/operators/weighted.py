@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics import integer
-from bittrue.numerics.engines.base import Sums
+from bittrue.numerics.engines.base import Sums, Window
 from bittrue.numerics.formats import Grid
 from bittrue.operators.base import Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
@@ -58,6 +58,9 @@ class Weighted(Operator):
         """Whether some outputs see fewer inputs than others, so that no bias undoes a shift."""
         return False
 
+    def depthwise_window(self, node: Node, graph: Graph) -> Window:
+        return None
+
     def canonical(self, node: Node, weight: Tensor) -> Tensor:
         return weight
 
@@ -83,10 +86,9 @@ class Weighted(Operator):
         axis = -1 if self.kernel == "linear" else 1  # a squeezed batch of one has an axis fewer
         wide = source.storage_bits > 8
         parts = self._exact_parts(node, weight.codes, _BYTES if wide else source)
-        strided = self.family(node, graph) == "depthwise_conv" and set(
-            self.facts(node, graph, 1).get("stride", [1])
-        ) != {1}
-        sums = Sums(source, weight.scale.expand(len(bias)).contiguous(), bias, strided)
+        scale = weight.scale.expand(len(bias)).contiguous()
+        rows = weight.codes.flatten(1).sum(1).double()
+        sums = Sums(source, scale, bias, rows, self.depthwise_window(node, graph))
         engine, out = encodings.engine, encodings.output
         finish = engine.dequantizer(sums) if out is None else engine.requantizer(sums, out)
 

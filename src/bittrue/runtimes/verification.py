@@ -14,6 +14,9 @@ from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.terminal import progress as progress_bar
 from bittrue.terminal import table
 
+# The emulator dequantizes 16-bit codes with an error in float32's last bits.
+_SAME_CODE = 0.05
+
 
 @dataclass(frozen=True, repr=False)
 class Verification:
@@ -98,7 +101,9 @@ def compare(
                 expected = runner.cropped(piece, qmodel._program(call).run(call.tensors))
                 actual = runner.cropped(piece, piece.outputs)
                 for name, ours, theirs in zip(qmodel._graph.outputs, expected, actual, strict=True):
-                    steps = steps_apart(ours, theirs, _step_of(qmodel, name))
+                    steps = steps_apart(ours, theirs, step := _step_of(qmodel, name))
+                    if step and runner.session.emulated:
+                        steps[steps < _SAME_CODE] = 0
                     values, equal = values + steps.numel(), equal + int((steps == 0).sum())
                     if steps.numel() and steps.max() > max_steps:
                         max_steps, worst = float(steps.max()), (call, name)

@@ -11,6 +11,8 @@ from bittrue.numerics import integer
 from bittrue.numerics.formats import Grid
 
 Function = Callable[[Tensor], Tensor]
+# For each axis, the number of inputs that a kernel spans; then its strides.
+Window = tuple[Sequence[int], Sequence[int]] | None
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Sums:
     source: Grid
     weight_scale: Tensor  # (channels,)
     bias: Tensor  # (channels,), int32
-    strided_depthwise: bool = False
+    weight_sums: Tensor  # (channels,), float64: the sum of each row's codes
+    depthwise: Window = None
 
     @property
     def unit(self) -> Tensor:
@@ -35,6 +38,7 @@ class Sums:
 class Pooling:
     kernel: Sequence[int]
     strides: Sequence[int]
+    padded: bool
     add_up: Function  # the sum over each window
     count: Tensor  # what each sum is divided by
 
@@ -49,6 +53,9 @@ def product_ratio(a: Grid, b: Grid, out: Grid) -> float:
 
 class Engine:
     """Arguments named k are centred codes. Accumulators have the channel as their last axis."""
+
+    # Whether `x * sigmoid(x)` comes from one table, so that the sigmoid is never rounded.
+    fuses_silu = False
 
     def usable_scale(self, scale: float) -> float:
         """The nearest activation scale that the device handles exactly."""

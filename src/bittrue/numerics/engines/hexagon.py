@@ -7,12 +7,13 @@ unit multiplies by 15-bit numbers.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.numerics.engines.base import Function, Pooling, Sums, product_ratio
+from bittrue.numerics.engines.base import Function, Pooling, Sums, Window, product_ratio
 from bittrue.numerics.engines.exact import Exact
 from bittrue.numerics.formats import Grid
 from bittrue.numerics.rounding import round_to_integer
@@ -42,16 +43,31 @@ def _codes(steps: Tensor, out: Grid, zero_point: int = 0) -> Tensor:
 
 
 def _wide(*grids: Grid) -> bool:
-    """The 16-bit kernels are not modelled, and take the true value."""
+    """Of the 16-bit kernels only layers and adds are modelled. The others take the true value."""
     return any(grid.storage_bits > 8 for grid in grids)
 
 
-def pools_by_convolution(kernel: Sequence[int], strides: Sequence[int]) -> bool:
-    """The emulator would halve such a window again and again, and clip what lies in between."""
-    return list(kernel) == list(strides) and list(kernel) in ([n, n] for n in (4, 8, 16, 32, 64))
+def pools_by_convolution(kernel: Sequence[int], strides: Sequence[int], padded: bool) -> bool:
+    """The emulator misplaces most padding. It halves an even tile first, and clips the halves."""
+    halved = list(kernel) == list(strides) and not any(n % 2 for n in kernel) and min(kernel) > 2
+    return padded or halved
+
+
+def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
+    """Which kernel a layer gets. The plain one rounds the true value."""
+    spans, strides = map(list, sums.depthwise or ((), ()))
+    spans = [3, 3] if spans == [1, 1] else spans  # as it is written
+    if strides == [2, 2] and min(spans) < 3:
+        return "plain"
+    if strides == [2, 2] and max(spans) <= 7 and ratio.min() >= 2.0**-16:
+        return "vector"
+    near = max(strides, default=1) < 3 or strides == [3, 3] or (spans, strides) == ([3, 3], [4, 4])
+    return "matrix" if near else "plain"
 
 
 class Hexagon(Exact):
+    fuses_silu = True
+
     def usable_scale(self, scale: float) -> float:
         # Its float multiplication rounds in a way of its own; these products need no rounding.
         return float(_shortened(torch.tensor(scale), 16))
@@ -67,25 +83,47 @@ class Hexagon(Exact):
         return round_to_integer(steps, "half_away").clamp_(out.low, out.high)
 
     def requantizer(self, sums: Sums, out: Grid) -> Function:
-        if _wide(sums.source, out):
-            return super().requantizer(sums, out)
+        if sums.source.storage_bits != out.storage_bits:
+            return self._at_sixteen_bits(sums, out)
         widest = sums.weight_scale.amax(0, keepdim=True)
         ratio = sums.weight_scale / widest * replace(sums, weight_scale=widest).ratio(out)
+        if (unit := _unit(sums, ratio)) == "plain":
+            return super().requantizer(sums, out)
         # The zero point is added to the sum, and so is multiplied with it.
         offset = sums.bias + _half_up((torch.full_like(ratio, out.zero_point) / ratio).double())
-        if sums.strided_depthwise:
+        if unit == "vector":
             factor = _shortened(ratio, _VECTOR_BITS)
             return lambda acc: _codes((acc + offset).mul_(factor), out, out.zero_point)
+        if _wide(out):  # the sum of the stored codes, and each constant, loses its low byte
+            stored = sums.weight_sums * sums.source.zero_point
+            offset = (offset / 256).floor_() + _half_up(-stored / 256)
+            factor = _shortened(ratio, _MATRIX_BITS) * 256
+            return lambda acc: _codes(
+                (acc + stored).div_(256).floor_().add_(offset).mul_(factor), out, out.zero_point
+            )
         dropped = (torch.frexp(ratio).mantissa / ratio / 8).clamp(min=1).double()
         kept, factor = 1 / dropped, _shortened(ratio, _MATRIX_BITS) * dropped
         return lambda acc: _codes(
             (acc + offset).mul_(kept).floor_().mul_(factor), out, out.zero_point
         )
 
+    def _at_sixteen_bits(self, sums: Sums, out: Grid) -> Function:
+        """A layer has one width throughout, so its 8-bit side is converted."""
+        if _wide(out):
+            wide = replace(sums, source=sums.source.widened(), bias=sums.bias.double() * 256)
+            finish = self.requantizer(wide, out)
+            return lambda acc: finish(acc.double() * 256)
+        finish = self.requantizer(sums, out.widened())
+        return lambda acc: _codes(finish(acc).double() / 256, out)
+
     def add(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
-        if _wide(a, b, out):
-            return super().add(ka, kb, a, b, out)
         ratios = _ratio(a, out), _ratio(b, out)
+        if _wide(a, b, out):
+            if min(a.storage_bits, b.storage_bits, out.storage_bits) == 8:
+                return super().add(ka, kb, a, b, out)
+            one = 2.0 ** (_VECTOR_BITS - math.frexp(max(ratios))[1])
+            times_a, times_b = (math.floor(ratio * one + 0.5) for ratio in ratios)
+            return _codes((ka.double() * times_a + kb.double() * times_b) / one, out)
         one = 2.0 ** min(14 - math.frexp(sum(ratios))[1], 15)
         times_a, times_b = (math.floor(ratio * one + 0.5) for ratio in ratios)
         offset = out.zero_point * one - times_a * a.zero_point - times_b * b.zero_point
@@ -100,15 +138,15 @@ class Hexagon(Exact):
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         if _wide(a, b, out):
             return super().matrix_product(acc, a, b, out)
-        return self._without_bias(acc, a, b.scale, out, False)
+        return self._without_bias(acc, a, b.scale, out)
 
     def _without_bias(
-        self, acc: Tensor, source: Grid, weight_scale: float, out: Grid, strided: bool
+        self, acc: Tensor, source: Grid, weight_scale: float, out: Grid, depthwise: Window = None
     ) -> Tensor:
         scale = torch.tensor([weight_scale], device=acc.device)
-        return self.requantizer(Sums(source, scale, torch.zeros_like(scale).int(), strided), out)(
-            acc
-        )
+        zeros = torch.zeros_like(scale)
+        sums = Sums(source, scale, zeros.int(), zeros.double(), depthwise)
+        return self.requantizer(sums, out)(acc)
 
     def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
         if _wide(source, out):
@@ -126,9 +164,13 @@ class Hexagon(Exact):
         area = math.prod(pooling.kernel)
         if _wide(source, out) or bool((pooling.count != area).any()):
             return super().window_average(k, pooling, source, out)
-        total, strided = pooling.add_up(k.double()), max(pooling.strides) > 1
-        if pools_by_convolution(pooling.kernel, pooling.strides) or (area % 2 and not strided):
-            return self._without_bias(total, source, 1 / area, out, strided)
+        total, window = pooling.add_up(k.double()), (pooling.kernel, pooling.strides)
+        if pools_by_convolution(*window, pooling.padded):
+            return self._without_bias(total, source, 1 / area, out, window)
+        if (
+            len(set(pooling.kernel)) == 1 and area % 2 and max(pooling.strides) == 1
+        ):  # a convolution with weights of 128
+            return self._without_bias(total * 128, source, 1 / area / 128, out)
         steps = total * _vector_ratio(_ratio(source, out) / area)
         halving = list(pooling.kernel) == list(pooling.strides) == [2, 2]
         return _codes(_half_up(steps * 16) / 16 if halving else steps, out)
