@@ -47,6 +47,18 @@ EXACT = {
         b=block(3, 4, 1, nn.ReLU6()),
         c=block(8, 4, 1),
     ),
+    "dense block": lambda: Lambda(
+        lambda m, x: m.c(torch.cat([y := m.a(x), m.b(y) * 3], 1)),
+        a=block(3, 8, 3, nn.Identity()),
+        b=nn.Conv2d(8, 8, 1),
+        c=nn.Conv2d(16, 8, 1),
+    ),
+    "read with and without relu": lambda: Lambda(
+        lambda m, x: (y := m.a(x.relu()), m.b(y.relu()), z := m.c(y.flatten(1)), z.relu()),
+        a=nn.Conv2d(3, 8, 1),
+        b=nn.Conv2d(8, 8, 1),
+        c=nn.Linear(8 * 24 * 24, 500),
+    ),
     "silu": lambda: after_conv(nn.SiLU(), nn.Conv2d(8, 8, 1), Lambda(lambda m, x: x.sigmoid() * x)),
     "dead channel": lambda: after_conv(with_dead_channel(nn.Conv2d(8, 8, 3, 2, groups=8))),
     "strides": lambda: after_conv(

@@ -51,7 +51,14 @@ class Clamp(Operator):
     def emit(self, e: Emitter, node: Node) -> str | None:
         if len(node.inputs) > 1 or not node.is_float:
             return None
-        x, bounds = e.read(node.first, node.dtype), self.bounds(node)
+        return self._clamp(e, e.read(node.first, node.dtype), self.bounds(node))
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        # Moving a tensor that was just quantized would make the HTP skip its first grid.
+        x = e.regridded(node.first, None if node.first.name in e.reals else encodings.output)
+        return e.finish(self._clamp(e, x, self.bounds(node)), encodings.output)
+
+    def _clamp(self, e: Emitter, x: str, bounds: Bounds) -> str:
         if bounds == (0, math.inf):
             return e.op("Relu", x, main=True)
         limits = (e.constant(b, np.float32) if math.isfinite(b) else "" for b in bounds)

@@ -13,6 +13,7 @@ from bittrue.numerics import integer
 from bittrue.numerics.formats import Grid, as_float32
 from bittrue.operators.base import Affine, Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
+from bittrue.operators.standard_emitter import StandardEmitter
 
 _ONNX = {
     "add": "Add",
@@ -177,3 +178,8 @@ class Concat(Operator):
     def emit(self, e: Emitter, node: Node) -> str:
         parts = [e.read(ref, node.dtype) for ref in node.first]
         return e.op("Concat", *parts, axis=node.args["dim"] % node.rank, main=True)
+
+    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
+        parts = [e.regridded(ref, encodings.output) for ref in node.first]
+        y = e.op("Concat", *parts, axis=node.args["dim"] % node.rank, main=True)
+        return e.finish(y, encodings.output)

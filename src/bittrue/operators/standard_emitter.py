@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.capture.graph import Graph, Node, Ref
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Grid
 from bittrue.operators.base import Encodings, IntegerWeight
 from bittrue.operators.emitter import Emitter, Encoded
@@ -52,6 +52,15 @@ class StandardEmitter(Emitter):
 
     def on_grid(self, value: str, grid: Grid) -> str:
         return self.dequantize(self.quantize_linear(value, grid), grid)
+
+    def regridded(self, ref: Ref, grid: Grid | None) -> str:
+        """An operand of an operator that only moves it to `grid`.
+
+        Unless it is moved first, the HTP computes the layer before it again, on that grid.
+        """
+        value, own = self.read(ref), self.codes[ref.name][1]
+        moves = grid and (own.scale, own.zero_point) != (grid.scale, grid.zero_point)
+        return self.on_grid(value, grid) if self.qnn and grid and moves else value
 
     def reshape_result(self, codes: str, grid: Grid | None, node: Node) -> str:
         if grid is None:

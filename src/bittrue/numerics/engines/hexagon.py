@@ -151,7 +151,11 @@ class Hexagon(Exact):
     def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
         if _wide(source, out):
             return super().rescale(k, source, out)
-        return _codes(_half_up(k.double() * (64 * _vector_ratio(_ratio(source, out)))) / 64, out)
+        steps = k.double() * (ratio := _vector_ratio(_ratio(source, out)))
+        if k.dim() > 2 and ratio >= 0.5:
+            return _codes(steps, out)
+        parts = 128 if k.dim() > 2 else 2.0 ** (7 - max(math.frexp(ratio)[1], 1))
+        return _codes(_half_up(steps * parts) / parts, out)
 
     def global_average(
         self, total: Tensor, kernel: Sequence[int], source: Grid, out: Grid
