@@ -34,8 +34,9 @@ class _Probe(FloatRun):
             return value.detach()
         if node.name in self.names:
             value = value if value.requires_grad else value.detach().requires_grad_()
-            seen = value.detach()
-            value.register_hook(lambda grad: self.visit(node.name, seen, grad.nan_to_num(0, 0, 0)))
+            # A hook that held `self` would keep every sample's activations alive, through outputs.
+            held, visit = [value.detach()], self.visit
+            value.register_hook(lambda g: visit(node.name, held.pop(), g.nan_to_num(0, 0, 0)))
         return value
 
 
