@@ -12,6 +12,7 @@ from edge_models import Mobile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    Lambda,
     Net,
     assert_exact,
     calibrated,
@@ -112,6 +113,55 @@ def test_training_paths_agree(monkeypatch, penalty, effort, path):
         torch.testing.assert_close(
             a, b, rtol=1e-3, atol=0 if a is None else 1e-4 * a.abs().max().item()
         )
+
+
+def tied():
+    table = nn.Embedding(9, 6)
+    return Lambda(
+        lambda m, x: m.table((x * 2).long().abs().clamp(max=8)) @ m.table.weight.T, table=table
+    )
+
+
+def frozen(layer):
+    return layer.requires_grad_(False)
+
+
+def times_a_matrix(function):
+    model = Lambda(function)
+    model.w, model.b = nn.Parameter(torch.randn(6, 5)), nn.Parameter(torch.randn(5))
+    return model
+
+
+LAYERS = {
+    "tied embedding": (tied, (4, 5)),
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3, 2, 2, 2, groups=2, bias=False), (4, 4, 9)),
+    "conv3d": (lambda: nn.Conv3d(2, 3, (1, 2, 3), (1, 2, 1)), (4, 2, 3, 5, 5)),
+    "same padding": (lambda: nn.Conv2d(2, 3, 3, padding="same"), (4, 2, 5, 5)),
+    "circular": (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="circular"), (4, 2, 5, 5)),
+    "no batch axis": (lambda: Lambda(lambda m, x: m.c(x[0]), c=nn.Conv2d(2, 3, 3)), (4, 2, 5, 5)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 4, 3, 2, groups=2), (4, 4, 5, 5)),
+    "vector": (lambda: Lambda(lambda m, x: m.fc(x[0]), fc=nn.Linear(6, 3)), (4, 6)),
+    "frozen": (lambda: nn.Sequential(frozen(nn.Linear(6, 6)), nn.Linear(6, 3)), (4, 2, 6)),
+    "in place": (lambda: Lambda(lambda m, x: m.fc(x).mul_(2), fc=nn.Linear(6, 3)), (4, 2, 6)),
+    "matmul": (lambda: times_a_matrix(lambda m, x: x @ m.w), (4, 2, 6)),
+    "addmm": (lambda: times_a_matrix(lambda m, x: torch.addmm(m.b, x, m.w)), (4, 6)),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 3)), (4, 2, 6)),
+    "lone norm": (lambda: nn.BatchNorm1d(6), (4, 6)),
+    "attention": (lambda: nn.TransformerEncoderLayer(6, 2, 8, 0, batch_first=True), (4, 3, 6)),
+    "recurrent": (
+        lambda: Lambda(lambda m, x: m.r(x)[0], r=nn.GRU(6, 4, batch_first=True)),
+        (4, 3, 6),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_kind_of_layer_trains_alike_when_its_weight_is_large(monkeypatch, name):
+    make, shape = LAYERS[name]
+    qmodel = calibrated(make(), [x := torch.randn(shape)])
+    usual = gradients(qmodel, x, False)
+    monkeypatch.setattr(training_run, "COMPACT_FROM", 0)
+    torch.testing.assert_close(gradients(qmodel, x, False), usual, rtol=1e-3, atol=1e-4)
 
 
 def test_the_deferred_guard_undoes_a_bad_batch_and_reports_it_later(monkeypatch):

@@ -108,11 +108,13 @@ class TrainingRun(FloatRun):
     ) -> Tensor | None:
         """The layer's result, if its weight is large enough to be worth keeping as codes."""
         fmt, kernel = layer.format, layer.operator.kernel
-        if weight.numel() < COMPACT_FROM or fmt.bits > 8 or fmt.scheme == "asymmetric":
+        if kernel not in ("conv", "linear") or weight.numel() < COMPACT_FROM:
+            return None
+        if fmt.bits > 8 or fmt.scheme == "asymmetric":
             return None
         args = map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
         plain = not (layer.input_factors or self.settings.stochastic_rounding)
-        plain &= kernel in ("conv", "linear") and not isinstance(args.get("padding"), str)
+        plain &= not isinstance(args.get("padding"), str)
         plain &= weight.dtype == args["input"].dtype == torch.float32 and kernels.is_dense(weight)
         if not plain or torch.is_autocast_enabled(self.device.type) or not args["input"].numel():
             return None
