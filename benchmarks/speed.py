@@ -115,12 +115,15 @@ def measure(peers, name, x):
 
 
 def peak_megabytes(batches):
-    """Of a new process that calibrates on a stream of this length."""
+    """Of a new process that calibrates on a stream of this length.
+
+    It reads Linux's own count, because `getrusage` would start from this process's peak.
+    """
     source = (
-        "import resource, torch, torchvision, bittrue as bt\n"
+        "import torch, torchvision, bittrue as bt\n"
         f"stream = (torch.randn(16, 3, 64, 64) for _ in range({batches}))\n"
         "bt.quantize(torchvision.models.resnet18(), stream, effort='fast', method='mse')\n"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)"
+        "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1000)"
     )
     return float(subprocess.check_output([sys.executable, "-c", source]))
 

@@ -1,4 +1,4 @@
-"""No call leaves activations behind, even for the garbage collector: they would pile up by batch."""
+"""No call leaves activations behind, even for the garbage collector: they would pile up."""
 
 import gc
 
