@@ -56,6 +56,27 @@ class Functional(nn.Module):
         return self.fc(F.relu(self.b(F.relu(self.a(x)))).flatten(1))
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.act = nn.Conv2d(8, 8, 1), nn.Conv2d(16, 8, 1), nn.ReLU()
+
+    def forward(self, x):
+        y = self.act(self.act(self.a(x)) + x) + x
+        return torch.add(F.relu(self.b(torch.cat([y, x * torch.sigmoid(y)], 1))), x)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.fc = nn.Conv2d(3, 8, 3), nn.Linear(8, 6)
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, x):
+        x = self.blocks(F.max_pool2d(F.relu(self.stem(x)), 2))
+        return self.fc(F.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
 def pair(model, data, config=None, **widths):
     options = {"config_file": config and str(FOLDER / config), **widths}
     ours = QuantizationSimModel(model.eval(), data[0], "tf", **options)
@@ -157,3 +178,29 @@ def test_theirs_load_here(tmp_path, make):
         ours = QuantizationSimModel(model, data[0])
         ours.load_encodings(file)
         assert steps_apart(ours, theirs, data) <= 1.005, file.name
+
+
+def test_encodings_of_a_prepared_model_load_into_the_original(tmp_path):
+    from aimet_torch.model_preparer import prepare_model
+
+    data, model = images(), Residual().eval()
+    theirs = aimet_torch.QuantizationSimModel(prepare_model(model), data[0], "tf")
+    calibrate(theirs, data)
+    theirs.export(str(tmp_path), "m", data[0])
+    for name in ("m.encodings", "m_torch.encodings"):
+        ours = QuantizationSimModel(model, data[0])
+        ours.load_encodings(tmp_path / name)
+        assert steps_apart(ours, theirs, data) <= 1.005, name
+    # One add of each block is fused, so the file alone does not tell which the others are.
+    (tmp_path / "m.onnx").unlink()
+    with pytest.raises(bt.QuantizationError, match=r"module_add_1.*ONNX file beside"):
+        ours.load_encodings(tmp_path / "m_torch.encodings")
+
+
+def test_aimet_takes_our_file_for_a_model_with_functions(tmp_path):
+    ours, theirs = pair(Residual(), data := images())
+    calibrate(ours, data)
+    ours.export(tmp_path, "m", data[0])
+    theirs.load_encodings(str(tmp_path / "m_torch.encodings"), strict=True)
+    scale = theirs.model.fc.output_quantizers[0].get_scale().item()
+    assert scale == pytest.approx(ours.model.qmodel.encodings.get("fc").scale[0])

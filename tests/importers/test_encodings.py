@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from edge_models import Decoder, Mobile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Net, calibrated, images, same_state, state_of
@@ -174,3 +175,20 @@ def test_frozen_encodings_travel_in_state_dicts():
     assert fresh.encodings.is_frozen("fc.weight") and torch.equal(fresh(data[0]), source(data[0]))
     fresh.load_state_dict(plain)
     assert not fresh.encodings.is_frozen("fc.weight") and same_state(plain, state_of(fresh))
+
+
+@pytest.mark.filterwarnings("error::bittrue.QuantizationWarning")
+@pytest.mark.parametrize("target", ["aimet", "qualcomm-htp", "tidl-am68a"])
+@pytest.mark.parametrize("make", [Mobile, Decoder])
+def test_a_file_by_modules_restores_the_grids_of_functions_too(tmp_path, make, target):
+    model, data = make().eval(), images(side=24)
+    qmodel, fresh = (
+        calibrated(model, data, target=target),
+        bt.prepare(model, data[0], target=target),
+    )
+    bt.load_encodings(fresh, bt.export(qmodel, tmp_path / "m.encodings"))
+    for row in qmodel.plan:
+        if row.kind != "bias" and row.format:
+            ours, theirs = (q.encodings.get(row.name) for q in (qmodel, fresh))
+            assert theirs.scale == pytest.approx(ours.scale) and theirs.offset == ours.offset, row
+    assert torch.equal(fresh.eval()(data[0]), qmodel(data[0]))

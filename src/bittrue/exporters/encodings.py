@@ -13,6 +13,8 @@ from bittrue.simulation.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
 
 Version = Literal["0.6.1", "1.0.0", "2.0.0"]
+# AIMET gives a module an input quantizer only for these, and refuses an encoding for any other.
+_ROUNDED_BY_READER = "input", "add", "mul", "div", "cat"
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,18 @@ def _in_own_units(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Enco
     return replace(encoding, scale=tuple(scale.tolist()))
 
 
+def _unlisted(qmodel: QuantizedModel, listed: list[str]) -> dict[str, Any]:
+    """The encodings that no module has a place for, such as a residual add's. AIMET skips these."""
+    tensors, plan, found = qmodel.encodings, qmodel.plan, {}
+    done = {tensors.group(name) for name in listed if tensors.format(name)}
+    names = {f"{name}/output": name for name in plan.producers if tensors.owns_grid(name)}
+    for key, name in (names | {f"{n}.weight": f"{n}.weight" for n in plan.layers}).items():
+        if (encoding := tensors.get(name)) and tensors.group(name) not in done:
+            done.add(tensors.group(name))
+            found[key] = legacy_entries(encoding)
+    return found
+
+
 def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
     """Encodings by module and parameter name: the file that AIMET's simulation loads."""
     if qmodel.quantizers.is_scaled():
@@ -140,16 +154,21 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
             'original modules. Export .onnx with encodings="1.0.0", or use effort="fast".'
         )
     tensors, activations, parameters = qmodel.encodings, {}, {}
+    listed: list[str | None] = []
     for path, slots in tensors.modules().items():
         own = [slots.output] * tensors.owns_grid(slots.output)
+        inputs = [
+            n if n and qmodel._graph[n].op in _ROUNDED_BY_READER else None for n in slots.inputs
+        ]
         sides = {
             side: {
                 str(i): legacy_entries(e)[0]
                 for i, n in enumerate(names)
                 if n and (e := tensors.get(n))
             }
-            for side, names in (("input", slots.inputs), ("output", own))
+            for side, names in (("input", inputs), ("output", own))
         }
+        listed += *inputs, *own, *slots.weights.values()
         if any(sides.values()):
             activations[path] = {side: entries for side, entries in sides.items() if entries}
         for key, name in slots.weights.items():
@@ -160,6 +179,7 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
         "version": "0.6.1",
         "activation_encodings": activations,
         "param_encodings": parameters,
+        "function_encodings": _unlisted(qmodel, list(filter(None, listed))),
         "excluded_layers": [],
         "quantizer_args": _arguments(qmodel),
     }

@@ -65,6 +65,7 @@ class _Header(Section):
     version: Annotated[str, Field(pattern=r"^(0\.[456]|1\.0|2\.0)(\.\d+)?$")] = "0.4.0"
     activation_encodings: dict[str, Any] | list[Any] | None = None
     param_encodings: dict[str, Any] | list[Any] | None = None
+    function_encodings: dict[str, Any] = Field(default_factory=dict)
     encodings: list[Any] | None = None
     quantizer_args: Any = None
     excluded_layers: list[str] = Field(default_factory=list)
@@ -188,7 +189,7 @@ def parse(data: Mapping[str, Any], place: str) -> list[Entry]:
         _require(header, ("encodings",), place)
         entries = list(_from_linear(header.encodings or [], place))
     else:
-        entries = []
+        entries = list(_by_name(header.function_encodings, place))
         for section in (header.activation_encodings or {}, header.param_encodings or {}):
             entries += (
                 _by_name(section, place)

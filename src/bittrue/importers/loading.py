@@ -18,7 +18,7 @@ from bittrue.planning import Kind
 from bittrue.schema import read_json
 from bittrue.simulation.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.slots import weight_paths
+from bittrue.simulation.slots import Slots, data_inputs, weight_paths
 
 _MAX_BYTES = 1_000_000_000
 # Several tensors of a file can lie on one grid here. The entry with the best claim sets it.
@@ -139,6 +139,13 @@ def _folded(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:
     return replace(encoding, scale=tuple(scale.tolist()))
 
 
+def _model_beside(file: Path | None) -> Path | None:
+    """AIMET writes PREFIX.onnx, PREFIX.encodings and PREFIX_torch.encodings."""
+    if file is None or file.with_suffix(".onnx").is_file():
+        return file and file.with_suffix(".onnx")
+    return file.with_name(f"{file.stem.removesuffix('_torch')}.onnx")
+
+
 def _claims(
     qmodel: QuantizedModel, entries: list[Entry], file: Path | None, place: str, strict: bool
 ) -> list[_Claim]:
@@ -148,16 +155,18 @@ def _claims(
     parameters |= {f"{name}.bias" for name in plan.layers}
     steps, slots = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
     modules = dict(qmodel.model.named_modules(remove_duplicate=False))
-    others = [e.name for e in entries if not e.slot and e.name not in parameters | weights.keys()]
-    nodes = TensorNames(graph, file.with_suffix(".onnx") if file else None).resolve(others)
+    named = parameters | weights.keys()
+    others = [e.name for e in entries if e.name not in (modules if e.slot else named)]
+    nodes = TensorNames(graph, _model_beside(file)).resolve(others)
     claims = []
     for entry in entries:
         name, (scope, _, ending) = entry.name, entry.name.rpartition("/")
-        if entry.slot and name in slots:
+        if entry.slot and (name in slots or nodes.get(name)):
             side, index = entry.slot
-            found = (slots[name].reads if side == "input" else [slots[name].output])[
-                index : index + 1
-            ]
+            own = slots.get(name) or Slots(
+                data_inputs(graph[nodes[name]], graph), (), nodes[name], {}
+            )
+            found = (own.reads if side == "input" else [own.output])[index : index + 1]
             claim = _on_node(qmodel, entry, found[0]) if found else _Claim(entry, None)
             claims.append(replace(claim, rank=min(claim.rank, _READ)) if side == "input" else claim)
         elif name in weights and not entry.slot:
@@ -175,9 +184,8 @@ def _claims(
                 claims.append(_on_node(qmodel, entry, step.output if step else scope))
         elif strict:
             known = [*slots] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
-            beside = (
-                "" if entry.slot or name.endswith(".weight") else " Keep its ONNX file beside it."
-            )
+            plain = name.endswith(".weight") or (entry.slot and "module_" not in name)
+            beside = "" if plain else " Keep its ONNX file beside it."
             raise QuantizationError(
                 f"{place} names {name!r:.200}, which the model lacks. Nothing was loaded. "
                 f"{suggest(name, known)}{beside} strict=False passes over such names."

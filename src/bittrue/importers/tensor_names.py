@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from bittrue.capture.graph import Graph
+from bittrue.importers.prepared_names import prepared_nodes
 
 _OPS = {
     "Conv": "conv[123]d", "ConvTranspose": "conv_transpose.d", "Gemm": "linear",
@@ -45,6 +46,11 @@ class TensorNames:
         if model_file is not None and model_file.is_file():
             self._read(model_file)
 
+    def _add_prepared(self, paths: Iterable[str]) -> None:
+        unknown = [path for path in paths if path not in self._by_module]
+        for path, node in prepared_nodes(self._graph, unknown).items():
+            self._by_module[path], self._known[path] = [node], node
+
     def _node(self, module: str, kind: str, ordinal: int) -> str | None:
         # The second call of a module `relu` is traced as `relu_1`.
         if module not in self._by_module and (again := re.fullmatch(r"(.+)_(\d+)", module)):
@@ -65,6 +71,7 @@ class TensorNames:
         graph, counts = model.graph, Counter[tuple[str, str]]()
         constants = {tensor.name for tensor in graph.initializer}
         inputs = [value.name for value in graph.input if value.name not in constants]
+        located = []
         for node in graph.node:
             if constants.issuperset(filter(None, node.input)):
                 constants.update(node.output)
@@ -75,6 +82,9 @@ class TensorNames:
             for entry in node.metadata_props:
                 if entry.key == "pkg.torch.onnx.name_scopes":
                     module = ["", *re.findall("'(.*?)'", entry.value)][-2:][0]
+            located.append((node, module))
+        self._add_prepared(module for _, module in located)
+        for node, module in located:
             if found := self._node(module, node.op_type, counts[module, node.op_type]):
                 self._known[node.output[0]] = found
             counts[module, node.op_type] += 1
@@ -85,8 +95,10 @@ class TensorNames:
                 v.name: n for v, n in zip(graph.output, self._graph.outputs, strict=True)
             }
 
-    def resolve(self, names: Iterable[str]) -> dict[str, str]:
-        """The node for each name that has one."""
+    def resolve(self, names: Sequence[str]) -> dict[str, str]:
+        """The node for each tensor, or module from `prepare_model`, that has one."""
+        scopes = (_module_path(t["scope"]) for t in map(_TRACED.fullmatch, names) if t)
+        self._add_prepared([*names, *scopes])
         found, rest = {}, []
         for name in names:
             traced = _TRACED.fullmatch(name)

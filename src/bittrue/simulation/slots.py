@@ -38,8 +38,8 @@ def weight_paths(graph: Graph) -> dict[str, str]:
     return found
 
 
-def _data_inputs(node: Node, graph: Graph) -> list[str]:
-    return [name for name in node.inputs if graph[name].is_float and name not in graph.constants]
+def data_inputs(node: Node, graph: Graph) -> tuple[str, ...]:
+    return tuple(n for n in node.inputs if graph[n].is_float and n not in graph.constants)
 
 
 def module_slots(model: nn.Module, graph: Graph) -> dict[str, Slots]:
@@ -75,8 +75,8 @@ def module_slots(model: nn.Module, graph: Graph) -> dict[str, Slots]:
         weights[module][name] = f"{layer}.weight"
     return {
         path: Slots(
-            tuple(_data_inputs(nodes[0], graph)),
-            tuple(None if rounded_elsewhere(n) else n for n in _data_inputs(nodes[0], graph)),
+            data_inputs(nodes[0], graph),
+            tuple(None if rounded_elsewhere(n) else n for n in data_inputs(nodes[0], graph)),
             output(nodes[-1]),
             weights[path],
         )
