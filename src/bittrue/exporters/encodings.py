@@ -160,6 +160,8 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
         inputs = [
             n if n and qmodel._graph[n].op in _ROUNDED_BY_READER else None for n in slots.inputs
         ]
+        if slots.reused:  # AIMET has one quantizer for all of its calls, or none
+            own, inputs = [], []
         sides = {
             side: {
                 str(i): legacy_entries(e)[0]

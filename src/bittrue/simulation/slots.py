@@ -18,6 +18,7 @@ class Slots:
     inputs: tuple[str | None, ...]
     output: str
     weights: dict[str, str]  # by the parameter's name within the module
+    reused: bool = False  # it is called again, and these are the tensors of its first call
 
 
 def weight_paths(graph: Graph) -> dict[str, str]:
@@ -46,7 +47,7 @@ def module_slots(model: nn.Module, graph: Graph) -> dict[str, Slots]:
     """For each module without children that the graph runs; of several calls, the first."""
     leaves = {path for path, module in model.named_modules() if not any(module.children())}
     calls: dict[str, list[Node]] = defaultdict(list)
-    previous = None
+    previous, reused = None, set()
     for node in graph:
         if node.is_float and node.op != "input" and node.name not in graph.constants:
             repeats = any(node.op == earlier.op for earlier in calls[node.module][:1])
@@ -54,6 +55,8 @@ def module_slots(model: nn.Module, graph: Graph) -> dict[str, Slots]:
                 not calls[node.module] or (previous is calls[node.module][-1] and not repeats)
             ):
                 calls[node.module].append(node)
+            else:
+                reused.add(node.module)
             previous = node
 
     def is_bare(node: Node, *roles: Role) -> bool:
@@ -79,6 +82,7 @@ def module_slots(model: nn.Module, graph: Graph) -> dict[str, Slots]:
             tuple(None if rounded_elsewhere(n) else n for n in data_inputs(nodes[0], graph)),
             output(nodes[-1]),
             weights[path],
+            path in reused,
         )
         for path, nodes in calls.items()
         if nodes
