@@ -253,3 +253,19 @@ def test_training_does_not_move_the_scales_under_rounded_weights():
     train_steps(qmodel.train(), torch.optim.AdamW(qmodel.parameters(), 0.01), images())
     assert torch.equal(clips, qmodel.quantizers.current_clips())
     assert qmodel.quantizers.range_gain.any()
+
+
+@pytest.mark.parametrize("variance", [1e-3, 100.0])
+def test_gradients_are_sound_though_calibration_saw_wrong_running_statistics(variance):
+    parts = [(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU()) for _ in range(5)]
+    model, (x, *_) = nn.Sequential(*(layer for part in parts for layer in part)), images()
+    for conv, norm, _ in parts:
+        conv.bias.data.zero_()
+        norm.running_var.fill_(variance)
+    qmodel = calibrated(model.eval(), [x]).train()
+    ours, theirs = qmodel(x), model.train()(x)
+    for y in (ours, theirs):
+        y.square().mean().backward()
+    size = qmodel.model[0].weight.grad.norm() / model[0].weight.grad.norm()
+    assert 0.3 < size < 3 and sqnr(theirs, ours) > 5
+    assert qmodel.model[1].num_batches_tracked == 1

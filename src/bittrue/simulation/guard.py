@@ -17,7 +17,9 @@ from bittrue.errors import QuantizationWarning
 from bittrue.simulation.deferral import GradientGate, Reports
 from bittrue.simulation.deployment import check_parameters
 from bittrue.simulation.training_program import TrainingProgram
-from bittrue.simulation.training_run import TrainingRun
+from bittrue.simulation.training_run import TrainingRun, UnroundedRun
+
+_FAR = 16
 
 
 def is_distributed() -> bool:
@@ -131,11 +133,34 @@ def _report(
     )
 
 
-def _follow(run: TrainingRun, sound: Tensor | bool) -> None:
+def _shared_reach(run: TrainingRun, sound: Tensor | bool) -> Tensor:
     reach = run.grid_reach().nan_to_num(0.0, 0.0, 0.0) * sound
     if is_distributed():
         dist.all_reduce(reach, dist.ReduceOp.MAX)
-    run.quantizers.follow(reach, run.slack)
+    return reach
+
+
+def _follow(run: TrainingRun, sound: Tensor | bool) -> None:
+    run.quantizers.follow(_shared_reach(run, sound), run.slack)
+
+
+@torch.no_grad()
+def suit_ranges_to_batch_statistics(run: UnroundedRun) -> None:
+    """Mend ranges that were calibrated on running statistics far from the batches' own.
+
+    Left so, as at a random start, each layer clips nearly everything, batch norm amplifies the
+    rest, and gradients vanish or explode.
+    """
+    statistics = _Statistics(run.model, run.program.written)
+    try:
+        with torch.random.fork_rng([run.device] if run.device.type == "cuda" else []):
+            run.run()
+    finally:
+        statistics.restore()
+    reach = _shared_reach(run, _checks(run, {})[1].all())
+    needed, covered = reach.amax(1), run.quantizers.current_ranges().abs().amax(1)
+    if ((needed > _FAR * covered) | ((needed > 0) & (covered > _FAR * needed))).any():
+        run.quantizers.follow(reach, run.slack)
 
 
 def train_step(run: TrainingRun, inputs: Sequence[Tensor], reports: Reports | None) -> list[Any]:

@@ -20,13 +20,13 @@ from bittrue.planning import Options, Plan, Step
 from bittrue.simulation import deferral
 from bittrue.simulation.deployment import Deployment, deploy, fingerprint
 from bittrue.simulation.editing import Encodings
-from bittrue.simulation.guard import train_step
+from bittrue.simulation.guard import suit_ranges_to_batch_statistics, train_step
 from bittrue.simulation.identity import check_state, identity_module
 from bittrue.simulation.integer_run import IntegerProgram
 from bittrue.simulation.layers import Layer
 from bittrue.simulation.quantizers import Quantizers, RangeMode
 from bittrue.simulation.training_program import TrainingProgram
-from bittrue.simulation.training_run import TrainingRun, TrainingSettings
+from bittrue.simulation.training_run import TrainingRun, TrainingSettings, UnroundedRun
 from bittrue.simulation.variants import Variants
 from bittrue.targets import Target
 
@@ -138,9 +138,10 @@ class QuantizedModel(nn.Module):
             graph = self._variants.for_training(self.model, call)
             if id(graph) not in self._cache:
                 self._cache[id(graph)] = TrainingProgram(self.plan, self._graph, graph)
-            run = TrainingRun(
-                self._cache[id(graph)], self.model, self.quantizers, self._settings, call.tensors
-            )
+            parts = self._cache[id(graph)], self.model, self.quantizers, self._settings
+            if parts[0].written and self.quantizers.starts_training():
+                suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))
+            run = TrainingRun(*parts, call.tensors)
             reports = self._reports if deferral.defers(run.device) else None
             return unflatten(graph.result, train_step(run, call.tensors, reports))
         call = call.to(call.tensors[0].device)

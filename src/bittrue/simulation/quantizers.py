@@ -76,6 +76,7 @@ class Quantizers(nn.Module):
     bias_offset: Tensor
     scaling: Tensor  # (2, channels): gain and shift
     channel_ranges: Tensor  # (2, channels): each scaled channel's unscaled range in calibration
+    _has_trained = False
 
     def __init__(self, plan: Plan, graph: Graph) -> None:
         super().__init__()
@@ -165,6 +166,7 @@ class Quantizers(nn.Module):
             and len(offset) != len(self.weight_offset)
         ):
             self.weight_offset = self.weight_offset.new_zeros(len(offset))
+        self._has_trained = False
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _factor(self, gain: Tensor) -> Tensor:
@@ -212,6 +214,11 @@ class Quantizers(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_known": None}
 
+    def starts_training(self) -> bool:
+        """True once, before the first batch since calibration. Only that call waits for a GPU."""
+        known, self._has_trained = self._has_trained, True
+        return not (known or self.batches)
+
     def is_scaled(self) -> bool:
         return bool(self.flags().scaled)
 
@@ -237,6 +244,7 @@ class Quantizers(nn.Module):
         self.ranges.copy_(new if self.frozen is None else new.where(self.frozen == 0, self.ranges))
         self.range_gain.zero_()
         self.batches.zero_()
+        self._has_trained = False
         self.calibrated.fill_(1)
 
     @torch.no_grad()

@@ -221,3 +221,11 @@ class TrainingRun(FloatRun):
             rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
             total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
         return total
+
+
+class UnroundedRun(TrainingRun):
+    """Finds how far each activation reaches when no range before it is in the way."""
+
+    def _snap(self, name: str, x: Tensor) -> Tensor:
+        super()._snap(name, x.clone())
+        return x.clamp(*self.program.sites[name][1].bounds)
