@@ -143,7 +143,7 @@ def scaling():
     print(f"| | peak memory | {peak_megabytes(80) / peak_megabytes(8):.2f} |")
     models = {count: blocks(count) for count in (20, 200)}
     preparing = {n: lambda m=m: bt.prepare(m, small) for n, m in models.items()}
-    print(f"| layers (20 to 200) | `prepare` time | {ratios(preparing, 1)[200]:.1f} |")
+    print(f"| layers (20 to 200) | `prepare` time | {ratios(preparing, 3)[200]:.1f} |")
     ready = {n: bt.quantize(m, [small], effort="fast") for n, m in models.items()}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
