@@ -19,7 +19,7 @@ from bittrue.simulation.deployment import check_parameters
 from bittrue.simulation.training_program import TrainingProgram
 from bittrue.simulation.training_run import TrainingRun, UnroundedRun
 
-_FAR = 16
+_FAR = 16  # times too narrow or too wide
 
 
 def is_distributed() -> bool:

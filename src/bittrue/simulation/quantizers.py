@@ -215,7 +215,10 @@ class Quantizers(nn.Module):
         return super().__getstate__() | {"_known": None}
 
     def starts_training(self) -> bool:
-        """True once, before the first batch since calibration. Only that call waits for a GPU."""
+        """True once, before the first training batch. Only that call waits for a GPU.
+
+        Calibrating again does not renew it: one rank may do that alone, and all must agree here.
+        """
         known, self._has_trained = self._has_trained, True
         return not (known or self.batches)
 
@@ -244,7 +247,6 @@ class Quantizers(nn.Module):
         self.ranges.copy_(new if self.frozen is None else new.where(self.frozen == 0, self.ranges))
         self.range_gain.zero_()
         self.batches.zero_()
-        self._has_trained = False
         self.calibrated.fill_(1)
 
     @torch.no_grad()
