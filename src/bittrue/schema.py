@@ -44,8 +44,9 @@ def read_toml(path: Path, place: str) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        if table.setdefault(key, value) != value:
+        if key in table and table[key] != value:
             raise ValueError(f"the key {key!r:.100} has two different values")
+        table[key] = value
     return table
 
 

@@ -192,3 +192,9 @@ def test_a_file_by_modules_restores_the_grids_of_functions_too(tmp_path, make, t
             ours, theirs = (q.encodings.get(row.name) for q in (qmodel, fresh))
             assert theirs.scale == pytest.approx(ours.scale) and theirs.offset == ours.offset, row
     assert torch.equal(fresh.eval()(data[0]), qmodel(data[0]))
+
+
+def test_nan_in_a_file_is_not_taken_for_a_repeated_key(prepared, tmp_path):
+    (path := tmp_path / "m.encodings").write_text(json.dumps(with_weight(old(-1, float("nan")))))
+    with pytest.raises(bt.QuantizationError, match=r"0.weight.*'max' \(nan\).*finite"):
+        bt.load_encodings(copy.deepcopy(prepared), path)
