@@ -2,13 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from bittrue.errors import QuantizationError
 
 PathLike = str | os.PathLike[str]
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
 
 
 def as_path(path: PathLike) -> Path:
@@ -16,12 +17,25 @@ def as_path(path: PathLike) -> Path:
         raise QuantizationError(
             f"Expected a file path, and got {type(path).__name__}. Check the argument order."
         )
-    return Path(path).expanduser()
+    # Unlike pathlib's, this leaves a name such as ~model.onnx alone.
+    found = Path(os.path.expanduser(path))  # noqa: PTH111
+    text = str(found)
+    if "\0" in text or any(0xD800 <= ord(c) < 0xE000 for c in text):
+        raise QuantizationError(f"The path {text!r:.200} is not valid text. Give another name.")
+    if len(text) > _LONGEST_PATH or any(len(p.encode()) > _LONGEST_NAME for p in found.parts):
+        raise QuantizationError(
+            f"The path {text!r:.200} is too long. Keep each name within {_LONGEST_NAME} bytes."
+        )
+    return found
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a scratch twin of `path`; on success move it, and any files beside it, into place."""
+def staged(path: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a scratch twin of `path`; on success move it, and any files beside it, into place.
+
+    A file keeps the permissions of the one that it replaces. The `outdated` files belong to the
+    earlier `path`, and go with it.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
@@ -31,13 +45,19 @@ def staged(path: Path) -> Iterator[Path]:
             # The main file goes last, so that it never points at a side file that is missing.
             written = sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name)
             # Some writers make their files private; an ordinary new file shows the usual mode.
-            (probe := Path(folder) / ".mode").touch()
+            (probe := Path(folder) / f"{Path(folder).name}.mode").touch()
             for file in written:
-                file.chmod(probe.stat().st_mode)
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
+                if (earlier := path.with_name(file.name)).is_dir():
+                    raise IsADirectoryError(f"{file.name!r} is a folder")
+                like = next(each for each in (earlier, path, probe) if each.exists())
+                file.chmod(like.stat().st_mode)
             for file in written:
-                file.replace(path.parent / file.name)
+                file.replace(path.with_name(file.name))
+            for file in outdated:
+                if file.name not in {each.name for each in written}:
+                    file.unlink(missing_ok=True)
     except OSError as error:
         raise QuantizationError(
             f"Cannot write {str(path)!r}: {error.strerror or error}. Any earlier file is intact. "

@@ -3,42 +3,111 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, StrictBool, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StrictBool,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from bittrue.errors import QuantizationError, suggest
 
 MAX_CONFIGURATION_BYTES = 1_000_000
+MAX_KEY_PARTS = 32
+BACKSLASHES = (
+    "Between double quotes a backslash starts an escape, so write a Windows path with forward "
+    "slashes, or between single quotes."
+)
+_PART = 2**20
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+{_KEY_PART}[ \t]*+){{{MAX_KEY_PARTS}}}")
+# What pydantic's messages are in the terms of a file.
+_WANTED = {
+    "tuple_type": "Give a list, in square brackets.",
+    "list_type": "Give a list, in square brackets.",
+    "model_type": "Give a table of keys.",
+    "dict_type": "Give a table of keys.",
+    "int_type": "Give a whole number, without quotes.",
+    "float_type": "Give a number, without quotes.",
+    "bool_type": "Give true or false, without quotes.",
+    "string_type": "Give text, in quotes.",
+    "too_short": "The list is too short.",
+    "too_long": "The list is too long.",
+}
 
 
-def read_text(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> str:
-    """UTF-8, or UTF-16 with its mark; failing those, the code page that Windows programs write."""
+@contextmanager
+def text_of(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> Iterator[str]:
+    """The file's text. An error in using it says so if the file is not UTF-8."""
+    text, is_unicode = read_text(path, place, limit)
     try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
-        if len(raw) > limit:
+        yield text
+    except QuantizationError as error:
+        if is_unicode:
+            raise
+        raise QuantizationError(
+            f"{place} is not UTF-8, so letters beyond ASCII may be misread. Save it as UTF-8. "
+            f"Read as Windows-1252, it gives this: {error}"
+        ) from None
+
+
+def read_text(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> tuple[str, bool]:
+    """UTF-8, or UTF-16 with its mark; failing those, the code page that Windows programs write.
+
+    The flag is false for that last one.
+    """
+    try:
+        raw = b""
+        if (size := path.stat().st_size) <= limit:  # a pipe gives none
+            with path.open("rb") as file:  # in parts: read(n) reserves n bytes at once
+                raw = b"".join(islice(iter(partial(file.read, _PART), b""), limit // _PART + 1))
+        if max(size, len(raw)) > limit:
             raise ValueError(f"it is over {limit // 10**6} MB")
-        try:
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
+        text = _as_unicode(raw)
+        is_unicode, text = text is not None, raw.decode("cp1252") if text is None else text
         if "\0" in text:
             raise ValueError("it is not text")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
+        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else cause
         raise QuantizationError(
             f"{place} cannot be read: {cause}. Give a text file in UTF-8."
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"), is_unicode
+
+
+def _as_unicode(raw: bytes) -> str | None:
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        return None
 
 
 def read_toml(path: Path, place: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path, place))
-    except (ValueError, RecursionError) as error:
-        raise QuantizationError(f"{place} cannot be read: {error}. It must be TOML.") from None
+    with text_of(path, place) as text:
+        if deep := _DEEP_KEY.search(text):  # the parser's time grows with the square of the depth
+            line = text.count("\n", 0, deep.start()) + 1
+            raise QuantizationError(
+                f"{place}, line {line}, has a key of over {MAX_KEY_PARTS} dotted parts. Shorten it."
+            )
+        try:
+            return tomllib.loads(text)
+        except RecursionError:
+            raise QuantizationError(f"{place} is nested too deeply. Flatten it.") from None
+        except ValueError as error:
+            escaped = re.match("Invalid hex|Unescaped|Escaped character", str(error))
+            remedy = BACKSLASHES if escaped else "It must be TOML."
+            raise QuantizationError(f"{place} cannot be read: {error}. {remedy}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,7 +121,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path, place, limit), object_pairs_hook=_without_repeats)
+        data = json.loads(read_text(path, place, limit)[0], object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise QuantizationError(f"{place} cannot be read: {error}. It must be JSON.") from None
     if not isinstance(data, dict):
@@ -85,6 +154,14 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _one_for_a_list(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        listed = any(get_args(each)[1:] == (...,) for each in (kind, *get_args(kind)))
+        alone = get_origin(kind) is not dict and type(value) in (int, str)
+        return [value] if listed and alone else value
+
 
 def _sections(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -111,7 +188,7 @@ def explain(error: ValidationError, root: type[BaseModel], missing: str, *others
         return f"has an unknown key {key}. {suggest(keys[-1], valid)}"
     if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
         return f"lacks the key {key}. {missing}"
-    advice = f"{problem['msg'].removeprefix('Value error, ')}."
+    advice = _WANTED.get(problem["type"], f"{problem['msg'].removeprefix('Value error, ')}.")
     if problem["type"] == "literal_error" and (words := re.findall("'(.*?)'", problem["msg"])):
         advice = suggest(given, words)
     if path[-1:] == ["[key]"]:

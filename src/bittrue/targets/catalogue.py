@@ -6,8 +6,10 @@ from typing import Any
 
 from bittrue.errors import QuantizationError, suggest
 from bittrue.files import PathLike, as_path
-from bittrue.schema import read_toml
+from bittrue.schema import BACKSLASHES, read_toml
 from bittrue.targets.aimet_config import read_config
+
+_DEEPEST = 100
 
 
 @cache
@@ -39,16 +41,31 @@ def _locate(source: PathLike, folder: Path) -> Path:
             return path
     except (OSError, ValueError):  # too long for a file name, for instance
         pass
+    if isinstance(source, str) and (name := _spellings().get(_plain(source))):
+        return built_in()[name]
+    escaped = not str(source).isprintable()
     raise QuantizationError(
         f"{str(source)!r:.200} is neither a built-in target nor a file. "
-        f"{suggest(source, built_in())}"
+        f"{BACKSLASHES if escaped else suggest(source, built_in())}"
     )
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold().replace("_", "-")
+
+
+def _spellings() -> dict[str, str]:
+    return {_plain(name): name for name in built_in()}
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     place = _place(path)
     if path.resolve() in children:
         raise QuantizationError(f"{place} extends itself. Break the circle of 'extends' keys.")
+    if len(children) > _DEEPEST:
+        raise QuantizationError(
+            f"{place} is over {_DEEPEST} 'extends' keys away. Merge some files."
+        )
     data = read_config(path, place) if path.suffix.lower() == ".json" else read_toml(path, place)
     data.setdefault("name", path.stem)
     if (parent := data.pop("extends", None)) is None:

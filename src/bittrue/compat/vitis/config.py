@@ -121,6 +121,7 @@ def read_recipe(path: Path) -> Recipe:
             raise refuse("bit_width", "Give at most 16")
         target = bt.Target.load("onnxruntime").changed(
             name=f"vitis-{config.target_device.lower()}",
+            portable=False,
             weights=weights.keys() | {"per_channel": weights.per_channel},
             activations=activations.keys(),
         )
