@@ -2,6 +2,7 @@
 
 from bittrue.operators import (  # noqa: F401 (importing them fills the registry)
     activations,
+    adaptive,
     arithmetic,
     attention,
     convolution,

@@ -1,6 +1,7 @@
 """Elementwise arithmetic with tensors and scalars."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
-from bittrue.numerics import integer
+from bittrue.numerics import cpus, integer
 from bittrue.numerics.formats import Grid, as_float32
 from bittrue.operators.base import Affine, Encodings, IntegerKernel, Operator, Role
 from bittrue.operators.emitter import Emitter
@@ -80,18 +81,33 @@ class Arithmetic(Operator):
             return "its constant operand keeps full precision"
         return None
 
-    def _scalar(self, node: Node, graph: Graph, encodings: Encodings) -> float:
+    def _scalar(self, node: Node, graph: Graph, constants: Callable[[Any], Any]) -> float:
         affine = self.affine(node, graph)
         assert affine is not None
-        gain, shift = affine.coefficients(encodings.constants)
+        gain, shift = affine.coefficients(constants)
         return float(shift if self.kernel == "add" else gain)
+
+    def is_portable(
+        self,
+        node: Node,
+        graph: Graph,
+        inputs: list[Grid],
+        out: Grid,
+        constants: Callable[[Any], Any],
+    ) -> bool:
+        other = inputs[-1]
+        if len(inputs) == 1:
+            grid, code = _scalar_grid(self._scalar(node, graph, constants))
+            other = replace(grid, low=int(code), high=int(code))
+        alike = cpus.adds_alike if self.kernel == "add" else cpus.multiplies_alike
+        return alike(inputs[0], other, out)
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
         engine, grids, out = encodings.engine, encodings.inputs, encodings.out
         combine = engine.add if self.kernel == "add" else engine.multiply
         first = integer.all_codes(grids[0])
         if len(grids) == 1:
-            grid, code = _scalar_grid(self._scalar(node, graph, encodings))
+            grid, code = _scalar_grid(self._scalar(node, graph, encodings.constants))
             table = combine(first, torch.tensor(code), grids[0], grid, out)
         elif max(grid.storage_bits for grid in grids) > 8:
             return lambda codes: combine(codes[0], codes[1], grids[0], grids[1], out)
@@ -110,7 +126,7 @@ class Arithmetic(Operator):
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
         values = [e.read(Ref(name)) for name in self.operands(node, e.graph)]
         if len(values) == 1:
-            grid, code = _scalar_grid(self._scalar(node, e.graph, encodings))
+            grid, code = _scalar_grid(self._scalar(node, e.graph, encodings.constants))
             stored = e.constant(
                 code + grid.zero_point,
                 np.uint16 if encodings.inputs[0].storage_bits > 8 else np.uint8,

@@ -24,10 +24,10 @@ class Softmax(Operator):
         return {"axis": node.args["dim"] % max(node.rank, 1) - node.rank}
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        if node.op == "_safe_softmax":
+        if node.op == "_safe_softmax" or not node.rank:
             return None
         kind = "LogSoftmax" if "log" in node.op else "Softmax"
-        return e.op(kind, e.read(node.first), axis=node.args["dim"], main=True)
+        return e.op(kind, e.read(node.first, node.dtype), axis=node.args["dim"], main=True)
 
 
 class Attention(Operator):
@@ -36,7 +36,8 @@ class Attention(Operator):
 
     def emit(self, e: Emitter, node: Node) -> str | None:
         args, mask = node.args, node.args["attn_mask"]
-        if args["is_causal"] or args["enable_gqa"]:
+        varies = args["scale"] is None and isinstance(e.graph[args["query"]].sizes[-1], str)
+        if args["is_causal"] or args["enable_gqa"] or args["dropout_p"] or varies:
             return None
         order = [*range(node.rank - 2), node.rank - 1, node.rank - 2]
         scale = (

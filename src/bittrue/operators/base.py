@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 
 from bittrue.capture.graph import Graph, Node, Ref
+from bittrue.numerics import integer
 from bittrue.numerics.engines import ENGINES, Engine
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Grid
 
@@ -117,6 +118,10 @@ class Operator:
         """Whether scaling each index of axis 1 in its operands scales its result alike."""
         return False
 
+    def depends_on_layout(self, node: Node) -> bool:
+        """Whether PyTorch gives another result for a channels-last input."""
+        return False
+
     def bounds(self, node: Node) -> Bounds:
         """The real limits of a clamp."""
         return UNBOUNDED
@@ -129,10 +134,22 @@ class Operator:
         """For a function of one variable whose last bit may differ between libraries: itself."""
         return None
 
+    def is_portable(
+        self,
+        node: Node,
+        graph: Graph,
+        inputs: list[Grid],
+        out: Grid,
+        constants: Callable[[Any], Any],
+    ) -> bool:
+        """Whether ONNX Runtime gives the same codes for these grids on every CPU."""
+        function = self.function(node)
+        return function is None or not integer.near_tie(function, inputs[0], out)
+
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
         raise NotImplementedError
 
-    def emit(self, e: Emitter, node: Node) -> str | None:
+    def emit(self, e: Emitter, node: Node) -> str | list[str] | None:
         """Add the float form, or for a move the form on codes. None defers to PyTorch."""
         return None
 

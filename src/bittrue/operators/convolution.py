@@ -107,7 +107,8 @@ class _Convolution(Weighted):
         # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
         depthwise = weight.codes.shape[:2] == (attributes["group"], 1) and attributes["group"] > 1
         safe = depthwise or (weight.format.bits == 8 and pairs.cannot_saturate(weight.codes))
-        parameters = self.emit_parameters(e, encodings, can_saturate=not safe)
+        can_overflow = grid.storage_bits == 8 and pairs.can_overflow_on_arm(weight.codes)
+        parameters = self.emit_parameters(e, encodings, not safe, can_overflow)
         y = e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **attributes)
         return y if encodings.output is None else e.quantize(y, encodings.output)
 
@@ -199,15 +200,53 @@ class ConvTranspose(_Convolution):
         ]
         return getattr(F, node.op)(x, self.native(node, weight).contiguous(), None, *options)
 
+    def _ending(self, node: Node, dims: int) -> tuple[list[int], list[int], list[int]]:
+        """Taps of zero to append, trailing pads, and an output padding below the stride.
+
+        PyTorch lets the output padding reach the dilation, which ONNX Runtime refuses.
+        """
+        strides, dilations = _geometry(node, dims)
+        padding, extra = (per_axis(node.args[key], dims) for key in ("padding", "output_padding"))
+        if (np.array(extra) < strides).all():
+            return [0] * dims, padding, extra
+        taps = np.ceil(np.divide(extra, dilations)).astype(int)
+        return taps.tolist(), (taps * dilations + padding - extra).tolist(), [0] * dims
+
+    def emit(self, e: Emitter, node: Node) -> str | None:
+        dims = e.graph[node.args["weight"]].rank - 2
+        (taps, trailing, extra), (strides, dilations) = (
+            self._ending(node, dims),
+            _geometry(node, dims),
+        )
+        x, *parameters = (e.read(node.args[k]) for k in ("input", "weight", "bias") if node.args[k])
+        if any(taps):
+            parameters[0] = e.op("Pad", parameters[0], e.ints([0] * (dims + 4) + taps))
+        alone = node.rank == dims + 1  # it has no batch axis
+        y = e.op(
+            "ConvTranspose",
+            e.op("Unsqueeze", x, e.ints([0])) if alone else x,
+            *parameters,
+            strides=strides,
+            dilations=dilations,
+            pads=per_axis(node.args["padding"], dims) + trailing,
+            output_padding=extra,
+            group=self.groups(node),
+            main=True,
+        )
+        return e.op("Squeeze", y, e.ints([0])) if alone else y
+
     def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
         weight, dims = encodings.weight, node.rank - 2
         assert weight is not None
         strides, dilations = _geometry(node, dims)
-        padding, extra = (per_axis(node.args[key], dims) for key in ("padding", "output_padding"))
-        codes = weight.codes
+        padding, (taps, trailing, extra) = (
+            per_axis(node.args["padding"], dims),
+            self._ending(node, dims),
+        )
         if e.qnn and (np.array(extra) > padding).any():
             # The emulator gets outputs that no tap reaches wrong, so taps of zero reach them.
-            codes, extra = F.pad(codes, [n for pad in extra[::-1] for n in (0, pad)]), [0] * dims
+            taps, extra = extra, [0] * dims
+        codes = F.pad(weight.codes, [n for count in taps[::-1] for n in (0, count)])
         stored = e.weight(replace(weight, codes=self.native(node, codes)), axis=1)
         y = e.op(
             "ConvTranspose",
@@ -215,7 +254,7 @@ class ConvTranspose(_Convolution):
             kernel_shape=codes.shape[2:],
             strides=strides,
             dilations=dilations,
-            pads=padding * 2,
+            pads=padding + trailing,
             output_padding=extra,
             group=self.groups(node),
             main=True,

@@ -38,6 +38,7 @@ class Emitter(OnnxGraph):
         constants: Callable[[Any], Any],
         avoid_saturation: bool,
         arithmetic: str,
+        portable: bool = False,
     ) -> None:
         super().__init__()
         self.graph, self.constants = graph, constants
@@ -51,6 +52,8 @@ class Emitter(OnnxGraph):
         self.dequantized: Sequence[str] = ()
         self.shielded = False
         self._avoid_saturation, self._arithmetic = avoid_saturation, arithmetic
+        self._portable = portable
+        self.overflowing: list[str] = []  # the layers whose weights Arm64 may get wrong
         self._shared: dict[Any, str] = {}
         self._fallback = Fallback()
 
@@ -76,6 +79,8 @@ class Emitter(OnnxGraph):
         return value
 
     def translate(self, node: Node) -> Any:
+        if 0 in node.sizes and all(isinstance(size, int) for size in node.sizes):
+            return self.constant(np.zeros(node.example, self.type_of(node)))  # kernels refuse these
         value = operator_for(node).emit(self, node)
         return self._fallback.emit(self, node) if value is None else value
 
@@ -209,13 +214,16 @@ class Emitter(OnnxGraph):
         return self.op("DequantizeLinear", codes, *self._parameters(grid))
 
     def stored_weight(
-        self, weight: IntegerWeight, can_saturate: bool = True
+        self, weight: IntegerWeight, can_saturate: bool = True, can_overflow: bool = False
     ) -> tuple[str, np.ndarray]:
         """The weight's integers as the kernel takes them, and their zero point."""
         bits, wide = weight.format.bits, weight.format.bits > 8
         zero_point, unsigned = weight.zero_point, weight.format.scheme == "asymmetric"
-        if bits == 8 and can_saturate and self._avoid_saturation and not unsigned:
-            zero_point, unsigned = 128, True
+        if bits == 8 and not unsigned:
+            if (can_saturate and self._avoid_saturation) or (can_overflow and self._portable):
+                zero_point, unsigned = 128, True
+            elif can_overflow:
+                self.overflowing.append(self.scope)
         dtype = np.dtype(f"{'u' * unsigned}int{16 if wide else 8}")
         key = weight.name, dtype, weight.codes.shape
         if key not in self._shared:

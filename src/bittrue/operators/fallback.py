@@ -9,6 +9,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from bittrue.capture import exclusion
 from bittrue.capture.execution import call
 from bittrue.capture.graph import Node, Ref, map_refs
 from bittrue.capture.tracing import quiet
@@ -83,7 +84,7 @@ def _translate(
                 else [0]
             )
             shapes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
-        with quiet():
+        with exclusion.tracing(), quiet():
             program = torch.onnx.export(
                 _Single(node, sources, fixed).eval(),
                 (tensors,),

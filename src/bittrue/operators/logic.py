@@ -1,12 +1,14 @@
 """Comparisons, casts and selection: what masks are made of."""
 
 import torch
+from onnx import TensorProto
 
 from bittrue.capture.graph import Node, Ref
 from bittrue.operators.base import Operator
 from bittrue.operators.emitter import Emitter
 from bittrue.operators.onnx_graph import onnx_type
 
+_HALVES = {torch.float16: TensorProto.FLOAT16, torch.bfloat16: TensorProto.BFLOAT16}
 _COMPARISONS = {
     "eq": "Equal",
     "ne": "Equal",
@@ -37,7 +39,10 @@ class Cast(Operator):
     inert = True
 
     def emit(self, e: Emitter, node: Node) -> str:
-        return e.op("Cast", e.read(node.first), to=onnx_type(node.dtype), main=True)
+        x = e.read(node.first)
+        if node.dtype in _HALVES and not e.standard:  # the result is held as float32, but rounded
+            x = e.op("Cast", x, to=_HALVES[node.dtype])
+        return e.op("Cast", x, to=onnx_type(node.dtype), main=True)
 
 
 class Where(Operator):

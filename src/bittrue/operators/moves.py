@@ -163,7 +163,11 @@ class Pad(Move):
         mode = node.args.get("mode", "constant")
         if mode != "constant":
             mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-            return e.op("Pad", e.read(node.first), pads, mode=mode, main=True)
+            if mode == "wrap" or all(isinstance(n, int) and n >= 0 for n in amounts):
+                return e.op("Pad", e.read(node.first), pads, mode=mode, main=True)
+            # In these modes PyTorch pads before it crops, and ONNX after.
+            added, cut = (e.op(kind, pads, e.ints([0])) for kind in ("Max", "Min"))
+            return e.op("Pad", e.op("Pad", e.read(node.first), added, mode=mode, main=True), cut)
         value = node.args["value"] or 0
         if node.first.name in e.as_codes:
             value = e.codes[node.first.name][1].zero_point

@@ -64,9 +64,9 @@ class LayerNorm(Operator):
     inert = True
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        if node.op == "rms_norm":
+        shape = node.sizes[-len(node.args["normalized_shape"]) :]
+        if node.op == "rms_norm" or any(isinstance(size, str) for size in shape):
             return None
-        shape = node.example[-len(node.args["normalized_shape"]) :]
         parameters = [_parameter(e, node, key, shape) for key in ("weight", "bias")]
         return e.op(
             "LayerNormalization",

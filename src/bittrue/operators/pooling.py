@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from bittrue.capture.graph import Graph, Node
 from bittrue.numerics.engines.base import Pooling
 from bittrue.numerics.engines.hexagon import pools_by_convolution
 from bittrue.numerics.formats import Format
+from bittrue.operators.adaptive import pooled_by_axis
 from bittrue.operators.base import Encodings, IntegerKernel, IntegerWeight, Operator, Role, per_axis
 from bittrue.operators.emitter import Emitter
 from bittrue.operators.standard_emitter import StandardEmitter
@@ -65,24 +67,32 @@ def _window(node: Node, graph: Graph) -> _Window | None:
     if node.rank != dims + 2 or len(node.inputs) > 1 or args.get("divisor_override"):
         return None
     if node.op.startswith("adaptive"):
-        if len(static) < dims or any(i % o for i, o in static):
+        if len(static) < dims or any(not o or i % o for i, o in static):
             return None
         kernel = [i // o for i, o in static]
         return _Window(kernel, kernel, [0] * dims, [0] * dims, False)
+    return None if args["ceil_mode"] and len(static) < dims else _sliding(node, static)
+
+
+def _sliding(node: Node, static: list[tuple[int, int]]) -> _Window:
+    """`static` has each axis's input and output size, or is empty for a window for any size."""
+    dims, args = int(node.op[-2]), node.args
     kernel = per_axis(args["kernel_size"], dims)
     strides, padding = per_axis(args["stride"] or kernel, dims), per_axis(args["padding"], dims)
     after = padding
     if args["ceil_mode"]:
-        if len(static) < dims:
-            return None
         spans = [
             d * (k - 1) + 1
             for k, d in zip(kernel, per_axis(args.get("dilation", 1), dims), strict=True)
         ]
-        after = [
-            max((o - 1) * stride + span - i - pad, pad)
-            for (i, o), stride, span, pad in zip(static, strides, spans, padding, strict=True)
-        ]
+        # Rounding up adds a window, unless that would start beyond the input.
+        after = [min(p + s, n) - 1 for p, s, n in zip(padding, strides, spans, strict=True)]
+        for axis, (i, o) in enumerate(static):
+            after[axis] = max(
+                (o - 1) * strides[axis] + spans[axis] - i - padding[axis], padding[axis]
+            )
+    if args.get("divisor_override"):  # all padding counts, so that there is one divisor to undo
+        return _Window(kernel, strides, [0] * dims, [0] * dims, False, (*padding, *after))
     counts_padding = bool(args.get("count_include_pad")) and any(padding)
     if counts_padding and after != padding:  # only the padding that was asked for counts
         beyond = [a - p for a, p in zip(after, padding, strict=True)]
@@ -90,6 +100,14 @@ def _window(node: Node, graph: Graph) -> _Window | None:
     if any(a >= k for a, k in zip(after, kernel, strict=True)):  # a dilated maximum
         return _Window(kernel, strides, [0] * dims, [0] * dims, False, (*padding, *after))
     return _Window(kernel, strides, padding, after, counts_padding)
+
+
+def _in_batch(e: Emitter, node: Node, pool: Callable[[str], str]) -> str:
+    """ONNX pools take a batch axis, which PyTorch's can do without."""
+    x = e.read(node.first)
+    if node.rank == int(node.op[-2]) + 2:
+        return pool(x)
+    return e.op("Squeeze", pool(e.op("Unsqueeze", x, e.ints([0]))), e.ints([0]))
 
 
 def _global_average(codes: Tensor, axes: list[int], keep: bool, encodings: Encodings) -> Tensor:
@@ -136,12 +154,17 @@ class MaxPool(Operator):
         return node.rank == int(node.op[-2]) + 2
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        if (window := _window(node, e.graph)) is None:
+        if len(node.inputs) > 1:
             return None
-        dilations = per_axis(node.args["dilation"], node.rank - 2)
+        window = _window(node, e.graph) or _sliding(node, [])
+        dilations = per_axis(node.args["dilation"], len(window.kernel))
         lowest = 0 if node.first.name in e.as_codes else -np.inf
-        x = window.padded(e, e.read(node.first), e.constant(lowest, e.type_of(e.graph[node.first])))
-        return e.op("MaxPool", x, dilations=dilations, main=True, **window.attributes())
+
+        def pool(x: str) -> str:
+            x = window.padded(e, x, e.constant(lowest, e.type_of(e.graph[node.first])))
+            return e.op("MaxPool", x, dilations=dilations, main=True, **window.attributes())
+
+        return _in_batch(e, node, pool)
 
 
 class AveragePool(Operator):
@@ -162,6 +185,8 @@ class AveragePool(Operator):
         return _window_facts(node, _window(node, graph))
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
+        if node.args.get("divisor_override"):
+            return "the runtime has no integer kernel for divisor_override"
         regular = self._is_global(node, graph) or _window(node, graph)
         return None if regular else "the runtime has no integer kernel for windows of uneven size"
 
@@ -187,9 +212,16 @@ class AveragePool(Operator):
     def emit(self, e: Emitter, node: Node) -> str | None:
         if self._is_global(node, e.graph):
             return e.op("GlobalAveragePool", e.read(node.first), main=True)
-        if (window := _window(node, e.graph)) is None:
+        found, divisor = _window(node, e.graph), node.args.get("divisor_override")
+        if found is None and node.op.startswith("adaptive"):
+            return pooled_by_axis(e, node, average=True)
+        if len(node.inputs) > 1:
             return None
-        return _average(e, window.padded(e, e.read(node.first), ""), window)
+        window = found or _sliding(node, [])
+        y = _in_batch(e, node, lambda x: _average(e, window.padded(e, x, ""), window))
+        if not divisor:
+            return y
+        return e.op("Mul", y, e.constant(math.prod(window.kernel) / divisor, np.float32))
 
     def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
         window, (codes, grid) = _window(node, e.graph), e.codes[node.first.name]

@@ -1,8 +1,8 @@
 """What convolutions and linear layers have in common."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,30 @@ from bittrue.operators.emitter import Emitter
 _BYTES = Grid(1.0, 0, -256, 255)
 
 
-@contextmanager
-def _direct_sums() -> Iterator[None]:
-    """Keep out Winograd and FFT convolutions, whose intermediate values are not integers."""
-    with torch.backends.nnpack.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
-        yield
+class _DirectSums:
+    """Keeps out Winograd and FFT convolutions, whose intermediate values are not integers.
+
+    The flags are the process's, so the first thread in sets them and the last one out resets them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._flags = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._flags.enter_context(torch.backends.nnpack.flags(enabled=False))
+                self._flags.enter_context(torch.backends.cudnn.flags(enabled=False))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._flags.close()
+
+
+_DIRECT_SUMS = _DirectSums()
 
 
 class Weighted(Operator):
@@ -93,7 +112,7 @@ class Weighted(Operator):
         finish = engine.dequantizer(sums) if out is None else engine.requantizer(sums, out)
 
         def accumulate(x: Tensor) -> Tensor:
-            with _direct_sums():
+            with _DIRECT_SUMS:
                 results = [
                     self.apply(node, x if span is None else x.narrow(axis, *span), part)
                     for span, part in parts
@@ -136,12 +155,16 @@ class Weighted(Operator):
         return split(0, codes)
 
     def emit_parameters(
-        self, e: Emitter, encodings: Encodings, can_saturate: bool = True
+        self,
+        e: Emitter,
+        encodings: Encodings,
+        can_saturate: bool = True,
+        can_overflow: bool = False,
     ) -> list[str]:
         """The dequantized weight and bias."""
         weight, bias, x = encodings.weight, encodings.bias, encodings.inputs[0]
         assert weight is not None and bias is not None
-        stored, zero_point = e.stored_weight(weight, can_saturate)
+        stored, zero_point = e.stored_weight(weight, can_saturate, can_overflow)
         real = e.dequantize_channels(stored, weight.scale, zero_point, weight.name)
         name = f"{e.scope}.bias"
         codes = e.constant(bias, np.int32, name)
