@@ -17,6 +17,7 @@ from bittrue.capture.execution import FloatRun
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import Levels
 from bittrue.planning import Step
+from bittrue.simulation import corrections
 from bittrue.simulation.deployment import (
     Deployment,
     deploy,
@@ -134,6 +135,7 @@ def reconstruct(
             if step.within:  # its recurrence has run already, with the old weights
                 cursors = start()
             advance()
+    corrections.note_weights(quantizers, qmodel._layers())
 
 
 def _update(deployment: Deployment, layer: Layer, weight: Any) -> None:
@@ -226,7 +228,7 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
     span = quantizers.clip_spans[layer.key]
     clips = shares[:, None].expand(-1, span.stop - span.start)
     if paired:  # from room for every pair, down to a grid on which the largest ones give way
-        room = pairs.headroom(weight.reshape(layer.weight.shape))
+        room = pairs.headroom(weight.reshape(layer.weight.shape), fmt)
         clips = room ** torch.linspace(1, 0.3, len(shares), device=room.device)[:, None]
     options, every = [], torch.ones_like(quantizers.weight_clip)
     for clip in clips:

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bittrue.capture import exclusion
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
 from bittrue.capture.sources import innermost, source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module, trace
-from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.errors import QuantizationError, QuantizationWarning, advice, first_line
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
 
     `thorough` also tries other sizes of the dynamic axes, and reports those that got fixed.
     """
-    with isolated(call.tensors[0].device):
+    with exclusion.tracing(), isolated(call.tensors[0].device):
         given = call.sizes(axes)
         # The tracer takes a size of 1 for a constant.
         grown = {
@@ -225,9 +226,12 @@ def _report_fixed_axes(model: nn.Module, call: Call, asked: DynamicAxes, kept: D
         size = call.sizes(asked)[name]
         if name != BATCH:
             raise QuantizationError(
-                f"The axis {name!r} in dynamic_shapes cannot vary: the model fixes it at {size}, "
-                "for instance by int(), a Python loop or a constant shape. Remove it from "
-                "dynamic_shapes, or compute with the size as it is."
+                f"The axis {name!r}{advice(' in dynamic_shapes', '')} cannot vary: the model fixes "
+                f"it at {size}, for instance by int(), a Python loop or a constant shape. "
+                + advice(
+                    "Remove it from dynamic_shapes, or compute with the size as it is.",
+                    "Give inputs of one size, as an .npz file.",
+                )
             )
         if _runs(model, call.resized(asked, {name: size + 1})):
             warnings.warn(
@@ -250,6 +254,7 @@ def _try_other_sizes(model: nn.Module, example: Call, found: Capture) -> None:
             where = _first_difference(found.graph, checked_trace(model, call, static))
             raise QuantizationError(
                 f"The model takes another path at the sizes {trial}{where}, and one graph cannot "
-                "hold both. Remove the branch on the size, or fix the axis: "
+                "hold both. Remove the branch on the size, or fix the axis"
+                f"{advice('', ' by calling bittrue.quantize from Python')}: "
                 f"dynamic_shapes={{{example.names[0]!r}: {{0: torch.export.Dim.STATIC}}}}."
             )

@@ -40,6 +40,15 @@ def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
         ) from error
 
 
+def eval_copy(model: nn.Module) -> nn.Module:
+    """A float32 copy in eval mode, to be traced. It shares the parameters where it can."""
+    wide = all(p.dtype == torch.float32 for p in model.parameters())
+    scratch = copy_module(model, share_parameters=True) if wide else copy_module(model).float()
+    for module in scratch.modules():
+        module.training = False
+    return scratch
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Hold back the exporter's logs and graph dumps; failures are reported by their cause."""

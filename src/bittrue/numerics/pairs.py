@@ -8,6 +8,8 @@ Weights here are laid out (output channels, input channels, *kernel).
 import torch
 from torch import Tensor
 
+from bittrue.numerics.formats import Format
+
 PAIR_LIMIT = 128
 
 
@@ -20,10 +22,17 @@ def cannot_saturate(codes: Tensor) -> bool:
     return codes.shape[1] % 4 == 0 and bool(pair_sums(codes).abs().max() <= PAIR_LIMIT)
 
 
-def headroom(weight: Tensor) -> Tensor:
+def can_overflow_on_arm(codes: Tensor) -> bool:
+    """Arm64 convolutions move inputs by 128 and add two products: -128 * -128 twice is 2**15."""
+    return bool((codes == -128).flatten(1).sum(1).max() > 1)
+
+
+def headroom(weight: Tensor, fmt: Format) -> Tensor:
     """How much wider than its own range a row's grid must be for rounded pairs to be safe."""
     rows, sums = weight.flatten(1), pair_sums(weight)
-    own = torch.maximum(rows.amax(1) / 127, rows.amin(1) / -128)
+    own = torch.maximum(
+        rows.amax(1) / 127, rows.amin(1) / (-127 if fmt.scheme == "narrow" else -128)
+    )
     # Rounding adds less than one code to a pair's sum.
     needed = torch.maximum(sums.amax(1), -sums.amin(1)) / (PAIR_LIMIT - 0.01)
     return (needed / own).nan_to_num(1.0).clamp(min=1)

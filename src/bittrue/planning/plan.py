@@ -113,11 +113,16 @@ class Hardware:
     shifts: Shifts | None = None
     # A table's scale is moved off rounding ties by 2 ** -first_stretch, and then by ever more.
     first_stretch: int = 14  # what version 1 checkpoints were made with
+    portable: bool = False  # whether x86-64 and Arm64 must give the same codes
+
+    @property
+    def is_onnx_runtime(self) -> bool:
+        return self.arithmetic == self.form == "onnxruntime"
 
     @property
     def clamps_by_channel(self) -> bool:
         """Whether a ReLU6 can end at another code in each channel."""
-        return self.arithmetic == self.form == "onnxruntime"
+        return self.is_onnx_runtime
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from bittrue.planning.options import WEIGHT_KEYS, Options
 from bittrue.planning.partly_float import is_partly_float, partly_float_step
 from bittrue.planning.plan import Hardware, Kind, Plan, Step
 from bittrue.planning.refining import refine
+from bittrue.planning.weight_ranges import narrowed
 from bittrue.targets import Target
 
 _FIRST_STRETCH = 20
@@ -37,7 +38,7 @@ def make_plan(
     rules = target.arithmetic, target.bias_bits, target.file.form, target.shifts
     hardware = Hardware(*rules, _FIRST_STRETCH)
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
-    return refine(plan, graph, target, draft.floating)
+    return narrowed(refine(plan, graph, target, draft.floating), target)
 
 
 def _decide(draft: Draft, node: Node) -> Step:

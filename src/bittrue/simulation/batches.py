@@ -1,6 +1,7 @@
 """Telling a model's inputs from the labels in whatever a data loader yields."""
 
 import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,9 +15,10 @@ from bittrue.capture.checking import isolated
 from bittrue.capture.packing import Padded, padded
 from bittrue.capture.structure import Slot, flatten
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import QuantizationError
+from bittrue.errors import QuantizationError, QuantizationWarning, advice
 
 _ONE_BATCH = Tensor, np.ndarray, Mapping, PackedSequence
+_FLAGS = bool, int, float, str
 _LABELS = {
     "label",
     "labels",
@@ -110,8 +112,16 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
                 )
                 items = list(items[0]) if nested else items
                 given[name], items = tuple(items[: len(value)]), items[len(value) :]
-            elif items and (name in needed or type(items[0]) is type(value)):
+                continue
+            while name in needed and len(items) > 1 and items[0] is None:
+                items.pop(0)  # it stands for an argument that the example left out
+            if items and (name in needed or type(items[0]) is type(value)):
                 given[name] = items.pop(0)
+            elif items and value is None and _fills(example, name, items):
+                raise QuantizationError(
+                    f"{place} has a tensor for {name!r}, which is None in the example, and a file "
+                    "has one set of inputs. Give it in every batch, or in none."
+                )
     tensors, names, new = flatten(template | padded(given))
     missing = [name for name in example.names if name not in names]
     if missing or len(names) != len(example.names):
@@ -127,7 +137,8 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
         )
         raise QuantizationError(
             f"{place} has {lacks}: it holds {holds}. Give each batch the model's inputs "
-            f"({', '.join(example.names)}), or pass a function that runs the model itself."
+            f"({', '.join(example.names)})"
+            + advice(", or pass a function that runs the model itself.", ".")
         )
     for name, tensor in zip(names, tensors, strict=True):
         expected = example.tensors[example.names.index(name)]
@@ -142,6 +153,16 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
             )
     same_form = repr(_listed(new)) == repr(_listed(template))
     return Call(tensors, names, template if same_form else new, example.positional)
+
+
+def _fills(example: Call, name: str, items: list[Any]) -> bool:
+    """Whether the first item is for `name`, since the second is like the input after that."""
+    later = list(example.template.values())[list(example.template).index(name) + 1 :]
+    slots = flatten(later, Slot)[0]
+    if not (slots and len(items) > 1 and all(isinstance(item, Tensor) for item in items[:2])):
+        return False
+    following = example.tensors[slots[0].index]
+    return (items[1].shape[1:], items[1].dtype) == (following.shape[1:], following.dtype)
 
 
 def _listed(value: Any) -> Any:
@@ -187,16 +208,15 @@ def example_from(model: nn.Module, batch: Any) -> Any:
     fewest = max(len(required), 1)
     variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
     most = fewest
-    while most < len(items) and (variadic or most < len(named)):
-        item = items[most]
-        classes = isinstance(item, Tensor) and item.dim() <= 1 and not item.is_floating_point()
-        if (
-            not (isinstance(item, Tensor) or (is_several(item) and flatten(item)[0]))
-            or classes
-            or (most < len(named) and _is_label(named[most]))
-        ):
+    for index, item in enumerate(items[fewest : None if variadic else len(named)], fewest):
+        parameter = named[index] if index < len(named) else None
+        if item is None or (parameter and type(item) is type(parameter.default) in _FLAGS):
+            continue  # it counts if an input follows it
+        if not _is_input(item, parameter):
             break
-        most += 1
+        most = index + 1
+    if not variadic:
+        _warn_if_labels_matter(model, items, most, named)
     if most == fewest and not variadic:
         return tuple(items[:fewest])
     trials = {
@@ -212,9 +232,35 @@ def example_from(model: nn.Module, batch: Any) -> Any:
 
 
 def _is_label(parameter: inspect.Parameter) -> bool:
-    return parameter.name in _LABELS - {"y"} or isinstance(
-        parameter.default, bool | int | float | str
-    )
+    return parameter.name in _LABELS - {"y"} or isinstance(parameter.default, _FLAGS)
+
+
+def _is_input(item: Any, parameter: inspect.Parameter | None) -> bool:
+    if parameter and _is_label(parameter):
+        return False
+    if not isinstance(item, Tensor):
+        return is_several(item) and bool(flatten(item)[0])
+    classes = item.dim() <= 1 and not item.is_floating_point()
+    return not classes or (parameter is not None and "len" in parameter.name)
+
+
+def _warn_if_labels_matter(
+    model: nn.Module, items: list[Any], count: int, named: list[inspect.Parameter]
+) -> None:
+    """Whole numbers after the inputs are taken for classes, but may be an optional input."""
+    pairs = list(zip(items, named, strict=False))
+    index = next((i for i in range(count, len(pairs)) if items[i] is not None), None)
+    if index is None or _is_label(named[index]) or not isinstance(items[index], Tensor):
+        return
+    without, given = _outputs(model, items[:count]), _outputs(model, items[: index + 1])
+    if without and given and len(without) == len(given) and not _same(without, given):
+        warnings.warn(
+            f"Item {index} of each batch is taken for labels, although the model computes "
+            f"something else if it is passed as {named[index].name!r}. If it is that input, pass "
+            "example_inputs.",
+            QuantizationWarning,
+            stacklevel=4,
+        )
 
 
 def _same(a: list[Tensor], b: list[Tensor]) -> bool:

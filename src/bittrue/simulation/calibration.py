@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bittrue.capture.graph import Graph
-from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
+from bittrue.errors import QuantizationError, QuantizationWarning, advice, check_choice
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
-from bittrue.simulation import batches
+from bittrue.simulation import batches, corrections
 from bittrue.simulation.deployment import check_parameters
 from bittrue.simulation.feeding import feed, is_function
 from bittrue.simulation.guard import explain_nonfinite, is_distributed
@@ -57,6 +57,8 @@ def calibrate(
     statistics = observe(
         qmodel, data, on_nonfinite, distributed, progress, quantized_weights=quantized_weights
     )
+    with torch.no_grad():
+        corrections.drop_if_outdated(qmodel.quantizers, qmodel._layers())
     apply_statistics(qmodel, statistics, method, percentile)
     return Calibration(statistics.batches, statistics.skipped)
 
@@ -147,7 +149,7 @@ def _observe_here(
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
             raise QuantizationError(
                 f"Calibration batch {total.batches} {cause}. No range was changed. Check the "
-                'data and that layer, or pass on_nonfinite="skip".'
+                "data and that layer" + advice(', or pass on_nonfinite="skip".', ".")
             )
         total.absorb(Statistics(skipped=1) if observation.nonfinite else observation.statistics)
         if keep and not observation.nonfinite:
@@ -237,5 +239,5 @@ def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
         search = method == "mse" or (method == "auto" and coarse)
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
         if method == "auto" and qmodel.plan.weights[layer.key].paired:
-            clip = pairs.headroom(layer.weight)
+            clip = pairs.headroom(layer.weight, layer.format)
         quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

@@ -25,7 +25,7 @@ from bittrue.simulation.preparation import capture_copy, device_of, require_floa
 from bittrue.simulation.training_run import TrainingSettings
 from bittrue.targets import Target
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "bittrue"
 _MAX_EXAMPLE_ELEMENTS = 2**31
 

@@ -17,7 +17,7 @@ from bittrue.numerics.formats import MIN_SCALE, Grid, as_float32, position_of
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.operators.base import Encodings, IntegerWeight
 from bittrue.planning import Kind, Plan, Step
-from bittrue.simulation import fix_positions
+from bittrue.simulation import fix_positions, portability
 from bittrue.simulation.layers import Layer, along, rows_like
 from bittrue.simulation.quantizers import Quantizers
 
@@ -31,6 +31,7 @@ class Deployment:
     channel_limits: dict[str, tuple[Tensor | None, Tensor | None]]
     smoothing: dict[str, tuple[Tensor, Tensor]]  # gain and shift, by quantizing step
     constants: Constants
+    unportable: list[str]  # steps of a portable plan that some CPU rounds otherwise all the same
 
     def grid_of(self, name: str) -> Grid:
         key = self.plan.producers[name].grid
@@ -169,6 +170,7 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     constants = Constants(graph, model, quantizers.ranges.device)
     grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
     shared = plan, graph, quantizers, constants, quantizers.flags()
+    unportable = portability.settle(plan, graph, grids, constants) if plan.hardware.portable else []
     if plan.hardware.shifts:
         every = {n: Layer(s, *shared) for n, s in plan.layers.items()}
         for layer in every.values():
@@ -201,7 +203,7 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
         if step.kind is Kind.QUANTIZE
         and (factors := quantizers.factors(step.writes_scaled, shared[-1]))
     }
-    return Deployment(plan, grids, encodings, channel_limits, smoothing, constants)
+    return Deployment(plan, grids, encodings, channel_limits, smoothing, constants, unportable)
 
 
 def _check_folding(layer: Layer) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from bittrue.errors import QuantizationError, suggest
 from bittrue.numerics.formats import Format, fit
 from bittrue.planning import Kind, Step
+from bittrue.planning.weight_ranges import full_range, may_be_narrowed, narrowed
 from bittrue.simulation.deployment import deployed_grids
 from bittrue.simulation.encoding import Encoding
 from bittrue.simulation.replanning import replan
@@ -95,7 +96,11 @@ class Encodings:
             raise QuantizationError(f"{name!r} is frozen. Thaw it before setting its encoding.")
         is_weight, step, fmt = self._quantized(name)
         span = self._qmodel.quantizers.clip_spans[step.weight or ""] if is_weight else slice(0, 1)
-        ends = _range_for(encoding, replace(fmt, bits=encoding.bits), span.stop - span.start, name)
+        q, wanted = self._qmodel, replace(fmt, bits=encoding.bits)
+        if is_weight and q.plan.hardware.portable:  # it keeps -128 if the encoding has that code
+            narrow = may_be_narrowed(wanted, q.target) and encoding.offset == -127
+            wanted = replace(wanted, scheme="narrow" if narrow else q.target.weights.scheme)
+        ends = _range_for(encoding, wanted, span.stop - span.start, name)
         fixed = None if is_weight else self._qmodel.plan.grids[step.grid or ""].fixed
         if fixed and not torch.allclose(
             ends.flatten(), torch.tensor(fixed).float(), atol=encoding.scale[0]
@@ -106,6 +111,9 @@ class Encodings:
             )
         if encoding.bits != fmt.bits:
             self.set_bits(name, encoding.bits)
+        if self.format(name) != wanted and is_weight:
+            others = set(full_range(q.plan, q.target)) ^ {self.group(name)}
+            q._reformat(q.target, narrowed(q.plan, q.target, but=others))
         self._store(name, ends)
 
     def _store(self, name: str, ends: Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bittrue.capture.graph import Graph
-from bittrue.errors import QuantizationError
+from bittrue.errors import QuantizationError, keep_float
 from bittrue.numerics.engines.dpu import GATE
 from bittrue.numerics.formats import Format, Grid, fit, position_of
 from bittrue.numerics.rounding import round_to_integer
@@ -102,5 +102,5 @@ def _unsatisfiable(step: Step) -> QuantizationError:
     return QuantizationError(
         f"No fix positions around {step.name!r} keep its shifts within the target's limits: its "
         "inputs, weights and result differ too much in size. Normalize its input, or keep it "
-        f'in float with overrides={{"{step.name}": "float"}}.'
+        f"in float {keep_float(step.name)}."
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bittrue.capture.execution import Constants, evaluate
 from bittrue.capture.graph import Graph, Node, Ref, last_reads, map_refs
 from bittrue.errors import QuantizationError
+from bittrue.numerics.engines import Engine
 from bittrue.operators.base import Encodings, IntegerKernel
 from bittrue.operators.recurrent import Recurrence
 from bittrue.operators.weighted import Weighted
@@ -121,6 +122,9 @@ class IntegerProgram:
 
     def variant(self, step: Step, values: Values, **changes: Any) -> Tensor:
         """The step's codes if its encodings had these changes."""
+        return self._changed(step, **changes)._limited(step, values)
+
+    def _changed(self, step: Step, **changes: Any) -> "IntegerProgram":
         encodings = self.deployment.encodings
         other = replace(
             self.deployment,
@@ -128,10 +132,19 @@ class IntegerProgram:
         )
         twin = copy.copy(self)
         twin.deployment, twin._kernels = other, {}
-        return twin._limited(step, values)
+        return twin
+
+    def unrounded(self, step: Step, values: Values, engine: Engine) -> Tensor:
+        """The step's result in steps of its grid, clamped but kept to a 256th of a step."""
+        out = self.deployment.encodings[step.name].out
+        fine = replace(out, scale=out.scale / 256, low=out.low * 256, high=out.high * 256)
+        twin = self._changed(step, engine=engine, output=replace(fine, rounding="half_even"))
+        return self._within_limits(step, twin._compute(step, values) / 256)
 
     def _limited(self, step: Step, values: Values) -> Any:
-        result = self._compute(step, values)
+        return self._within_limits(step, self._compute(step, values))
+
+    def _within_limits(self, step: Step, result: Any) -> Any:
         low, high = self.deployment.channel_limits.get(step.name, (None, None))
         return result if low is None and high is None else result.clamp(low, high)
 
@@ -165,7 +178,8 @@ class IntegerProgram:
                 replaced["weight"] = operator.native(node, encodings.weight.real)
 
             def read(ref: Ref) -> Any:
-                return operands[ref.name] if ref.name in operands else self.real(ref.name, values)
+                x = operands[ref.name] if ref.name in operands else self.real(ref.name, values)
+                return x.contiguous() if operator.depends_on_layout(node) else x
 
             result = evaluate(node, read, self.model, values.device, **replaced)
         return (

@@ -8,6 +8,7 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor, nn
 
+from bittrue.capture import exclusion
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
 from bittrue.capture.execution import Constants
@@ -20,8 +21,9 @@ from bittrue.planning import Options, Plan, Step
 from bittrue.simulation import deferral
 from bittrue.simulation.deployment import Deployment, deploy, fingerprint
 from bittrue.simulation.editing import Encodings
+from bittrue.simulation.edits import Edits
 from bittrue.simulation.guard import suit_ranges_to_batch_statistics, train_step
-from bittrue.simulation.identity import check_state, identity_module
+from bittrue.simulation.identity import check_state, formats_of, identity_module
 from bittrue.simulation.integer_run import IntegerProgram
 from bittrue.simulation.layers import Layer
 from bittrue.simulation.quantizers import Quantizers, RangeMode
@@ -61,7 +63,7 @@ class QuantizedModel(nn.Module):
         self.model, self.target, self.training = model, target, model.training
         # Only shapes and types are kept: the example may be private data.
         self._example = example.with_tensors([t.detach().to("meta") for t in example.tensors])
-        self._variants = Variants(capture)
+        self._variants, self._edits = Variants(capture), Edits(model)
         self._settings, self._reports = TrainingSettings(), deferral.Reports()
         self._intercept: Callable[[Graph, list[Tensor]], list[Any]] | None = None
         self._adopt(options, plan)
@@ -73,6 +75,12 @@ class QuantizedModel(nn.Module):
         self.built_for = identity_module(self.target, options, plan)
         self.improvements: tuple[Improvement, ...] = ()
         self._cache: dict[Any, Any] = {}
+
+    def _reformat(self, target: Target, plan: Plan) -> None:
+        """Take a plan that differs only in being portable, and so suits the same state."""
+        if (target, plan) != (self.target, self._plan):
+            self.target, self._plan, self._cache = target, plan, {}
+            self.built_for = identity_module(target, self._options, plan).to(self._device)
 
     @property
     def plan(self) -> Plan:
@@ -119,10 +127,22 @@ class QuantizedModel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_cache": {}, "_intercept": None}
 
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with exclusion.running():
+            return super().__call__(*args, **kwargs)
+
     # The graph is interpreted and its kernels are compiled already; a tracer gains nothing here.
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return packed(self._run(Call.of(self.model, args, kwargs)))
+        with exclusion.running():
+            self._follow_edits()
+            return packed(self._run(Call.of(self.model, args, kwargs)))
+
+    def _follow_edits(self) -> None:
+        main = self._variants.main
+        if self._edits.accepted(self.model, self._example, main, self._device):
+            self._variants, self._cache = Variants(main), {}
 
     def _run(self, call: Call) -> Any:
         if not call.tensors:
@@ -193,7 +213,7 @@ class QuantizedModel(nn.Module):
 
     def _program(self, call: Call) -> IntegerProgram:
         graph, deployment = self._variants.for_eval(self.model, call), self._deployment()
-        programs = self._cache["programs"]
+        programs = self._cache.setdefault("programs", {})
         if id(graph) not in programs:
             programs[id(graph)] = IntegerProgram(
                 deployment, self._graph, graph, self.model, self._device
@@ -262,13 +282,10 @@ class QuantizedModel(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        mine = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if prefix:  # a parent module, such as DDP, is loading
-            mine = {
-                key.removeprefix(prefix): v
-                for key, v in state_dict.items()
-                if key.startswith(prefix)
-            }
             check_state(self.state_dict(), mine, "This state_dict", complete=False)
+        self._reformat(*formats_of(mine, self.target, self.plan))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -283,4 +300,5 @@ def unwrap(qmodel: Any, function: str) -> QuantizedModel:
             f"{function} takes a QuantizedModel, and got {type(qmodel).__name__}. "
             "Pass the result of bittrue.prepare or bittrue.quantize."
         )
+    inner._follow_edits()
     return inner

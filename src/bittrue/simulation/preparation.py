@@ -13,7 +13,7 @@ from bittrue.capture.naming import module_aliases
 from bittrue.capture.recurrent_modules import is_recurrent
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import ApproximationWarning, QuantizationError
+from bittrue.errors import ApproximationWarning, QuantizationError, advice
 from bittrue.files import PathLike
 from bittrue.planning import Options, make_plan
 from bittrue.planning.plan import approximated
@@ -65,7 +65,8 @@ def prepare(
         more = f"; and {len(notes) - 3} more" * (len(notes) > 3)
         warnings.warn(
             f"The target {hardware.name!r} approximates {'; '.join(notes[:3])}{more}. eval(), "
-            "train() and the exported file do the same, and qmodel.plan lists each.",
+            "train() and the exported file do the same, and "
+            f"{advice('qmodel.plan', 'bittrue inspect')} lists each.",
             ApproximationWarning,
             stacklevel=2,
         )

@@ -74,6 +74,7 @@ class Quantizers(nn.Module):
     weight_clip: Tensor  # the share of each weight's own range that its grid covers
     weight_offset: Tensor  # what rounding methods add to the weights; empty until one has run
     bias_offset: Tensor
+    corrected_weights: Tensor  # (layers, 2): marks of the weights that both offsets were fitted to
     scaling: Tensor  # (2, channels): gain and shift
     channel_ranges: Tensor  # (2, channels): each scaled channel's unscaled range in calibration
     _has_trained = False
@@ -112,6 +113,7 @@ class Quantizers(nn.Module):
             "weight_clip": torch.ones(clips),
             "weight_offset": torch.zeros(0),
             "bias_offset": torch.zeros(biases),
+            "corrected_weights": torch.zeros(len(shapes), 2),
             "scaling": torch.stack([torch.ones(channels), torch.zeros(channels)]),
             "channel_ranges": torch.zeros(2, channels),
         }.items():
@@ -159,6 +161,9 @@ class Quantizers(nn.Module):
             self.pins()
         elif f"{prefix}ranges" in state_dict:
             self.frozen = self.frozen_weights = self.weight_ranges = None
+        if f"{prefix}ranges" in state_dict:  # older states have no marks
+            unknown = torch.zeros_like(self.corrected_weights)
+            state_dict.setdefault(f"{prefix}corrected_weights", unknown)
         offset = state_dict.get(f"{prefix}weight_offset")
         if (
             offset is not None

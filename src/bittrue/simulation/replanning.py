@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from bittrue.planning import Options, Plan, make_plan
+from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.simulation.quantizers import Quantizers
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 def replan(qmodel: QuantizedModel, options: Options) -> None:
     options.check(qmodel.target)
     plan = make_plan(qmodel._graph, qmodel.target, options, qmodel._aliases())
+    plan = narrowed(plan, qmodel.target, but=full_range(qmodel.plan, qmodel.target))
     old_plan, old, device = qmodel.plan, qmodel.quantizers, qmodel._device
     qmodel._adopt(options, plan)
     new = qmodel.quantizers.to(device).train(qmodel.training)
@@ -87,5 +89,7 @@ def _carry_weights(
         if formats[0] == formats[1]:
             new.weight_clip[span] = clips[was]
             new.bias_offset[new.bias_spans[name]] = old.bias_offset[old.bias_spans[name]]
+            rows = [list(each.layers).index(name) for each in (plan, old_plan)]
+            new.corrected_weights[rows[0]] = old.corrected_weights[rows[1]]
             if (offset := old.offset(source)) is not None:
                 new.set_offset(key, offset)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from bittrue.capture import exclusion
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.gradients import check_custom_backward
 from bittrue.capture.graph import Graph
 from bittrue.capture.naming import align
-from bittrue.capture.tracing import copy_module
+from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationError
 
 
@@ -30,11 +31,7 @@ class Variants:
             return self.main.graph
         if found := self._find("eval", call):
             return found
-        wide = all(p.dtype == torch.float32 for p in model.parameters())
-        scratch = copy_module(model, share_parameters=True) if wide else copy_module(model).float()
-        for module in scratch.modules():
-            module.training = False
-        return self._add("eval", scratch, call)
+        return self._add("eval", eval_copy(model), call)
 
     def for_training(self, model: nn.Module, call: Call) -> Graph:
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
@@ -63,10 +60,13 @@ class Variants:
         return next((c.graph for c in self._others.get(key, ()) if c.accepts(call)), None)
 
     def _add(self, key: object, model: nn.Module, call: Call) -> Graph:
-        found = capture(model, call, self._axes(call, key in self._others), thorough=False)
-        found = replace(found, graph=align(found.graph, self.main.graph))
-        self._others.setdefault(key, []).append(found)
-        return found.graph
+        with exclusion.tracing():
+            if known := self._find(key, call):  # another thread was first
+                return known
+            found = capture(model, call, self._axes(call, key in self._others), thorough=False)
+            found = replace(found, graph=align(found.graph, self.main.graph))
+            self._others.setdefault(key, []).append(found)
+            return found.graph
 
     def _axes(self, call: Call, sizes_vary: bool) -> list[dict[int, str]]:
         """The example's dynamic axes, and for a new input, such as labels, those of equal size.

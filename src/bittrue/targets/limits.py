@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, StrictBool, StrictFloat, StrictStr, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictStr,
+    Tag,
+    model_validator,
+)
 
 from bittrue.schema import Section
 
@@ -44,10 +53,14 @@ def _shape_of(value: Any) -> str:
     return "<flag>" if isinstance(value, bool) else "<list>"
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, int | float | str) else value
+
+
 Condition = Annotated[
     Annotated[StrictBool, Tag("<flag>")]
     | Annotated[Span, Tag("<span>")]
-    | Annotated[tuple[StrictFloat | StrictStr, ...], Tag("<list>")],
+    | Annotated[tuple[StrictFloat | StrictStr, ...], BeforeValidator(_as_list), Tag("<list>")],
     Discriminator(_shape_of),
 ]
 

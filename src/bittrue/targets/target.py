@@ -104,6 +104,7 @@ class Target(Section):
     shared_grids: tuple[Kernel, ...] = ()
     fixed_ranges: dict[Family, tuple[Number, Number]] = Field(default_factory=dict)
     arithmetic: EngineName = "onnxruntime"
+    portable: StrictBool = False
     wide_outputs: StrictBool = True
     bias_bits: Literal[8, 32] = 32
     channel_parallel: Annotated[int, Field(ge=1, strict=True)] = 1
