@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bittrue.algorithms.reconstruction import adaround, correct_bias
     from bittrue.analysis.diagnosis import analyze
     from bittrue.analysis.inspection import inspect
-    from bittrue.exporters import export
+    from bittrue.exporting import export
     from bittrue.importers import load_encodings
     from bittrue.runtimes.verification import verify
     from bittrue.simulation.calibration import calibrate
@@ -36,7 +36,7 @@ _HOMES = {
     "calibrate": "simulation.calibration",
     "correct_bias": "algorithms.reconstruction",
     "equalize": "algorithms.equalization",
-    "export": "exporters",
+    "export": "exporting",
     "inspect": "analysis.inspection",
     "load": "simulation.checkpoint",
     "load_encodings": "importers",

@@ -132,10 +132,10 @@ def test_no_layer_falls_back_to_the_cpu_unnoticed(tmp_path, capfd):
     model = Lambda(lambda m, x: m.rnn(x.flatten(2))[0], rnn=nn.GRU(64, 4, batch_first=True))
     qmodel = calibrated(model, data := images(), target="qualcomm-htp")
     path = bt.export(qmodel, tmp_path / "model.onnx")
-    with pytest.raises(bt.QuantizationError, match="cannot run all of"):
-        bt.verify(qmodel, path, data, runtime="qnn-htp")
-    with pytest.warns(bt.QuantizationWarning, match="The CPU ran it instead"):
-        assert bt.verify(qmodel, path, data).runtime == "onnxruntime"
+    for runtime in ("qnn-htp", None):
+        with pytest.raises(bt.QuantizationError, match=r"cannot run all of .* at the node 'rnn"):
+            bt.verify(qmodel, path, data, runtime=runtime)
+    assert bt.verify(qmodel, path, data, runtime="onnxruntime").runtime == "onnxruntime"
     assert capfd.readouterr().out == ""
 
 

@@ -21,7 +21,7 @@ from bittrue.simulation.deployment import Deployment
 from bittrue.simulation.model import QuantizedModel
 
 FileForm = Literal["qdq", "clip", "float"]
-FORM_KEY = "bittrue.form"
+FORM_KEY, TARGET_KEY = "bittrue.form", "bittrue.target"
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def codes_name(step: Step) -> str:
     return f"{step.name}/codes"
 
 
-def result_name(step: Step) -> str:
-    """The ONNX tensor that holds it just before it is rounded."""
-    return f"{step.name}/output"
+def result_name(step: Step, index: int | None = None) -> str:
+    """The ONNX tensor that holds it, or one of several results, before any rounding."""
+    return f"{step.name}/output{'' if index is None else index}"
 
 
 def _emitter(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> Emitter:
@@ -53,7 +53,8 @@ def _emitter(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> Emitter:
     if target.is_accelerator:
         qnn = target.file.form == "qnn"
         return StandardEmitter(graph, constants, arithmetic, qnn, target.file.opset)
-    return Emitter(graph, constants, target.weights.avoid_saturation, arithmetic)
+    portable = qmodel.plan.hardware.portable
+    return Emitter(graph, constants, target.weights.avoid_saturation, arithmetic, portable)
 
 
 @torch.no_grad()
@@ -69,7 +70,7 @@ def build_graph(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> BuiltGr
         start = len(e.nodes)
         value = _emit_step(e, step, deployment)
         if step.grid is None:
-            e.reals[step.output] = value
+            e.reals[step.output] = _name_floats(e, value, step, start)
         else:
             value = _name_result(e, _limit_channels(e, value, step, deployment), step, start)
             e.codes[step.output] = value, deployment.grids[step.grid]
@@ -104,10 +105,26 @@ def build_graph(qmodel: QuantizedModel, graph: Graph, form: FileForm) -> BuiltGr
         type(qmodel.model).__name__,
         [describe(name, graph[name]) for name in graph.inputs],
         [describe(name, graph[node]) for name, node in zip(outputs, graph.outputs, strict=True)],
-        {"bittrue.target": qmodel.target.name} | ({} if form == "qdq" else {FORM_KEY: form}),
+        {TARGET_KEY: qmodel.target.name} | ({} if form == "qdq" else {FORM_KEY: form}),
         qmodel.target.file.opset,
         float_nodes,
     )
+
+
+def _name_floats(e: Emitter, value: Any, step: Step, start: int) -> Any:
+    """Give a result that has no grid, or each of several, the name under which it is checked."""
+    made = {name for node in e.nodes[start:] for name in node.output}
+
+    def named(old: str, index: int | None = None) -> str:
+        if old not in made or isinstance(e, FloatEmitter):
+            return old
+        e.rename(old, new := e.tensor_name(result_name(step, index)), start)
+        made.remove(old)
+        return new
+
+    if isinstance(value, list):
+        return [named(part, index) for index, part in enumerate(value)]
+    return value if e.graph[step.output].shape is None else named(value)
 
 
 def _name_result(e: Emitter, value: str, step: Step, start: int) -> str:

@@ -1,7 +1,7 @@
 """Running a file in ONNX Runtime: on its CPU kernels, operator by operator, or on the HTP."""
 
-import json
-import tempfile
+import bisect
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,27 +10,33 @@ from typing import Any, Literal
 import numpy as np
 import onnx
 import onnxruntime as ort
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
 
-from bittrue.errors import QuantizationError, first_line
+from bittrue.errors import QuantizationError, advice, first_line
 from bittrue.runtimes import qnn
 
-_INTEGER = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear")
-_NO_ARITHMETIC = {
-    "Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity",
-    "Concat", "Slice", "Split", "Gather", "Expand", "Cast", "ConstantOfShape", "DepthToSpace",
-    "Tile", "ReorderInput", "ReorderOutput", "Scan",
-}  # fmt: skip
-_PLAIN_NAMES = {
-    "FusedConv": "Conv",
-    "NhwcFusedConv": "Conv",
-    "FusedGemm": "Gemm",
-    "FusedMatMul": "MatMul",
-}
+# "kernels" are the defaults, and "unsigned" is the same with int8 weights held as uint8, which
+# no CPU saturates on. "literal" fuses nothing: the CPU's integer kernels are no vendor's.
+Backend = Literal["kernels", "unsigned", "literal", "htp", "newer htp"]
+_NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(.+?)(?:'|\)| Output)")
+_RESULTS = "/codes", "/output", "/output0"
 
 
-# "kernels" are the defaults. "literal" fuses nothing: the CPU's integer kernels are no vendor's,
-# and those for signed weights saturate.
-Backend = Literal["kernels", "literal", "htp", "newer htp"]
+class RuntimeFailure(QuantizationError):
+    """The runtime would not load or run a file. `reason` names the node, if the runtime does."""
+
+    reason = ""
+
+    @classmethod
+    def of(cls, start: str, reason: str, remedy: str) -> "RuntimeFailure":
+        failure = cls(f"{start} {reason}. {remedy}")
+        failure.reason = reason
+        return failure
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 class Session:
@@ -40,88 +46,156 @@ class Session:
         backend: Backend = "kernels",
         expose: Sequence[str] = (),
         profile_to: str = "",
+        blame: bool = False,
     ) -> None:
-        """`expose` names inner tensors to return as well, where the file has them."""
+        """`expose` names inner tensors to return as well, where the file has them. With `blame`,
+        a refusal is traced to its node, which may take several attempts to load.
+        """
         if not path.is_file():
-            raise QuantizationError(
-                f"{str(path)!r} does not exist. Write it with bittrue.export first."
-            )
-        options = ort.SessionOptions()
-        options.log_severity_level = 4
-        # Idle threads would otherwise spin while PyTorch needs the cores. Results are the same.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
+            writer = advice("bittrue.export", "bittrue quantize")
+            raise QuantizationError(f"{str(path)!r} does not exist. Write it with {writer} first.")
         self.path, self.backend, self.emulated = path, backend, backend.endswith("htp")
         self._quietly = qnn.quietly if self.emulated else nullcontext
-        if backend == "literal":
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self.emulated:
-            qnn.configure(options, backend == "newer htp")
+        options = self._options()
+        options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
         try:
-            source = self._exposing(expose, options) if expose else str(path)
-            providers = None if self.emulated else ["CPUExecutionProvider"]
-            with self._quietly():
-                self._session = ort.InferenceSession(source, options, providers, enable_fallback=0)
+            edited = expose or backend == "unsigned"
+            self._session = self._open(self._edited(expose) if edited else str(path), options)
         except Exception as error:
+            remedy = "Export it again, or replace that layer."
+            start = f"ONNX Runtime cannot load {str(path)!r}"
             if self.emulated:
-                raise QuantizationError(
-                    f"Qualcomm's HTP back end cannot run all of {str(path)!r} "
-                    f'({first_line(error)}). Quantize for target="qualcomm-htp", and change the '
-                    "layers that bittrue.inspect lists."
-                ) from error
-            raise QuantizationError(
-                f"ONNX Runtime cannot load {str(path)!r} ({first_line(error)}). Export it again."
-            ) from error
+                start = f"Qualcomm's HTP back end cannot run all of {str(path)!r}"
+                remedy = advice(
+                    'Quantize for target="qualcomm-htp", and change the layers that '
+                    'bittrue.inspect lists; or run the file on the CPU: runtime="onnxruntime".',
+                    "Quantize with --target qualcomm-htp, and change the layers that bittrue "
+                    "inspect lists; or run the file on the CPU: --runtime onnxruntime.",
+                )
+            reason = self._reason(error)
+            if blame and not _NODE.search(str(error)) and (layer := self._first_refused()):
+                reason = f"at the node {layer!r} {reason}"
+            raise RuntimeFailure.of(start, reason, remedy) from error
         self.inputs = [value.name for value in self._session.get_inputs()]
         self.shapes = [value.shape for value in self._session.get_inputs()]
         self.outputs = [value.name for value in self._session.get_outputs()]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
-    def _exposing(self, names: Sequence[str], options: Any) -> bytes:
-        model = onnx.load(self.path, format="protobuf", load_external_data=False)
-        made = {name for node in model.graph.node for name in node.output}
-        known = {value.name: value for value in model.graph.value_info}
-        model.graph.output.extend(
-            known.get(name) or onnx.ValueInfoProto(name=name) for name in names if name in made
-        )
+    def _options(self) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        # Idle threads would otherwise spin while PyTorch needs the cores. Results are the same.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(self.path.parent)
         )
-        return model.SerializeToString()
+        if self.backend == "literal":
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.emulated:
+            qnn.configure(options, self.backend == "newer htp")
+        return options
+
+    def _open(self, source: str | bytes, options: Any) -> Any:
+        providers = None if self.emulated else ["CPUExecutionProvider"]
+        with self._quietly():
+            return ort.InferenceSession(source, options, providers, enable_fallback=0)
+
+    def _edited(self, expose: Sequence[str]) -> bytes:
+        model = read_model(self.path)
+        if self.backend == "unsigned":
+            _make_weights_unsigned(model.graph, self.path.parent)
+        return _exposing(model, expose)
+
+    def _reason(self, error: Exception) -> str:
+        named = _NODE.search(str(error))
+        at = f" at the node {named[1]!r}" if named else ""
+        text = " ".join(str(error).replace(str(self.path), self.path.name).split())
+        detail = text.rpartition("Status Message: ")[2][-300:] if named else first_line(error)
+        return f"{at} ({detail})".lstrip()
+
+    def _first_refused(self) -> str | None:
+        """For a runtime that does not say which node it refuses: load beginnings of the graph."""
+        try:
+            whole = read_model(self.path)
+        except DecodeError:
+            return None
+        nodes = whole.graph.node
+        layers = [node.name.partition("/")[0] for node in nodes]
+        # An integer layer is only whole with its Q node, and a float one ends in its result.
+        ends = [
+            index + 1
+            for index, node in enumerate(nodes)
+            if index + 1 == len(nodes)
+            or (layers[index + 1] != layers[index] and node.output[0].endswith(_RESULTS))
+        ]
+
+        def refuses(end: int) -> bool:
+            part = onnx.ModelProto()
+            part.CopyFrom(whole)
+            del part.graph.node[end:], part.graph.output[:]
+            read = {name for node in nodes[:end] for name in node.input}
+            loose = [name for node in nodes[:end] for name in node.output if name not in read]
+            try:
+                self._open(_exposing(part, loose), self._options())
+            except Exception:
+                return True
+            return False
+
+        first = bisect.bisect_left(ends, True, key=refuses)
+        return layers[ends[first] - 1] if first < len(ends) else None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self._check_shapes(inputs)
         try:
             with self._quietly():
                 return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
         except Exception as error:
-            shapes = ", ".join(f"{v.name}: {v.shape}" for v in self._session.get_inputs())
-            raise QuantizationError(
-                f"{str(self.path)!r} fails on inputs of shape {[x.shape for x in inputs]} "
-                f"({first_line(error)}). It takes {shapes}; dynamic_shapes lets more axes vary."
+            raise RuntimeFailure.of(
+                f"{str(self.path)!r} fails on inputs of shape {[x.shape for x in inputs]}",
+                self._reason(error),
+                "Give it inputs like those that it was made for, or export it again.",
             ) from error
 
+    def _check_shapes(self, inputs: Sequence[np.ndarray]) -> None:
+        for name, shape, x in zip(self.inputs, self.shapes, inputs, strict=True):
+            pairs = zip(shape, x.shape, strict=False)
+            if len(shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+                image = len(shape) == x.ndim == 4 and shape[2] == shape[3] != x.shape[3]
+                flag = f"--size {shape[-1]}" if image else "data of that shape"
+                raise QuantizationError(
+                    f"{str(self.path)!r} takes {name!r} with the shape {tuple(shape)}, and the "
+                    f"data has {x.shape}. "
+                    + advice(
+                        "Give data of that shape; dynamic_shapes lets more axes vary.",
+                        f"Give {flag}, or quantize again for this one.",
+                    )
+                )
 
-def float_nodes(
-    path: Path, backend: Backend, inputs: Sequence[np.ndarray]
-) -> list[tuple[str, str]]:
-    """The type and layer of each node that did float arithmetic in one real run."""
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(path, backend, profile_to=str(Path(folder) / "profile"))
-        session.run(inputs)
-        # The runtime writes node names into the profile as they are, control characters and all.
-        events = json.loads(Path(session._session.end_profiling()).read_text("utf-8"), strict=False)
-    found = {}  # a node inside a loop runs many times
-    for event in events:
-        about = event.get("args", {})
-        kind, name = about.get("op_name"), event["name"].removesuffix("_kernel_time")
-        # Later inputs are options, such as the factors of a Resize on integers.
-        tensors = about.get("output_type_shape", []) + about.get("input_type_shape", [])[:1]
-        types = [t for entry in tensors for t in entry]
-        computes = kind and not kind.startswith(_INTEGER) and kind not in _NO_ARITHMETIC
-        if (
-            computes
-            and "/keep_float" not in name
-            and any(t.startswith(("float", "double")) for t in types)
-        ):
-            found[name] = _PLAIN_NAMES.get(kind, kind), name.partition("/")[0]
-    return list(found.values())
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def _exposing(model: onnx.ModelProto, names: Sequence[str]) -> bytes:
+    inner = {name for node in model.graph.node for name in node.output}
+    inner -= {value.name for value in model.graph.output}
+    known = {value.name: value for value in model.graph.value_info}
+    model.graph.output.extend(
+        known.get(name) or onnx.ValueInfoProto(name=name) for name in names if name in inner
+    )
+    return model.SerializeToString()
+
+
+def _make_weights_unsigned(graph: onnx.GraphProto, folder: Path) -> None:
+    """Add 128 to each int8 weight and to its zero point, which changes no sum."""
+    signed = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
+    places = {"DequantizeLinear": (0, 2), "ConvInteger": (1, 3), "MatMulInteger": (1, 3)}
+    bodies = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    moved = set()
+    for node in (node for body in (graph, *bodies) for node in body.node):
+        pair = [node.input[i] for i in places.get(node.op_type, ()) if i < len(node.input)]
+        if len(pair) == 2 and signed.issuperset(pair):
+            moved.update(pair)
+    for tensor in graph.initializer:
+        if tensor.name in moved:
+            codes = numpy_helper.to_array(tensor, str(folder)).view(np.uint8) ^ np.uint8(128)
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(codes), tensor.name))

@@ -15,6 +15,7 @@ from bittrue.errors import QuantizationError
 
 # The emulator's default chip lacks most float kernels. This one has them, and rounds otherwise.
 _CHIP_WITH_HALF_PRECISION = "57"
+NEWER_CHIP = f"SoC model {_CHIP_WITH_HALF_PRECISION}, since the default chip refuses the file"
 
 
 def is_installed() -> bool:

@@ -1,6 +1,5 @@
 """A model's exported file on a runtime, fed with batches of any size."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from bittrue.capture.calls import BATCH, Call
-from bittrue.errors import QuantizationError, QuantizationWarning, suggest
+from bittrue.errors import QuantizationError, suggest
 from bittrue.exporters.onnx_graph import FORM_KEY
-from bittrue.planning import Kind
-from bittrue.runtimes import qnn
-from bittrue.runtimes.onnx_runtime import Backend, Session, float_nodes
+from bittrue.runtimes import float_work, qnn
+from bittrue.runtimes.onnx_runtime import Backend, RuntimeFailure, Session
 from bittrue.simulation.model import QuantizedModel
 
 RUNTIMES = ("onnxruntime", "qnn-htp")
@@ -31,18 +29,21 @@ class Piece:
 def _on_emulator(path: Path) -> Session:
     try:
         return Session(path, "htp")
-    except QuantizationError:
-        return Session(path, "newer htp")
+    except RuntimeFailure:
+        return Session(path, "newer htp", blame=True)
 
 
 class Runner:
-    def __init__(self, qmodel: QuantizedModel, path: Path, runtime: str | None = None) -> None:
+    def __init__(
+        self, qmodel: QuantizedModel, path: Path, runtime: str | None = None, unsigned: bool = False
+    ) -> None:
+        """With `unsigned`, the CPU's kernels are given int8 weights as uint8."""
         if runtime not in (None, *RUNTIMES):
             raise QuantizationError(
                 f"The runtime {runtime!r} is not available. {suggest(runtime, RUNTIMES)}"
             )
         self.qmodel, graph = qmodel, qmodel._graph
-        self.session = session = self._open(path, runtime)
+        self.session = session = self._open(path, runtime, unsigned)
         self.runtime = RUNTIMES[session.emulated]
         if FORM_KEY in session.metadata:
             raise QuantizationError(
@@ -65,20 +66,19 @@ class Runner:
         self.batch_size = size if isinstance(size, int) else None
         self._symbol = graph[found[0][0]].sizes[found[0][2]] if found else None
 
-    def _open(self, path: Path, runtime: str | None) -> Session:
+    def _open(self, path: Path, runtime: str | None, unsigned: bool) -> Session:
         target = self.qmodel.target
-        cpu: Backend = "literal" if target.is_accelerator else "kernels"
-        if runtime is None and target.file.form == "qnn" and qnn.is_installed() and path.is_file():
-            try:
-                return _on_emulator(path)
-            except QuantizationError as error:
-                warnings.warn(f"{error} The CPU ran it instead.", QuantizationWarning, stacklevel=4)
-        return _on_emulator(path) if runtime == "qnn-htp" else Session(path, cpu)
+        if runtime == "qnn-htp" or (
+            not runtime and target.file.form == "qnn" and qnn.is_installed()
+        ):
+            return _on_emulator(path)
+        cpu: Backend = "literal" if target.is_accelerator else "unsigned" if unsigned else "kernels"
+        return Session(path, cpu, blame=True)
 
     def pieces(self, call: Call) -> Iterator[Piece]:
         total, size = call.sizes(self._axes).get(BATCH), self.batch_size
         if not (total and size) or total == size:
-            yield Piece(call, None, self._run(call))
+            yield Piece(call, None, self.run(call))
             return
         for start in range(0, total, size):
             rows = min(size, total - start)
@@ -87,9 +87,9 @@ class Runner:
                 for axis in (axis for axis, name in axes.items() if name == BATCH):
                     tensors[index] = tensors[index].narrow(axis, start, rows)
             part = call.with_tensors(tensors).resized(self._axes, {BATCH: size})
-            yield Piece(part, rows, self._run(part))
+            yield Piece(part, rows, self.run(part))
 
-    def _run(self, call: Call) -> list[Tensor]:
+    def run(self, call: Call) -> list[Tensor]:
         return [torch.from_numpy(y) for y in self.session.run(call.arrays())]
 
     def cropped(self, piece: Piece, outputs: list[Tensor]) -> list[Tensor]:
@@ -98,17 +98,12 @@ class Runner:
         for name, y in zip(graph.outputs, outputs, strict=True):
             y, sizes = torch.as_tensor(y).cpu(), graph[name].sizes
             if piece.rows and self._symbol in sizes and y.dim() == len(sizes):
-                y = y.narrow(sizes.index(self._symbol), 0, piece.rows)
+                y = y[(slice(None),) * sizes.index(self._symbol) + (slice(piece.rows),)]
             results.append(y)
         return results
 
     def float_nodes(self, call: Call) -> list[tuple[str, str]]:
-        """The type and layer of each node that is computed in float.
-
-        In a file for an accelerator, these are the nodes that no Q and DQ nodes enclose.
-        """
+        """The type and layer of each node that is computed in float."""
         if self.session.backend == "kernels":
-            return float_nodes(self.session.path, "kernels", call.arrays())
-        floats = {s.name for s in self.qmodel.plan.steps if s.kind in (Kind.FLOAT, Kind.QUANTIZE)}
-        found = float_nodes(self.session.path, "literal", call.arrays())
-        return [(kind, layer) for kind, layer in found if layer in floats]
+            return float_work.on_cpu(self.session.path, call.arrays())
+        return float_work.on_accelerator(self.session.path, self.qmodel.plan)

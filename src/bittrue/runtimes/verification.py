@@ -1,13 +1,19 @@
 """`verify`: the exported file on the real runtime, against `eval()`."""
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from bittrue.files import PathLike, as_path
 from bittrue.planning import Kind
-from bittrue.runtimes.differences import Cause, locate, steps_apart
+from bittrue.runtimes import qnn
+from bittrue.runtimes.causes import Cause, gravest, other_form, steps_apart
+from bittrue.runtimes.differences import Locator
 from bittrue.runtimes.runner import Piece, Runner
 from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
@@ -16,6 +22,7 @@ from bittrue.terminal import table
 
 # The emulator dequantizes 16-bit codes with an error in float32's last bits.
 _SAME_CODE = 0.05
+_EXPLAINED = 8  # batches, each the worst of its shape
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +47,7 @@ class Verification:
     runtime: str
     rounding_only: bool = False
     cause: str | None = None
+    chip: str | None = None  # set if the emulator ran another than the one that eval() models
 
     def __bool__(self) -> bool:
         return self.exact
@@ -48,7 +56,7 @@ class Verification:
         counts = Counter(self.float_ops)
         layers = list(dict.fromkeys(self.float_layers))
         rows = [
-            ("runtime", self.runtime),
+            ("runtime", self.runtime + f", as {self.chip}" * bool(self.chip)),
             ("exact", "yes" if self.exact else "NO"),
             ("equal outputs", f"{self.equal:,} of {self.values:,}"),
             ("max steps", f"{self.max_steps:.3g}"),
@@ -77,7 +85,7 @@ def verify(
     """Run the file and `qmodel.eval()` on the batches of `data`, and compare every output.
 
     `runtime` is "onnxruntime" or "qnn-htp"; by default the latter for a Hexagon target, if it is
-    installed.
+    installed. A runtime that cannot run the file is an error: no other takes its place.
     """
     qmodel, file = unwrap(qmodel, "verify"), as_path(path)
     qmodel._require_calibration("Verification")
@@ -91,41 +99,61 @@ def compare(
     qmodel = runner.qmodel
     floats: list[tuple[str, str]] | None = None
     values = equal = 0
-    max_steps, worst = 0.0, None
+    worst: dict[object, tuple[float, Piece, str]] = {}  # a file may be wrong at one size only
     with progress_bar("Verifying", batches.count(data), progress) as advance:
         for index, batch in enumerate(batches.iterate(data, "verification")):
             whole = batches.call_for(qmodel._example, batch, f"Verification batch {index}")
             for piece in runner.pieces(whole.to(qmodel._device)):
                 call = piece.call
                 floats = runner.float_nodes(call) if floats is None else floats
-                expected = runner.cropped(piece, qmodel._program(call).run(call.tensors))
-                actual = runner.cropped(piece, piece.outputs)
-                for name, ours, theirs in zip(qmodel._graph.outputs, expected, actual, strict=True):
-                    steps = steps_apart(ours, theirs, step := _step_of(qmodel, name))
-                    if step and runner.session.emulated:
-                        steps[steps < _SAME_CODE] = 0
+                shapes = tuple(tensor.shape for tensor in call.tensors)
+                for name, steps in differences(
+                    runner, piece, qmodel._program(call).run(call.tensors)
+                ):
                     values, equal = values + steps.numel(), equal + int((steps == 0).sum())
-                    if steps.numel() and steps.max() > max_steps:
-                        max_steps, worst = float(steps.max()), (call, name)
+                    if steps.numel() and steps.max() > worst.get(shapes, (0,))[0]:
+                        worst[shapes] = float(steps.max()), piece, name
+                worst = dict(sorted(worst.items(), key=lambda item: -item[1][0])[:_EXPLAINED])
                 if visit:
                     visit(piece)
             advance()
     if floats is None or not values:
         raise batches.no_data("verification")
-    found = locate(runner, *worst) if worst else None
+    locator = Locator(runner)
+    found = gravest([locator.explain(piece, name) for _, piece, name in worst.values()])
     return Verification(
         exact=found is None,
-        max_steps=max_steps,
+        max_steps=max((steps for steps, *_ in worst.values()), default=0.0),
         float_ops=[kind for kind, _ in floats],
         float_layers=[layer for _, layer in floats],
         values=values,
         equal=equal,
         first_difference=found.layer if found else None,
-        float_rounding_only=found is not None and found.cause is Cause.FLOAT,
+        float_rounding_only=found is not None and found.cause in (Cause.FLOAT, Cause.ORDER),
         runtime=runner.runtime,
-        rounding_only=found is not None and found.cause not in (Cause.UNKNOWN, Cause.FAULT),
-        cause=found.cause.value if found else None,
+        rounding_only=found is not None and found.cause.is_rounding,
+        cause=str(found) if found else None,
+        chip=qnn.NEWER_CHIP if runner.session.backend == "newer htp" else None,
     )
+
+
+def differences(runner: Runner, piece: Piece, expected: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Each output's node, and how many steps each of its values is off in the file."""
+    graph = runner.qmodel._graph
+    whole = zip(expected, piece.outputs, strict=True)
+    cropped = zip(
+        runner.cropped(piece, expected), runner.cropped(piece, piece.outputs), strict=True
+    )
+    for name, (y, deployed), (ours, theirs) in zip(graph.outputs, whole, cropped, strict=True):
+        if other_form(torch.as_tensor(y), deployed, graph[name].rank):
+            yield name, torch.full((max(ours.numel(), 1),), math.inf)
+            continue
+        if ours.numel() != theirs.numel():  # only one of them has a batch axis to crop
+            ours, theirs = torch.as_tensor(y), deployed
+        steps = steps_apart(ours, theirs, step := _step_of(runner.qmodel, name))
+        if step and runner.session.emulated:
+            steps[steps < _SAME_CODE] = 0
+        yield name, steps
 
 
 def _step_of(qmodel: QuantizedModel, name: str) -> float | None:
