@@ -5,18 +5,28 @@ from typing import Any
 
 from bittrue.analysis.isolation import Errors, Key
 from bittrue.analysis.profiles import Profile
+from bittrue.errors import advice
 from bittrue.planning import Kind
+from bittrue.simulation.model import QuantizedModel
 
 ADVICE = {
     "clipping": "These values pass the calibrated range. Calibrate on data like this.",
     "mask": "Large stand-ins for minus infinity set the range. Apply the mask with torch.where.",
     "mixed ranges in a concat": "Its parts share one scale. Bring them to a similar size.",
-    "outlier channel": "A few channels set the range for all. Try equalize, or effort='default'.",
-    "uneven channels": "One scale serves rows of very different size. Try equalize.",
+    "outlier channel": "A few channels set the range for all.",
+    "uneven channels": "One scale serves rows of very different size.",
     "dead channels": "Many channels are always zero, so few carry the signal. Prune or retrain.",
     "too few bits": "Give it more bits, or train with quantization.",
     "rounding": "Nothing stands out; only more bits or training would help.",
 }
+
+
+def advice_for(qmodel: QuantizedModel, cause: str) -> str:
+    if cause not in ("outlier channel", "uneven channels"):
+        return ADVICE[cause]
+    if qmodel.improvements or qmodel.quantizers.corrected_weights.any():  # it has had its turn
+        return f"{ADVICE[cause]} Use this layer's override, or train with quantization."
+    return ADVICE[cause] + advice(" Try equalize, or effort='default'.", " Try --effort default.")
 
 
 def cause_of(errors: Errors, key: Key, profile: Profile) -> str:
@@ -25,7 +35,7 @@ def cause_of(errors: Errors, key: Key, profile: Profile) -> str:
         fmt = plan.weights[key[1]].format
         if not fmt.per_channel and profile.spread > 4:
             return "uneven channels"
-        if profile.levels_used < 0.15:
+        if profile.is_cramped(0.15):
             return "outlier channel"
         return "too few bits" if fmt.bits < 8 else "rounding"
     bits = plan.grids[key[1]].format.bits
@@ -52,7 +62,7 @@ def _mixes_ranges(errors: Errors, key: str, profile: Profile) -> bool:
     axis = graph[key].args["dim"]
     widths = [graph[name].example[axis] for name in graph[key].inputs]
     if sum(widths) != len(profile.peaks):  # joined along another axis than the channels
-        return profile.levels_used < 0.1
+        return profile.is_cramped(0.1)
     sizes = [float(part.max()) for part in profile.peaks.split(widths)]
     return max(sizes) > 8 * min(sizes)
 

@@ -13,7 +13,7 @@ from bittrue.analysis.isolation import Errors, Key
 from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
-from bittrue.exporters import export
+from bittrue.exporting import export
 from bittrue.files import PathLike, as_path, staged
 from bittrue.planning import Kind, Plan
 from bittrue.reporting import html, text
@@ -57,6 +57,8 @@ class Analysis:
     verdict: Verdict | None
     problem: str | None  # why there is no verdict
     plan: Plan
+    about: tuple[tuple[str, str], ...] = ()  # further rows of the summary
+    warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return text.analysis(self)
@@ -100,7 +102,7 @@ def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
         return "The data differs from the example in form or in a fixed size, so no file takes it."
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = export(qmodel, Path(folder) / "model.onnx")
+            path = export(qmodel, Path(folder) / "model.onnx", check=False)  # it is compared next
             return judge_file(qmodel, path, calls, "the analysis data")
         except QuantizationError as error:
             return str(error).replace(folder, "")
@@ -146,7 +148,7 @@ def diagnose(
                 profile.levels_used,
                 profile.spread,
                 cause,
-                causes.ADVICE[cause],
+                causes.advice_for(qmodel, cause),
                 remedy,
                 profile,
             )

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from bittrue.capture.graph import Graph
-from bittrue.errors import ApproximationWarning
+from bittrue.errors import ApproximationWarning, printable
 from bittrue.files import PathLike
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
@@ -37,7 +37,7 @@ class Inspection:
         count = f"{len(self.findings)} float layer{'s' * (len(self.findings) != 1)}"
         head = f"{self.target}: {count}, {self.pieces} integer piece{'s' * (self.pieces != 1)}"
         rows = [(f.layer, f.reason, f.fix) for f in self.findings]
-        parts = [head, *[table([("layer", "reason", "fix"), *rows])] * bool(rows)]
+        parts = [printable(head), *[table([("layer", "reason", "fix"), *rows])] * bool(rows)]
         if self.approximations:
             parts.append(table([("layer", "approximated with"), *self.approximations.items()]))
         return "\n".join(parts)

@@ -56,6 +56,18 @@ class Profile:
         levels = (self.limits[1] - self.limits[0]) / self.step + 1
         return min(float(spans[order][needed].sum()) / levels, 1.0)
 
+    def is_cramped(self, share: float) -> bool:
+        """Whether the values keep to that share of the grid.
+
+        A few values always lie on few levels, so they must also lie close together.
+        """
+        values, counts = self.histogram.sorted_values()
+        if self.levels_used >= share or not (values != 0).any():
+            return False
+        values, below = values[values != 0], counts[values != 0].cumsum(0)
+        low, high = (values[(below < part * below[-1]).sum()] for part in (0.15, 0.85))
+        return bool(high - low < share * (self.limits[1] - self.limits[0]))
+
     @property
     def spread(self) -> float:
         """The widest channel over the median of those that are not always zero."""
@@ -75,8 +87,9 @@ def weight_profile(errors: Errors, layer: Layer) -> Profile:
         2 ** (weight.format.bits - 1),
     )
     low = -weight.zero_point if weight.format.scheme == "asymmetric" else -half
+    high, low = low + 2 * half - 1, low + (weight.format.scheme == "narrow")
     peaks = layer.weight.flatten(1).abs().amax(1).cpu()
-    return Profile(Histogram.of(steps), peaks, (low, low + 2 * half - 1), 1.0)
+    return Profile(Histogram.of(steps), peaks, (low, high), 1.0)
 
 
 class _Recorder(FloatRun):

@@ -16,7 +16,7 @@ from bittrue.algorithms.samples import decibels
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
 from bittrue.errors import QuantizationError
-from bittrue.exporters import export
+from bittrue.exporting import export
 from bittrue.planning import Options, make_plan
 from bittrue.runtimes.onnx_runtime import Session
 from bittrue.runtimes.runner import Piece, Runner
@@ -80,8 +80,9 @@ def judge_file(
             if f.is_floating_point() and f.numel() == y.numel():
                 pair = torch.stack([f, f - y.view(f.shape)]).nan_to_num(0, 0, 0)
                 energies[slot] += pair.double().square().view(2, -1).sum(1)
-        if expected[0].dim() == 2 and expected[0].shape[1] > 1 and expected[0].is_floating_point():
-            classes.append(torch.stack([expected[0].argmax(1), actual[0].argmax(1)]))
+        if (f := expected[0]).dim() == 2 and f.shape[1] > 1 and f.is_floating_point():
+            chosen = actual[0].argmax(1) if actual[0].shape == f.shape else -torch.ones(len(f))
+            classes.append(torch.stack([f.argmax(1), chosen.long()]))
         counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
         last[:] = [piece.call]
 
@@ -137,7 +138,8 @@ def _latencies(
     inputs, sessions = call.arrays(), [session]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            sessions.append(Session(export(_float_twin(qmodel), Path(folder) / "float.onnx")))
+            twin = export(_float_twin(qmodel), Path(folder) / "float.onnx", check=False)
+            sessions.append(Session(twin))
             sessions[1].run(inputs)
         except QuantizationError:
             sessions = [session]

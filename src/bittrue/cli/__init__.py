@@ -1,14 +1,14 @@
 """The `bittrue` command. Heavy packages are imported inside the commands that need them."""
 
 import sys
-import warnings
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
+from bittrue.cli import notices
 from bittrue.errors import QuantizationError
 
 if TYPE_CHECKING:
@@ -191,20 +191,10 @@ def targets() -> None:
     print(table(sorted(rows)))
 
 
-def _complain(label: str, message: object) -> None:
-    from bittrue.terminal import printable
-
-    print(f"{label}: {printable(message)}", file=sys.stderr)
-
-
 def main() -> None:
-    def show(message: Any, *_: Any, **__: Any) -> None:
-        _complain("Warning", message)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
+    with notices.on_command_line():
         try:
             app()
         except QuantizationError as error:
-            _complain("Error", error)
+            notices.complain("Error", error)
             sys.exit(2)

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from bittrue.cli import images
+from bittrue.cli.arrays import read_arrays
 from bittrue.cli.models import Source
-from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.errors import QuantizationError, QuantizationWarning
 from bittrue.schema import read_text
 
 MAX_TEXT_BYTES = 100_000_000
 _MAX_TOKENS = 512
-_LABEL_KEYS = ("label", "labels", "y", "target", "targets")
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Samples:
     rows: Sequence[int]  # the samples in use, in the order of the batches
     batch_size: int
     labels: Sequence[str] | None = None  # those that the file itself holds
+    root: Path | None = None  # the folder of the images
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
@@ -50,17 +50,21 @@ class Samples:
 
 
 def load_samples(path: Path, source: Source, batch_size: int, flag: str = "--data") -> Samples:
-    place, labels = f"{flag} {str(path)!r}", None
+    place, labels, root = f"{flag} {str(path)!r}", None, None
     if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
-        kind, (names, read) = "images", _images(path, source, place)
+        root = path if path.is_dir() else path.parent
+        kind, (names, read) = "images", _images(path, root, source, place)
     elif path.suffix.lower() in (".npy", ".npz"):
-        kind, (names, read, labels) = "arrays", _arrays(path, source, place)
+        count, read, labels = read_arrays(path, source.model, place)
+        kind, names = "arrays", list(map(str, range(count)))
     else:
         kind, (names, read) = "text", _lines(path, source, place)
-    return Samples(names, read, kind, range(len(names)), batch_size, labels)
+    return Samples(names, read, kind, range(len(names)), batch_size, labels, root)
 
 
-def _images(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
+def _images(
+    path: Path, root: Path, source: Source, place: str
+) -> tuple[list[str], Callable[..., Any]]:
     files, preprocessing = images.find(path) if path.is_dir() else [path], source.preprocessing
     if not files:
         raise QuantizationError(
@@ -75,9 +79,12 @@ def _images(path: Path, source: Source, place: str) -> tuple[list[str], Callable
             "The model does not say how to prepare images. Give --size, and --mean and --std if it "
             "needs them; or give ready inputs as a .npy file. Images need 1 or 3 channels."
         )
-    root = path if path.is_dir() else path.parent
     names = [file.relative_to(root).as_posix() for file in files]
     return names, lambda rows: torch.stack([preprocessing(files[row]) for row in rows])
+
+
+def most_tokens(tokenizer: Any) -> int:
+    return min(tokenizer.model_max_length, _MAX_TOKENS)
 
 
 def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
@@ -86,10 +93,18 @@ def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[
             f"{place} is taken for text, and the model has no tokenizer. Give a folder of images, "
             "a .npy or .npz file, or an hf: text model."
         )
-    lines = [" ".join(line.split()) for line in read_text(path, place, MAX_TEXT_BYTES).split("\n")]
+    text, is_unicode = read_text(path, place, MAX_TEXT_BYTES)
+    if not is_unicode:
+        warnings.warn(
+            f"{place} is not UTF-8, and is read as Windows-1252. If it is in another code page, "
+            "save it as UTF-8.",
+            QuantizationWarning,
+            stacklevel=1,
+        )
+    lines = [" ".join(line.split()) for line in text.split("\n")]
     if not (lines := [line for line in lines if line]):
         raise QuantizationError(f"{place} holds no text. Put one sample on each line.")
-    limit = min(tokenizer.model_max_length, _MAX_TOKENS)
+    limit = most_tokens(tokenizer)
 
     def read(rows: Sequence[int]) -> dict[str, torch.Tensor]:
         texts = [lines[row] for row in rows]
@@ -103,46 +118,3 @@ def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[
         return dict(batch)
 
     return lines, read
-
-
-def _arrays(
-    path: Path, source: Source, place: str
-) -> tuple[list[str], Callable[..., Any], list[str] | None]:
-    try:
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        labels = next((arrays.pop(k) for k in list(arrays) if k.lower() in _LABEL_KEYS), None)
-        count = len(next(iter(arrays.values())))
-        takes_integers = any(isinstance(m, torch.nn.Embedding) for m in source.model.modules())
-        for name, array in arrays.items():
-            usable = array.dtype.kind == "f" or (
-                array.dtype.kind in "biu" and (takes_integers or len(arrays) > 1)
-            )
-            if not (
-                usable and count and len(array) == count and array.ndim >= 2 - (len(arrays) > 1)
-            ):
-                raise ValueError(f"{name or 'it'} is {array.dtype} of shape {array.shape}")
-        if labels is not None and labels.size != count:
-            raise ValueError(f"it has {count} samples and labels of shape {labels.shape}")
-    except Exception as error:
-        raise QuantizationError(
-            f"{place} is not usable ({first_line(error)}). Give preprocessed float inputs with the "
-            "samples along the first axis: one array, or one named after each argument of forward."
-        ) from error
-
-    def read(rows: Sequence[int]) -> Any:
-        batch = {
-            name: torch.from_numpy(
-                array[list(rows)].astype(
-                    {"f": np.float32, "b": bool}.get(array.dtype.kind, np.int64)
-                )
-            )
-            for name, array in arrays.items()
-        }
-        return batch if len(batch) > 1 else next(iter(batch.values()))
-
-    return (
-        list(map(str, range(count))),
-        read,
-        None if labels is None else list(map(str, labels.flat)),
-    )

@@ -18,6 +18,7 @@ SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm",
 }  # fmt: skip
+_NO_DATA = ".", "__MACOSX", "lost+found"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ def _open(path: Path, mode: str) -> Image.Image:
                 )
             if image.mode == "F":
                 raise ValueError("its pixels are floats of unknown range")
+            if image.has_transparency_data:  # the colour under a clear pixel is mostly black
+                paper = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(paper, image.convert("RGBA"))
             return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise QuantizationError(
@@ -84,13 +88,26 @@ def _open(path: Path, mode: str) -> Image.Image:
 
 def find(root: Path) -> list[Path]:
     """The images at any depth, in sorted order, leaving out hidden files and folders."""
+
+    def refuse(error: OSError) -> None:
+        raise QuantizationError(
+            f"The folder {error.filename!r} cannot be read ({error.strerror}), so its images "
+            "would be missing. Make it readable, or move it out of the data."
+        ) from error
+
     files, visited = [], set()
-    for folder, inner, names in os.walk(root, followlinks=True):
+    for folder, inner, names in os.walk(root, onerror=refuse, followlinks=True):
         if Path(folder).resolve() in visited:  # a link that leads back
             inner.clear()
             continue
         visited.add(Path(folder).resolve())
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
-        shown = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        files += [file for file in shown if file.suffix.lower() in SUFFIXES]
+        inner[:] = sorted(name for name in inner if not name.startswith(_NO_DATA))
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if file.suffix.lower() in SUFFIXES:
+                files.append(file)
+            elif not file.suffix:  # a link to a folder that is out of reach passes for a file
+                try:
+                    file.stat()
+                except OSError as error:
+                    refuse(error)
     return files

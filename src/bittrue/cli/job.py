@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,22 @@ import bittrue as bt
 from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, device_batch, judge_file
+from bittrue.cli import notices
 from bittrue.cli.data import Samples, load_samples
+from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import load_model
+from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
+from bittrue.errors import printable
+from bittrue.exporting import export_onnx
 from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
-from bittrue.terminal import printable, table
+from bittrue.terminal import table
 
 MODEL, CHECKPOINT, REPORT = "model.onnx", "checkpoint.safetensors", "report.html"
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
+_FAR_SQNR, _FAR_AGREEMENT, _ENOUGH_SAMPLES = 15.0, 0.8, 20
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,47 @@ class Job:
     ) -> None:
         if out.exists() and not out.is_dir():
             raise bt.QuantizationError(f"-o {str(out)!r} is a file. Give a folder for {MODEL}.")
-        source = load_model(model, weights)
-        preprocessing = source.preprocessing.overridden(recipe.size, recipe.mean, recipe.std)
-        self.source = replace(source, preprocessing=preprocessing)
+        self.source = load_model(model, weights)
         self.recipe, self.out, self.as_json = recipe, out, as_json
+        self._prepare_like(self.source.preprocessing)
+
+    def _prepare_like(self, base: Preprocessing) -> None:
+        preprocessing = base.overridden(self.recipe.size, self.recipe.mean, self.recipe.std)
+        self.source = replace(self.source, preprocessing=preprocessing)
+
+    def _follow_the_file(self) -> None:
+        """Prepare images as they were prepared for the file, but for what the flags change."""
+        file = self.out / MODEL
+        if (record := Record.in_file(file)) is None or record.kind != "images":
+            return
+        stored = record.over(self.source.preprocessing)
+        self._prepare_like(stored)
+        own = self.source.preprocessing
+        if stored.size and own.size != stored.size:
+            raise bt.QuantizationError(
+                f"{str(file)!r} takes images of {stored.size[0]}x{stored.size[1]}, and the size "
+                f"{self.recipe.size} is given. Leave out --size, or quantize again for this one."
+            )
+        for name in ("mean", "std"):
+            given, made_for = getattr(own, name), getattr(stored, name)
+            if not torch.allclose(torch.tensor(given), torch.tensor(made_for), 1e-3):
+                notices.warn(
+                    f"{str(file)!r} was calibrated with the {name} {list(made_for)}, and is run "
+                    f"with {list(given)}. Leave out --{name} to use the file's own."
+                )
 
     def _samples(self, path: Path, flag: str = "--data") -> Samples:
         return load_samples(path, self.source, self.recipe.batch_size, flag)
+
+    def _preprocessing(self, *data: Samples) -> Record:
+        kinds = [samples.kind for samples in data]
+        given = [key for key in ("size", "mean", "std") if getattr(self.recipe, key) is not None]
+        if given and "images" not in kinds:
+            notices.warn(
+                f"The {given[0]} that is given applies to images only, so it is not used. Leave "
+                "it out, or give a folder of images."
+            )
+        return Record.of(self.source, min(kinds, key=lambda kind: kind == "arrays"))
 
     def _options(self, batch: Any) -> dict[str, Any]:
         options = self.recipe.prepare_options()
@@ -89,34 +128,44 @@ class Job:
         options = self._options(next(iter(calibration))) | self.recipe.model_dump(
             include={"effort", "method"}
         )
+        record = self._preprocessing(calibration, scoring.samples)
         qmodel = bt.quantize(self.source.model, calibration, **options)
-        bt.export(qmodel, self.out / MODEL, batch_size=device_batch(qmodel))
-        bt.save(qmodel, self.out / CHECKPOINT)
-        verdict = self._verdict(qmodel, scoring)
-        self._report(qmodel, scoring, verdict, 16)
-        return self._finish(
-            verdict, limits, {"model": MODEL, "checkpoint": CHECKPOINT, "report": REPORT}
+        written = export_onnx(
+            qmodel,
+            self.out / MODEL,
+            batch_size=device_batch(qmodel),
+            metadata={KEY: json.dumps(record.fields)},
         )
+        files = {"model": self.out / MODEL}
+        files |= {_role(file): file for file in written if file.name != MODEL}
+        files |= {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
+        bt.save(qmodel, files["checkpoint"])
+        verdict = self._verdict(qmodel, scoring)
+        self._report(qmodel, scoring, verdict, 16, record, files)
+        return self._finish(verdict, limits, record, files)
 
     def verify(self, data: Path, labels: Path | None, limits: Limits) -> int:
+        self._follow_the_file()
+        qmodel = self._load()
         scoring = labelled(self._samples(data), self.source, labels, "the given data")
-        return self._finish(self._verdict(self._load(), scoring), limits, {"model": MODEL})
+        record = self._preprocessing(scoring.samples)
+        verdict = self._verdict(qmodel, scoring)
+        return self._finish(verdict, limits, record, {"model": self.out / MODEL})
 
     def analyze(self, data: Path, labels: Path | None) -> int:
+        self._follow_the_file()
         qmodel = self._load()
         scoring = labelled(
             self._samples(data).spread(self.recipe.samples), self.source, labels, "the given data"
         )
-        result = self._report(qmodel, scoring, self._verdict(qmodel, scoring), 32)
+        record, files = self._preprocessing(scoring.samples), {"report": self.out / REPORT}
+        result = self._report(qmodel, scoring, self._verdict(qmodel, scoring), 32, record, files)
         if self.as_json:
             layers = [
                 {k: v for k, v in vars(layer).items() if k != "profile"} for layer in result.layers
             ]
-            files = {"report": str(self.out / REPORT)}
-            _print_json(
-                vars(result.verdict)
-                | {"files": files, "layers": layers, "overrides": result.overrides}
-            )
+            more = {"files": files, "layers": layers, "overrides": result.overrides}
+            _print_json(vars(result.verdict) | more | {"preprocessing": record.fields})
         else:
             print(f"{result}\n\nReport: {printable(self.out / REPORT)}")
         return OK
@@ -153,35 +202,43 @@ class Job:
         verdict = judge_file(
             qmodel, self.out / MODEL, scoring.samples, scoring.what, labels, self.recipe.runtime
         )
+        _warn_if_far(verdict)
         if labels is None or verdict.float_accuracy is None:
             return verdict
         guess = 1 / int(qmodel._graph[qmodel._graph.outputs[0]].example[1])
         if verdict.float_accuracy > min(2 * guess + 0.02, guess + 0.1):
             return verdict
-        warnings.warn(
+        notices.warn(
             f"The float model scores {verdict.float_accuracy:.1%}, about what guessing does, so "
-            "the labels, the weights or the preprocessing do not match. No accuracy is given.",
-            bt.QuantizationWarning,
-            stacklevel=1,
+            "the labels, the weights or the preprocessing do not match. No accuracy is given."
         )
         return replace(verdict, accuracy=None, float_accuracy=None)
 
     def _report(
-        self, qmodel: bt.QuantizedModel, scoring: Scoring, verdict: Verdict, rows: int
+        self,
+        qmodel: bt.QuantizedModel,
+        scoring: Scoring,
+        verdict: Verdict,
+        rows: int,
+        record: Record,
+        files: dict[str, Path],
     ) -> Analysis:
         result = diagnose(qmodel, collect(qmodel, scoring.samples.spread(rows), None), verdict)
+        names = ", ".join(file.name for file in files.values())
+        about = ("preprocessing", str(record)), ("files", names)
+        result = replace(result, about=about, warnings=tuple(notices.so_far()))
         result.to_html(self.out / REPORT)
         return result
 
-    def _finish(self, verdict: Verdict, limits: Limits, names: dict[str, str]) -> int:
-        files, missed = (
-            {key: str(self.out / name) for key, name in names.items()},
-            limits.missed(verdict),
-        )
+    def _finish(
+        self, verdict: Verdict, limits: Limits, record: Record, files: dict[str, Path]
+    ) -> int:
+        missed = limits.missed(verdict)
         if self.as_json:
-            _print_json(vars(verdict) | {"files": files, "missed": missed})
+            more = {"files": files, "missed": missed, "preprocessing": record.fields}
+            _print_json(vars(verdict) | more)
         else:
-            print(table([*files.items(), *text.verdict_rows(verdict)]))
+            print(table([*files.items(), ("preprocessing", record), *text.verdict_rows(verdict)]))
         for line in missed:
             print(line, file=sys.stderr)
         if not (verdict.exact or verdict.rounding_only):
@@ -189,6 +246,23 @@ class Job:
         return BELOW_LIMIT if missed else OK
 
 
+def _role(side_file: Path) -> str:
+    return side_file.name.removesuffix(".json").rpartition(".")[2]
+
+
+def _warn_if_far(v: Verdict) -> None:
+    """Being exact only says that the file is the quantized model, not that this is any good."""
+    differs = v.agreement is not None and v.agreement < _FAR_AGREEMENT
+    if v.sqnr < _FAR_SQNR or (differs and v.samples >= _ENOUGH_SAMPLES):
+        top = "" if v.agreement is None else f", and the same top class on {v.agreement:.0%}"
+        notices.warn(
+            f"The file is far from the float model: its SQNR is {v.sqnr:.1f} dB{top}. Check that "
+            "the calibration data and its preprocessing are like the real input, and see "
+            f"{REPORT} for the layers that do the harm."
+        )
+
+
 def _print_json(record: dict[str, Any]) -> None:
+    written = json.dumps(record | {"warnings": notices.so_far()}, default=str)
     # JSON has no infinity, which stands for outputs of different shapes.
-    print(json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None), indent=2))
+    print(json.dumps(json.loads(written, parse_constant=lambda _: None), indent=2))

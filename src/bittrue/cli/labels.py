@@ -1,72 +1,30 @@
-"""Class labels from folders or a CSV file, matched to the model's classes."""
+"""Each sample's label, from its folder or from a CSV file."""
 
 import csv
 import io
-import re
+import os
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from bittrue.errors import QuantizationError, suggest
-from bittrue.schema import read_text
+from bittrue.cli.classes import Classes, plain, whole_number
+from bittrue.errors import QuantizationError, and_more
+from bittrue.schema import text_of
+
+__all__ = ["Classes", "csv_labels", "folder_labels"]
 
 MAX_BYTES = 100_000_000
-_HEADERS = {"label", "labels", "class", "class name", "class id", "category", "target", "y"}
-
-
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).replace("_", " ").casefold().split())
-
-
-def _whole_number(text: str) -> int | None:
-    """Also as spreadsheets and NumPy write them: 3.0, 3,0 and 3.000e+00."""
-    if not re.fullmatch(r"\+?\d{1,9}([.,]\d*)?([eE]\+?0?\d)?", text.strip()):
-        return None
-    value = float(text.replace(",", "."))
-    return int(value) if value.is_integer() else None
-
-
-@dataclass(frozen=True)
-class Classes:
-    """`names` holds every spelling of each class, if the model has any."""
-
-    count: int
-    names: Sequence[Sequence[str]] = ()
-
-    def indices(self, labels: Sequence[str], place: str, folders: bool = False) -> list[int]:
-        distinct, known = sorted(set(labels)), defaultdict(set)
-        for index, spellings in enumerate(self.names):
-            for spelling in spellings:
-                known[_plain(spelling)].add(index)
-        if all(len(known.get(_plain(label), ())) == 1 for label in distinct):
-            return [min(known[_plain(label)]) for label in labels]
-        table = {label: n for label in distinct if (n := _whole_number(label)) is not None}
-        if len(table) == len(distinct):
-            if max(table.values()) >= self.count:
-                raise QuantizationError(
-                    f"{place} has the class {max(table.values())}, and the model's run from 0 to "
-                    f"{self.count - 1}. Number them from 0, in the model's order."
-                )
-            if folders and not self.names and list(table.values()) != sorted(table.values()):
-                raise QuantizationError(
-                    f"{place} are numbers that sort otherwise as text, so the model may know them "
-                    "in either order. Give --labels, a CSV of files and class indices."
-                )
-        elif folders and not self.names and len(distinct) == self.count:
-            table = {label: index for index, label in enumerate(distinct)}  # as ImageFolder does
-        else:
-            unknown = [label for label in distinct if len(known.get(_plain(label), ())) != 1]
-            wrong = min(unknown, key=lambda label: label in table)  # a stray word among numbers
-            hint = (
-                suggest(_plain(wrong), known) if known else f"It has {self.count} unnamed classes."
-            )
-            raise QuantizationError(
-                f"{place}: {wrong!r} is not one of the model's classes. {hint} A CSV given as "
-                "--labels can hold class indices."
-            )
-        return [table[label] for label in labels]
+# Headers, in small letters and with nothing between their words.
+_FILE = {"file", "filename", "fname", "path", "filepath", "imagepath", "imagefile", "imgpath"}
+_SAMPLE = {"image", "img", "imagename", "imgname", "text", "sentence"}
+_LABEL = {"label", "labels"}
+_CLASS = {"class", "classname", "classid", "classindex", "category", "target", "y"}
+_COUNTER = {"id", "index", "idx", "row", "no", "unnamed0", "imageid"}
+_SPLIT = {"split", "set", "subset"}
+_KNOWN = _FILE | _SAMPLE | _LABEL | _CLASS | _COUNTER
 
 
 def folder_labels(names: Sequence[str]) -> list[str] | None:
@@ -78,75 +36,192 @@ def folder_labels(names: Sequence[str]) -> list[str] | None:
     return None
 
 
-def _spellings(names: Sequence[str], files: bool) -> dict[str, int]:
-    """Every unambiguous way in which a cell may refer to a sample."""
-    owners = defaultdict(set)
-    for index, name in enumerate(names):
-        path = PurePosixPath(name)
-        for spelling in (name, path.name, path.stem) if files else (name,):
-            owners[_key(spelling)].add(index)
-    return {key: min(found) for key, found in owners.items() if len(found) == 1}
+def csv_labels(
+    path: Path,
+    names: Sequence[str],
+    files: bool = True,
+    root: Path | None = None,
+    check: Callable[[list[str]], object] | None = None,
+) -> list[str]:
+    """The label of each of `names`: paths within the folder `root`, or else the texts themselves.
+
+    `check` may refuse the labels, and its error then also says if the file is not UTF-8.
+    """
+    place, distinct = f"--labels {str(path)!r}", list(dict.fromkeys(names))
+    with text_of(path, place, MAX_BYTES) as text:
+        finder = _Finder(distinct, files, root)
+        first, *rivals = _sample_columns(text, finder, place)
+        by_name = first.labels(finder, place)
+        for rival in rivals:
+            if rival.labels(finder, place) != by_name:
+                raise QuantizationError(
+                    f"{place} has two columns that could name the samples, {first.index + 1} and "
+                    f"{rival.index + 1}. Put the header '{'file' if files else 'text'}' on one."
+                )
+        labels = [by_name[name] for name in names]
+        if check:
+            check(labels)
+    return labels
 
 
 def _key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\\", "/").casefold().split())
 
 
-def csv_labels(path: Path, names: Sequence[str], files: bool = True) -> list[str]:
-    """The label of each of `names`: relative paths, or else the texts themselves."""
-    place, distinct = f"--labels {str(path)!r}", list(dict.fromkeys(names))
-    text, spellings = read_text(path, place, MAX_BYTES), _spellings(distinct, files)
+def _heading(cell: str) -> str:
+    return "".join(filter(str.isalnum, plain(cell)))
 
-    def sample(cell: str) -> int | None:
-        parts = _key(cell).split("/") if files else [_key(cell)]
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((spellings[tail] for tail in tails if tail in spellings), None)
 
-    best: tuple[int, int, list[list[str]]] = 0, 0, []
+@dataclass(frozen=True)
+class _Match:
+    sample: int
+    whole: bool  # whether the file's name has its ending
+    folders: int  # how many of the cell's folders, from the innermost, the file is in
+    elsewhere: bool  # whether the next one is another folder than the file's
+
+
+class _Finder:
+    """Finds the sample that a cell refers to, by any unambiguous end of its path."""
+
+    def __init__(self, names: Sequence[str], files: bool, root: Path | None) -> None:
+        self.names, self._files = names, files
+        self.root = _key(os.path.abspath(root)).split("/") if root else []  # noqa: PTH100
+        owners = defaultdict(set)
+        for index, name in enumerate(names):
+            for spelling in (name, str(PurePosixPath(name).with_suffix(""))) if files else (name,):
+                for tail in self._tails(spelling):
+                    owners[tail].add(index)
+        self._owners = {tail: min(found) for tail, found in owners.items() if len(found) == 1}
+        self._owners |= {_key(name): index for index, name in enumerate(names)}
+        self._depth = max(name.count("/") for name in names) + 1
+
+    def _tails(self, text: str, most: int = 0) -> list[str]:
+        parts = _key(text).split("/")[-most:] if self._files else [_key(text)]
+        return ["/".join(parts[start:]) for start in range(len(parts))]
+
+    def __call__(self, cell: str) -> _Match | None:
+        tail = next((t for t in self._tails(cell, self._depth) if t in self._owners), None)
+        if tail is None or not self._files:
+            return None if tail is None else _Match(self._owners[tail], True, 0, False)
+        *own, name = self.root + _key(self.names[self._owners[tail]]).split("/")
+        *given, last = (part for part in _key(cell).split("/") if part not in ("", "."))
+        shared = len(list(takewhile(bool, map(str.__eq__, own[::-1], given[::-1]))))
+        return _Match(self._owners[tail], last == name, shared, shared < len(given))
+
+
+@dataclass(frozen=True)
+class _Column:
+    """A column that names samples, in one way of splitting the lines."""
+
+    rows: list[list[str]]
+    index: int
+    matches: dict[int, _Match]  # by row
+    header: list[str]
+
+    def _headed(self, words: set[str], columns: Sequence[int]) -> list[int]:
+        return [c for c in columns if c < len(self.header) and self.header[c] in words]
+
+    @property
+    def claim(self) -> tuple[int, int, int]:
+        """The header decides; without one, names with their endings do, and then the count."""
+        ranks = ((2, _FILE), (1, _SAMPLE), (-1, _LABEL | _CLASS))
+        rank = next((n for n, words in ranks if self._headed(words, [self.index])), 0)
+        whole = {match.sample for match in self.matches.values() if match.whole}
+        return rank, len(whole), len({match.sample for match in self.matches.values()})
+
+    def labels(self, finder: _Finder, place: str) -> dict[str, str]:
+        everything = range(len(self.header))
+        if (headed := self._headed(_FILE, everything)) and self.index not in headed:
+            raise QuantizationError(
+                f"{place} has none of the samples, such as {finder.names[0]!r}, in its column "
+                f"{self.header[headed[0]]!r}. Give the labels of this data."
+            )
+        column, labels = self._label_column(place), dict[str, str]()
+        for line in self._rows_of_this_data(finder):
+            name, label = finder.names[self.matches[line].sample], self._cell(line, column)
+            if not label or labels.setdefault(name, label) != label:
+                fault = f"a second label, {label!r}" if label else "no label"
+                raise QuantizationError(
+                    f"{place}, row {line + 1}, gives {name!r} {fault}. Give it one."
+                )
+        if missing := [name for name in finder.names if name not in labels]:
+            raise QuantizationError(
+                f"{place} has no row for {and_more(missing)}. Label every sample."
+            )
+        return labels
+
+    def _cell(self, line: int, column: int) -> str:
+        return self.rows[line][column].strip() if len(self.rows[line]) > column else ""
+
+    def _rows_of_this_data(self, finder: _Finder) -> list[int]:
+        """One file may label several splits, whose samples have the same names."""
+        lines = list(self.matches)
+        for column in self._headed(_SPLIT, range(len(self.header))):
+            lines = [n for n in lines if _key(self._cell(n, column)) in finder.root[-2:]] or lines
+        depths = [name.count("/") for name in finder.names]
+        beyond = {n: self.matches[n].folders - depths[self.matches[n].sample] for n in lines}
+        if max(beyond.values()) > 0:  # some row names the data's own folder
+            lines = [n for n in lines if beyond[n] > 0 or not self.matches[n].elsewhere]
+        nearest: dict[int, int] = defaultdict(int)
+        for match in map(self.matches.__getitem__, lines):
+            nearest[match.sample] = max(nearest[match.sample], match.folders)
+        return [
+            n
+            for n in lines
+            if not (match := self.matches[n]).elsewhere or match.folders == nearest[match.sample]
+        ]
+
+    def _label_column(self, place: str) -> int:
+        width = max(len(self.rows[line]) for line in self.matches)
+        cells = {c: [self._cell(line, c) for line in self.matches] for c in range(width)}
+        filled = [c for c in cells if c != self.index and any(cells[c])]
+        idle = self._headed(_COUNTER | _SPLIT | _FILE, filled)
+        if self._headed({""}, filled[:1]) == [0] and None not in map(whole_number, cells[0]):
+            idle.append(0)  # pandas' index
+        found = self._headed(_LABEL, filled) or self._headed(_CLASS, filled)
+        pairs = set(zip(*(cells[c] for c in found), strict=True))
+        if all(len(set(cells[c])) == len(pairs) for c in found):  # such as a number and its name
+            found = found[:1]
+        found = found or [c for c in filled if c not in idle] or filled
+        if len(found) != 1:
+            raise QuantizationError(
+                f"{place} has {len(found)} columns that could hold the labels. Put the header "
+                "'label' on exactly one."
+            )
+        return found[0]
+
+
+def _sample_columns(text: str, finder: _Finder, place: str) -> list[_Column]:
+    """The columns with the best claim to name the samples."""
+    best: list[_Column] = []
     for delimiter in ",;\t| ":
         try:
             rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
             continue
-        found = {(c, sample(cell)) for row in rows if len(row) > 1 for c, cell in enumerate(row)}
-        for column, count in Counter(c for c, index in found if index is not None).items():
-            best = max(best, (count, -column, rows), key=lambda entry: entry[:2])
-    if not best[0]:
+        found: dict[int, dict[int, _Match]] = defaultdict(dict)
+        for line, row in enumerate(rows):
+            for index, cell in enumerate(row if len(row) > 1 else ()):
+                if match := finder(cell):
+                    found[index][line] = match
+        if not found:
+            continue
+        header = _header(rows, min(min(lines) for lines in found.values()))
+        columns = [_Column(rows, index, found[index], header) for index in sorted(found)]
+        claim = max(column.claim for column in columns)
+        if not best or claim[1:] > best[0].claim[1:]:
+            best = [column for column in columns if column.claim == claim]
+    if not best:
         raise QuantizationError(
-            f"{place} has no row with one of the samples, such as {distinct[0]!r}, beside a label. "
-            "Give one column of those and one of labels."
+            f"{place} has no row with one of the samples, such as {finder.names[0]!r}, beside a "
+            "label. Give one column of those and one of labels."
         )
-    key_column, rows = -best[1], best[2]
-    named = [
-        (line, row, sample(row[key_column]))
-        for line, row in enumerate(rows, 1)
-        if len(row) > key_column
-    ]
-    body = [(line, row, index) for line, row, index in named if index is not None]
-    column = _label_column(rows[: body[0][0] - 1], [row for _, row, _ in body], key_column, place)
-    labels: dict[int, str] = {}
-    for line, row, index in body:
-        label = row[column].strip() if len(row) > column else ""
-        if not label or labels.setdefault(index, label) != label:
-            fault = f"a second label, {label!r}" if label else "no label"
-            raise QuantizationError(
-                f"{place}, row {line}, gives {distinct[index]!r} {fault}. Give it one."
-            )
-    if missing := [name for index, name in enumerate(distinct) if index not in labels]:
-        raise QuantizationError(
-            f"{place} has no row for {missing[0]!r}"
-            f"{f' and {len(missing) - 1} more' * (len(missing) > 1)}. Label every sample."
-        )
-    by_name = {name: labels[index] for index, name in enumerate(distinct)}
-    return [by_name[name] for name in names]
+    return best
 
 
-def _label_column(above: list[list[str]], body: list[list[str]], key: int, place: str) -> int:
-    filled = {c for row in body for c, cell in enumerate(row) if cell.strip() and c != key}
-    headed = {c for row in above for c, cell in enumerate(row) if _plain(cell) in _HEADERS} & filled
-    if len(headed or filled) != 1:
-        raise QuantizationError(
-            f"{place} has {len(headed or filled)} columns that could hold the labels. Put the "
-            "header 'label' on exactly one."
-        )
-    return min(headed or filled)
+def _header(rows: list[list[str]], first: int) -> list[str]:
+    """`first` is the first row that names a sample. A title may stand above the header."""
+    above = [list(map(_heading, row)) for row in rows[:first] if len(row) > 1]
+    known = [row for row in above if _KNOWN.intersection(row)]
+    as_wide = [row for row in above if len(row) == len(rows[first]) and any(row)]
+    return next(iter(known[::-1] + as_wide), [])

@@ -10,6 +10,9 @@ from bittrue.planning.options import OPTION_TYPES
 from bittrue.schema import explain, read_toml
 from bittrue.targets import Target
 
+_TARGET_FILES = ".toml", ".json"
+_LARGEST_IN_UNITS = 2.0  # no mean or deviation of pixels from 0 to 1 comes near this
+
 
 class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
@@ -40,10 +43,8 @@ def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:
         place = f"The recipe {str(path)!r}"
         if not (data := read_toml(path, place)):
             raise QuantizationError(f"{place} sets nothing. Fill it in, or leave out --recipe.")
-        if isinstance(target := data.get("target"), str) and target not in Target.names():
-            data["target"] = (
-                str(path.parent / target) if target.endswith((".toml", ".json")) else target
-            )
+        if isinstance(name := data.get("target"), str) and name.lower().endswith(_TARGET_FILES):
+            data["target"] = str(path.parent / name)
         if isinstance(data.get("overrides"), dict):
             data["overrides"] = _by_layer(data["overrides"])
         data |= {key: [data[key]] for key in ("mean", "std") if type(data.get(key)) in (int, float)}
@@ -51,8 +52,24 @@ def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:
     given = {key: value for key, value in flags.items() if value is not None}
     given |= {key: _numbers(key, given[key]) for key in ("mean", "std") if key in given}
     recipe = _validated(data | given, "The command line")
+    _check_units(recipe.mean or [], recipe.std or [])
     Target.load(recipe.target)  # before a model is downloaded
     return recipe
+
+
+def _check_units(mean: list[float], std: list[float]) -> None:
+    given = {"mean": mean, "std": std}
+    large = [key for key in given if any(abs(n) > _LARGEST_IN_UNITS for n in given[key])]
+    if not large:
+        return
+    # A mean alone, or beside a deviation of 1, leaves the pixels in their 0 to 255.
+    if large == ["mean"] and set(std) <= {1.0}:
+        given["std"], large = std or [1.0], ["mean", "std"]
+    flags = (f"--{key} {','.join(f'{n / 255:.6g}' for n in given[key])}" for key in large)
+    raise QuantizationError(
+        f"The {large[0]} {given[large[0]]} is in units of 0 to 255, and here pixels count from "
+        f"0 to 1. Divide by 255: {' '.join(flags)}."
+    )
 
 
 def _validated(data: dict[str, Any], place: str) -> Recipe:

@@ -2,14 +2,16 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from bittrue.capture.structure import flatten
+from bittrue.cli.classes import Classes
 from bittrue.cli.data import Samples
-from bittrue.cli.labels import Classes, csv_labels, folder_labels
+from bittrue.cli.labels import csv_labels, folder_labels
 from bittrue.cli.models import Source
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line
 
@@ -30,10 +32,9 @@ class Scoring:
 def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> Scoring:
     """A CSV that does not fit is an error. Folders that are no classes only earn a warning."""
     if file is not None:
-        labels = csv_labels(file, samples.names, samples.kind == "images")
-        return Scoring(
-            samples, what, _classes(samples, source).indices(labels, f"--labels {str(file)!r}")
-        )
+        indices = partial(_classes(samples, source).indices, place=f"--labels {str(file)!r}")
+        labels = csv_labels(file, samples.names, samples.kind == "images", samples.root, indices)
+        return Scoring(samples, what, indices(labels))
     folders = folder_labels(samples.names) if samples.kind == "images" else None
     if not (found := samples.labels or folders):
         return Scoring(samples, what, None)

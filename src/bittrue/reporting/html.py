@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
+from bittrue.errors import printable
 from bittrue.reporting import charts, text
-from bittrue.terminal import printable
 
 _DETAILED = 6
 

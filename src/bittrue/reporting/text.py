@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from bittrue.terminal import printable, table
+from bittrue.errors import printable
+from bittrue.terminal import table
 
 LAYER_COLUMNS = (
     "layer", "tensor", "alone (dB)", "of noise", "so far (dB)", "clipped", "levels",
@@ -18,7 +19,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     exact = "yes: the runtime gives every value that eval() gives"
     if not v.exact:
         exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
-        exact += f"; {v.cause}" * v.rounding_only
+        exact += f"; {v.cause}"
     top = "" if v.agreement is None else f"same top class as float on {v.agreement:.1%}, "
     beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
     rows = [
@@ -64,7 +65,7 @@ def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
 
 def analysis(result: Any, most: int = 10) -> str:
     verdict = verdict_rows(result.verdict) if result.verdict else [("no file", result.problem)]
-    parts = [table(verdict)]
+    parts = [table([*verdict, *result.about])]
     if layers := result.layers:
         more = f"\n... and {len(layers) - most} more" * (len(layers) > most)
         parts.append(table(layer_rows(layers[:most])) + more)

@@ -1,0 +1,88 @@
+"""How the inputs were prepared, as the command stores it in the file and says it in words."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from google.protobuf.message import DecodeError
+from pydantic import BaseModel, ConfigDict, Field
+
+from bittrue.cli.data import most_tokens
+from bittrue.cli.images import Preprocessing
+from bittrue.cli.models import Source
+from bittrue.errors import QuantizationError
+from bittrue.runtimes.onnx_runtime import read_model
+from bittrue.schema import validated
+
+KEY = "bittrue.preprocessing"
+_Side = Annotated[int, Field(ge=1, le=8192)]
+_Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+
+
+class Record(BaseModel):
+    """Images are RGB or grey, with pixels from 0 to 1 before `mean` and `std` apply."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    kind: Literal["images", "text", "arrays"]
+    channels: Literal[1, 3] | None = None
+    size: tuple[_Side, _Side] | None = None
+    crop_share: Annotated[float, Field(ge=0.1, le=10)] | None = None
+    interpolation: _Filter | None = None
+    keeps_aspect: bool | None = None
+    mean: Annotated[list[float], Field(min_length=1)] | None = None
+    std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
+    tokenizer: str | None = None
+    most_tokens: int | None = None
+
+    @classmethod
+    def of(cls, source: Source, kind: str) -> "Record":
+        fields: dict[str, object] = {}
+        if kind == "images":
+            fields = dataclasses.asdict(source.preprocessing)
+            fields["interpolation"] = source.preprocessing.interpolation.lower()
+        elif kind == "text":
+            tokenizer = source.tokenizer
+            fields = {"tokenizer": type(tokenizer).__name__, "most_tokens": most_tokens(tokenizer)}
+        return validated(cls, fields | {"kind": kind}, "The model's preprocessing")
+
+    @classmethod
+    def in_file(cls, path: Path) -> "Record | None":
+        """None also for a file that cannot be read, which the runtime goes on to explain."""
+        try:
+            entries = {entry.key: entry.value for entry in read_model(path).metadata_props}
+        except (OSError, DecodeError):
+            return None
+        if KEY not in entries:
+            return None
+        place = f"The entry {KEY} of {str(path)!r}"
+        try:
+            data = json.loads(entries[KEY])
+        except (ValueError, RecursionError):
+            raise QuantizationError(f"{place} is not JSON. Quantize again.") from None
+        return validated(cls, data, place, "Quantize again.")
+
+    @property
+    def fields(self) -> dict[str, object]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def over(self, own: Preprocessing) -> Preprocessing:
+        names = {field.name for field in dataclasses.fields(own)}
+        stored = dataclasses.replace(own, **self.model_dump(include=names, exclude_none=True))
+        return stored.overridden(None, stored.mean, stored.std)
+
+    def __str__(self) -> str:
+        if self.kind == "arrays":
+            return "none: the arrays are the model's inputs"
+        if self.kind == "text":
+            return f"{self.tokenizer}, at most {self.most_tokens} tokens"
+        assert self.size and self.crop_share and self.mean and self.std
+        height, width = self.size
+        outer = f"{height // self.crop_share:.0f}x{width // self.crop_share:.0f}"
+        resized = f"{'scaled to cover' if self.keeps_aspect else 'squeezed to'} {outer}"
+        mean, std = (",".join(f"{n:.6g}" for n in numbers) for numbers in (self.mean, self.std))
+        return (
+            f"{'RGB' if self.channels == 3 else 'grey'}, {resized} ({self.interpolation}), "
+            f"central {height}x{width}, pixels 0 to 1, mean {mean}, std {std}"
+        )
