@@ -1,17 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
 # Python compiles the few modules that are imported, which is quicker than pip compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test lint
+.PHONY: demo test test-arm64 test-all lint other-cpus
 
 demo: $(VENV)/.core
 	$(BIN)/bittrue demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST)
+
+# The exactness cases again, with each file also run on two emulated Arm64 CPUs.
+test-arm64: other-cpus
+	OTHER_CPUS="cortex-a72 neoverse-n1" $(PYTEST) tests/operators tests/numerics/test_cpus.py
+
+test-all: test-arm64
+	$(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/pytorch_samples.py
+
+other-cpus: $(VENV)/.other-cpus
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,3 +40,7 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@ $(VENV)/.core
+
+$(VENV)/.other-cpus: $(VENV)/.dev
+	$(BIN)/python tests/other_cpus.py
+	touch $@

@@ -47,3 +47,10 @@ class Decoder(nn.Module):
         smooth = F.interpolate(x[:, :4], scale_factor=2.0, mode="bilinear")
         blocky = F.interpolate(x[:, 4:], scale_factor=2.0)
         return self.head(F.relu(self.up(x)) + smooth + blocky * 0.3)
+
+
+def depthwise():
+    """After a ReLU many inputs have the lowest code, which is where Arm64's kernels overflow."""
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 4, 1)
+    )

@@ -234,7 +234,7 @@ def _outcome(sample, way, path):
     options |= {"target": way} if "-" in way else {}
     with warnings.catch_warnings(record=True, action="always") as caught:
         qmodel = bt.prepare(sample, batches[0], dynamic_shapes={"inputs": shapes}, **options)
-    if fixed := [str(w.message) for w in caught if "fixes its batch size" in str(w.message)]:
+    if fixed := [str(w.message) for w in caught if "take only that size" in str(w.message)]:
         return "refused", fixed[0]
     bt.calibrate(qmodel, lambda model: [model(*x) for x in batches], method="minmax")
     simulated, count = [qmodel(*x) for x in batches], len(sample.inputs)

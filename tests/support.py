@@ -8,13 +8,17 @@ import textwrap
 from pathlib import Path
 
 import onnxruntime as ort
+import other_cpus
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import bittrue as bt
+from bittrue.simulation.batches import call_for
 
 TESTS = Path(__file__).parent
+# What the runtime computes in float between two grids, as a table would.
+_SAME_ON_EVERY_CPU = {"HardSigmoid", "Tanh", "Gelu", "Elu", "Selu", "Softplus", "Abs", "Mish"}
 
 
 class Lambda(nn.Module):
@@ -66,9 +70,23 @@ def run_file(path, *inputs):
     return [torch.from_numpy(y) for y in session.run(None, feed)]
 
 
+def run_file_on(cpu, path, *inputs):
+    arrays = other_cpus.run_on(cpu, path, *(x.numpy() for x in inputs))
+    return [torch.from_numpy(y) for y in arrays]
+
+
 def verified(qmodel, data):
+    """The CPUs named in $OTHER_CPUS must also give this one's bits, for any all-integer file."""
     with tempfile.TemporaryDirectory() as folder:
-        return bt.verify(qmodel, bt.export(qmodel, Path(folder) / "model.onnx"), data)
+        path = bt.export(qmodel, Path(folder) / "model.onnx")
+        result = bt.verify(qmodel, path, data)
+        integer = set(result.float_ops) <= _SAME_ON_EVERY_CPU and result.exact
+        for cpu in os.environ.get("OTHER_CPUS", "").split() if qmodel.target.portable else ():
+            for batch in data if integer and isinstance(data, list) else ():
+                inputs = call_for(qmodel._example, batch, "").to("cpu").tensors
+                here, there = run_file(path, *inputs), run_file_on(cpu, path, *inputs)
+                assert all(map(torch.equal, here, there)), f"{cpu} gives other values"
+        return result
 
 
 def assert_exact(qmodel, data, float_ops=()):

@@ -130,3 +130,11 @@ def test_inspect_names_what_the_target_lacks():
     for sound in (model, Net()):
         result = bt.inspect(sound, images()[0], target="onnxruntime")
         assert (result.findings, result.pieces) == ([], 1)
+
+
+def test_an_even_spread_is_no_outlier_and_a_used_effort_is_not_advised():
+    for seed in range(3):
+        torch.manual_seed(seed)
+        model, data = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), torch.randn(64, 4).split(8)
+        for layer in bt.analyze(bt.quantize(model, data, effort="best"), data).layers:
+            assert layer.cause != "outlier channel" and "effort" not in layer.advice, layer

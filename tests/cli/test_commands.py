@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -66,6 +67,27 @@ def test_quantize_verify_and_analyze(run, tmp_path):
     weight.raw_data = weight.raw_data[3:] + weight.raw_data[:3]
     onnx.save(model, "out/model.onnx")
     assert run(f"verify {COMMON}")[0] == 1
+
+
+def test_the_preprocessing_travels_with_the_file(run, tmp_path):
+    code, out, _ = run(f"quantize {COMMON} --mean 0.25 --std 0.5 --effort fast")
+    described = "central 8x8, pixels 0 to 1, mean 0.25, std 0.5"
+    assert code == 0 and described in out and described in (tmp_path / "out/report.html").read_text()
+    entries = {entry.key: entry.value for entry in onnx.load("out/model.onnx").metadata_props}
+    stored = json.loads(entries["bittrue.preprocessing"])
+    bare = "net.py:build --weights weights.pt --data data"
+    code, out, _ = run(f"verify {bare} --json")
+    result = json.loads(out)
+    assert (code, result["preprocessing"], result["warnings"]) == (0, stored, [])
+    assert stored["mean"] == [0.25] and result["sqnr"] > 30
+    code, _, err = run(f"verify {bare} --size 32")
+    assert code == 2 and "images of 8x8" in err and "dynamic_shapes" not in err
+
+    code, out, _ = run(f"analyze {bare} --std 0.01 --json")
+    result, report = json.loads(out), (tmp_path / "out/report.html").read_text()
+    assert code == 0 and result["exact"] and len(result["warnings"]) == 2
+    for words in ("calibrated with the std [0.5]", "far from the float model"):
+        assert words in "".join(result["warnings"]) and words in report
 
 
 def test_a_recipe_and_flags_over_it(run, tmp_path):
@@ -154,4 +176,5 @@ def test_a_vendors_target(run, tmp_path, target):
     result = json.loads(out)
     assert code == 0 and (result["exact"] or result["rounding_only"]) and result["accuracy"] > 0.9
     assert len(list((tmp_path / "out").glob("model.*"))) == 2 and result["milliseconds"] is None
+    assert sorted(result["files"].values()) == sorted(map(str, Path("out").iterdir()))
     assert target in run("targets")[1]

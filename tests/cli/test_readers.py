@@ -1,4 +1,5 @@
 import csv
+import os
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch import nn
 
 import bittrue as bt
 from bittrue.cli import hugging_face, images
+from bittrue.cli.arrays import read_arrays
 from bittrue.cli.labels import Classes, csv_labels, folder_labels
 from bittrue.cli.recipe import load_recipe
 
@@ -122,8 +125,11 @@ def test_unquoted_layer_names_in_a_recipe(tmp_path):
         ("", "sets nothing"),
         ("effort = best", "must be TOML"),
         ("#" * 1_000_001, "over 1 MB"),
+        ("mean = [123.675, 116.28, 103.53]\nstd = [58.4, 57.1, 57.4]", "0 to 255.*--mean 0.485,"),
+        ('target = "C:\\Users\\me\\chip.toml"', "Windows path with forward slashes"),
+        ("a." * 15_000 + "b = 1", "over 32 dotted parts"),
     ],
-    ids=["key", "type", "empty", "syntax", "size"],
+    ids=["key", "type", "empty", "syntax", "size", "units", "backslashes", "depth"],
 )
 def test_a_wrong_recipe(tmp_path, text, message):
     (tmp_path / "r.toml").write_text(text)
@@ -148,3 +154,83 @@ def test_preprocessing_follows_a_hugging_face_processor(tmp_path, name, options)
     theirs = processor(image, return_tensors="pt")["pixel_values"][0]
     ours = hugging_face.preprocessing_of(processor.to_dict(), 3)(tmp_path / "a.png")
     assert (ours - theirs).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,file,label\n1,2.jpg,dog\n2,1.jpg,cat",
+        "file,label,class_name\n1.jpg,cat,a cat\n2.jpg,dog,a dog",
+        ",file,species\n0,1.jpg,cat\n1,2.jpg,dog",
+        "train/1.jpg,dog\nval/1.jpg,cat\nval/2.jpg,dog\ntrain/2.jpg,cat",
+        "File;Split;Label\n1.jpg;train;dog\n1.jpg;val;cat\n2.jpg;val;dog",
+    ],
+    ids=["id", "two classes", "pandas", "splits", "split column"],
+)
+def test_the_header_and_the_folder_decide(tmp_path, text):
+    (tmp_path / "l.csv").write_text(text)
+    found = csv_labels(tmp_path / "l.csv", ["1.jpg", "2.jpg"], root=tmp_path / "val")
+    assert found == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("text", ["1,2.jpg,dog\n2,1.jpg,cat", "1,2,dog\n2,1,cat"])
+def test_without_a_header_numbers_are_ambiguous(tmp_path, text):
+    (tmp_path / "l.csv").write_text(text)
+    with pytest.raises(bt.QuantizationError, match="Put the header"):
+        csv_labels(tmp_path / "l.csv", ["1.jpg", "2.jpg"])
+
+
+def test_labels_in_another_code_page(tmp_path):
+    (tmp_path / "l.csv").write_text("кот.jpg,0", "cp1251")
+    with pytest.raises(bt.QuantizationError, match="is not UTF-8"):
+        csv_labels(tmp_path / "l.csv", ["кот.jpg"])
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_transparent_ground_is_white(tmp_path, mode):
+    pixels = np.zeros((4, 4, 4), np.uint8)
+    pixels[:2, :, 3] = 255
+    Image.fromarray(pixels).convert(mode).save(tmp_path / "a.png")
+    read = images.Preprocessing(size=(4, 4))(tmp_path / "a.png")
+    assert read[:, :2].max() == 0 and read[:, 2:].min() == 1
+
+
+def test_a_folder_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    def scandir(path, listing=os.scandir):
+        if str(path).endswith("dogs"):
+            raise PermissionError(13, "Permission denied", path)
+        return listing(path)
+
+    (tmp_path / "dogs").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)  # root can read any folder
+    with pytest.raises(bt.QuantizationError, match=r"dogs' cannot be read \(Permission"):
+        images.find(tmp_path)
+
+
+class TwoInputs(nn.Module):
+    def forward(self, x, y):
+        return x + y
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "inputs", "labelled"),
+    [
+        (TwoInputs(), ("x", "y"), 2, False),
+        (nn.Identity(), ("x", "y"), 1, True),
+        (nn.Identity(), ("x_train", "y_train"), 1, True),
+        (nn.Identity(), ("X", "Labels"), 1, True),
+    ],
+)
+def test_which_arrays_are_inputs(tmp_path, model, keys, inputs, labelled):
+    second = np.arange(3) if labelled else np.ones((3, 2))
+    np.savez(tmp_path / "a.npz", **dict(zip(keys, (np.ones((3, 2)), second), strict=True)))
+    count, read, labels = read_arrays(tmp_path / "a.npz", model, "x")
+    batch = read([0, 1])
+    assert (count, len(batch) if isinstance(batch, dict) else 1) == (3, inputs)
+    assert labels == (["0", "1", "2"] if labelled else None)
+
+
+def test_arrays_of_several_splits_name_the_keys_wanted(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=np.ones((3, 2)), x_test=np.ones((3, 2)))
+    with pytest.raises(bt.QuantizationError, match="'x_test', and the model takes 'input'"):
+        read_arrays(tmp_path / "a.npz", nn.Identity(), "x")

@@ -88,3 +88,36 @@ def test_export_leaves_a_training_model_as_it_was(tmp_path):
     qmodel, x = calibrated().train(), images()[0]
     deployed = run_file(bt.export(qmodel, tmp_path / "m.onnx"), x)[0]
     assert qmodel.training and torch.equal(deployed, qmodel.eval()(x))
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [("onnxruntime", {"encodings": "0.6.1"}), ("tidl-tda4vm", {}), ("vitis-dpu", {})],
+)
+def test_no_side_file_of_another_model_stays(tmp_path, target, options):
+    bt.export(calibrated(target=target), tmp_path / "m.onnx", **options)
+    assert len(list(tmp_path.iterdir())) == 2
+    bt.export(calibrated(nn.Conv2d(3, 3, 1)), tmp_path / "m.onnx")
+    assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
+
+
+def test_a_side_file_from_elsewhere_is_kept_and_named(tmp_path):
+    (tmp_path / "m.encodings").write_text("mine")
+    with pytest.warns(bt.QuantizationWarning, match=r"m\.encodings' was not written with"):
+        bt.export(calibrated(), tmp_path / "m.onnx")
+    assert (tmp_path / "m.encodings").read_text() == "mine"
+
+
+def test_odd_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert bt.export(calibrated(), "~model.onnx").samefile(tmp_path / "~model.onnx")
+    for name in ("a\0.onnx", "a" * 300 + ".onnx", "~model.onnx/m.onnx"):
+        with pytest.raises(bt.QuantizationError, match=r"not valid|too long|Cannot write"):
+            bt.export(calibrated(), name)
+
+
+def test_metadata(tmp_path):
+    model = onnx.load(bt.export(calibrated(), tmp_path / "m.onnx", metadata={"run": "7"}))
+    assert {entry.key: entry.value for entry in model.metadata_props}["run"] == "7"
+    with pytest.raises(bt.QuantizationError, match="strings to strings"):
+        bt.export(calibrated(), tmp_path / "m.onnx", metadata={"run": 7})

@@ -1,5 +1,6 @@
 import copy
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -198,3 +199,15 @@ def test_nan_in_a_file_is_not_taken_for_a_repeated_key(prepared, tmp_path):
     (path := tmp_path / "m.encodings").write_text(json.dumps(with_weight(old(-1, float("nan")))))
     with pytest.raises(bt.QuantizationError, match=r"0.weight.*'max' \(nan\).*finite"):
         bt.load_encodings(copy.deepcopy(prepared), path)
+
+
+def test_a_small_file_needs_little_memory(prepared, tmp_path):
+    (tmp_path / "e.encodings").write_text(json.dumps(document()))
+    qmodel = copy.deepcopy(prepared)
+    tracemalloc.start()
+    try:
+        bt.load_encodings(qmodel, tmp_path / "e.encodings")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert qmodel.calibrated and peak < 20e6

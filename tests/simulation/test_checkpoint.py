@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
+from edge_models import depthwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
@@ -79,6 +80,38 @@ def test_a_version_2_checkpoint_opens_whole():
     recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v2-outputs.safetensors")
     assert torch.equal(qmodel(recorded["x"]), recorded["y"])
     assert qmodel.target.shifts.read == 7 and qmodel.encodings.is_frozen("fc.weight")
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("v2-x86", "symmetric"), ("v3", "narrow")])
+def test_a_checkpoint_and_its_state_dict_bring_their_own_formats(tmp_path, name, scheme):
+    file = TESTS / f"data/checkpoint-{name}.safetensors"
+    recorded = safetensors.torch.load_file(file.with_stem(f"{file.stem}-outputs"))
+    fresh, inside = (bt.prepare(depthwise().eval(), recorded["x"]) for _ in range(2))
+    state = safetensors.torch.load_file(file)
+    fresh.load_state_dict(state)
+    nn.Sequential(inside).load_state_dict({f"0.{key}": value for key, value in state.items()})
+    bt.save(fresh, tmp_path / "again")
+    for qmodel in (fresh, inside, *(bt.load(f, depthwise()) for f in (file, tmp_path / "again"))):
+        assert torch.equal(qmodel(recorded["x"]), recorded["y"])
+        assert qmodel.plan["2.weight"].format.scheme == scheme
+
+
+@pytest.mark.parametrize("key", ["ranges", "weight_clip", "scaling"])
+def test_numbers_that_are_nan_are_refused(tmp_path, key):
+    qmodel = calibrated(depthwise())
+    getattr(qmodel.quantizers, key).fill_(torch.nan)
+    bt.save(qmodel, tmp_path / "q")
+    with pytest.raises(bt.QuantizationError, match=f"NaN or infinity in 'quantizers.{key}'"):
+        bt.load(tmp_path / "q", depthwise())
+
+
+@pytest.mark.parametrize(
+    ("write", "name"), [(bt.save, "q"), (bt.export, "m.onnx"), (bt.export, "m.safetensors")]
+)
+def test_a_private_file_stays_private(tmp_path, write, name):
+    (tmp_path / name).touch(0o600)
+    write(calibrated(), tmp_path / name)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600 and (tmp_path / name).stat().st_size
 
 
 def test_copies_are_equal_and_independent():

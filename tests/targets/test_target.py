@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS, assert_exact, calibrated, images
+from torch import nn
 
 import bittrue as bt
 
@@ -81,3 +82,16 @@ def test_every_name_loads_and_every_target_cites_sources():
     targets = {name: bt.Target.load(name) for name in bt.Target.names()}
     assert all(name in (t.name, *t.aliases) and t.sources for name, t in targets.items())
     assert targets["tidl-j721e"] == targets["tidl-tda4vm"] and len(set(targets.values())) > 15
+
+
+def test_a_target_as_people_write_it(tmp_path):
+    with pytest.raises(bt.QuantizationError, match="Did you mean 'tidl-am68a'"):
+        bt.Target.load("TIDL-AM86A")
+    assert bt.Target.load("TIDL-AM68A") == bt.Target.load("tidl-am68a")
+    assert load(tmp_path, 'extends = "onnxruntime"\n[weights]\nbits = 8').weights.bits == (8,)
+
+
+def test_a_name_with_a_terminal_escape_stays_text(tmp_path):
+    target = load(tmp_path, 'extends = "vitis-dpu"\nname = "a\\u001b[2Jb"')
+    printed = str(bt.inspect(nn.Sigmoid(), images()[0], target=target))
+    assert "\x1b" not in printed and r"a\x1b[2Jb" in printed

@@ -222,6 +222,15 @@ def _first_difference(graph: Graph, other: Graph) -> str:
 
 
 def _report_fixed_axes(model: nn.Module, call: Call, asked: DynamicAxes, kept: DynamicAxes) -> None:
+    for tensor, name, wanted, dynamic in zip(call.tensors, call.names, asked, kept, strict=True):
+        for axis in wanted.keys() - dynamic.keys():
+            if wanted[axis] in _names(kept) - {BATCH}:  # it varies in another place
+                warnings.warn(
+                    f"The model fixes axis {axis} of {name!r} at {tensor.shape[axis]}, although it "
+                    f"is declared as {wanted[axis]!r}, so an exported file will take only that size.",
+                    QuantizationWarning,
+                    stacklevel=5,
+                )
     for name in sorted(_names(asked) - _names(kept)):
         size = call.sizes(asked)[name]
         if name != BATCH:

@@ -62,6 +62,8 @@ class Fallback:
             for n in sources
         ]
         outputs = _inline(e, self._cache[key], inputs)
+        if node.is_float and node.dtype != torch.float32:  # the file holds every float so
+            return e.op("Cast", outputs[0], to=onnx.TensorProto.FLOAT)
         return outputs[0] if node.shape is not None else outputs
 
 

@@ -1,0 +1,75 @@
+"""Every argument of an operator reaches the file, at every size."""
+
+import random
+
+import pytest
+import pytorch_samples
+import torch
+import torch.nn.functional as F
+from support import Lambda, calibrated, run_file, sqnr
+from torch import nn
+from torch.export import Dim
+
+import bittrue as bt
+
+SIDES = {"input": {2: Dim("height"), 3: Dim("width")}}
+CASES = {
+    "adaptive average": (nn.AdaptiveAvgPool2d(2), [(8, 8), (9, 9), (16, 16), (3, 7)]),
+    "adaptive maximum": (nn.AdaptiveMaxPool2d((2, 3)), [(8, 6), (9, 9), (16, 16)]),
+    "to a size": (nn.Upsample(size=(224, 224)), [(16, 16), (52, 8)]),
+    "to a size, smoothly": (nn.Upsample(size=(20, 9), mode="bilinear"), [(16, 16), (52, 8)]),
+    "divisor": (nn.AvgPool2d(2, divisor_override=1), [(8, 8)]),
+    "divisor and padding": (nn.AvgPool2d(3, 2, 1, True, divisor_override=5), [(8, 8), (9, 6)]),
+    "rounded up": (nn.MaxPool2d(3, 2, ceil_mode=True), [(9, 9), (8, 8), (4, 7)]),
+    "fraction": (nn.Upsample(scale_factor=1.05, mode="bilinear"), [(8, 32)]),
+    "fraction, any size": (nn.Upsample(scale_factor=1.05, mode="bilinear"), [(8, 32), (40, 19)]),
+    "fraction, nearest": (nn.Upsample(scale_factor=1.7), [(8, 32), (10, 30), (70, 90)]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_file_follows_the_arguments(tmp_path, name):
+    layer, sizes = CASES[name]
+    model, data = nn.Sequential(nn.Conv2d(4, 4, 1), layer), [torch.randn(2, 4, *s) for s in sizes]
+    qmodel = calibrated(model, data, dynamic_shapes=SIDES if len(sizes) > 1 else None)
+    path = bt.export(qmodel, tmp_path / "m.onnx")
+    for x in data:
+        assert sqnr(model(x), qmodel(x)) > 25
+        torch.testing.assert_close(run_file(path, x)[0], qmodel(x), atol=1e-4, rtol=1e-4)
+
+
+class Skip(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x, mask=None, skip=None):
+        y = self.conv(x if mask is None else x * mask)
+        return y if skip is None else y + skip
+
+
+def test_an_input_after_none_is_not_dropped(tmp_path):
+    model, data = Skip(), [(torch.randn(2, 4, 5, 5), None, torch.randn(2, 4, 5, 5))] * 2
+    (x, _, skip), qmodel = data[0], calibrated(model, data)
+    assert sqnr(model(*data[0]), run_file(bt.export(qmodel, tmp_path / "m.onnx"), x, skip)[0]) > 25
+    with pytest.raises(bt.QuantizationError, match="a tensor for 'mask'"):
+        bt.calibrate(qmodel, [(x, x, skip)])
+
+
+def test_padding_that_crops(tmp_path):
+    model = Lambda(lambda m, x: F.pad(m.a(x), (3, -2, -1, 2), "reflect"), a=nn.Conv2d(4, 4, 1))
+    qmodel = calibrated(model, data := [torch.randn(2, 4, 5, 5)])
+    assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data).exact
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_slice_of_pytorchs_own_samples(part):
+    """`make test-all` runs them all."""
+    names, chooser, found = sorted(pytorch_samples.catalogue()), random.Random(part), []
+    for name in names[part::16]:
+        if samples := pytorch_samples.samples_of(name):
+            index = chooser.randrange(len(samples))
+            way = chooser.choice(pytorch_samples.ways(name, index))
+            found.append((*(pytorch_samples.outcome(samples[index], way) or ["none"]), name, index))
+    assert [each for each in found if each[0] == "wrong"] == []
+    assert sum(each[0] == "right" for each in found) > len(found) / 2
