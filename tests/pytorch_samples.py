@@ -94,6 +94,10 @@ def _sample(function, args, kwargs, inputs):
 def _of_function(info):
     for given in info.sample_inputs("cpu", torch.float32):
         args, kwargs = (given.input, *given.args), given.kwargs
+        if "dropout_p" in kwargs:  # a random result has nothing to be compared with
+            kwargs["dropout_p"] = 0.0
+        if info.name == "__rdiv__":  # beside the pole, quantization error has no bound
+            args = (args[0] + args[0].sign(), *args[1:])
         inputs = [x for x in _tensors((args, kwargs)) if x.dtype in (torch.float32, torch.bool)]
         if any(word in info.name for word in WITH_WEIGHTS):
             inputs = [args["embedding" in info.name or "addmm" in info.name]]
@@ -216,7 +220,9 @@ def _file_fault(sample, qmodel, path, batches, simulated):
 
 def _quantization_error(qmodel):
     """As a share of the largest value. The DPU has 8-bit biases and power-of-two scales."""
-    return 1e-4 if not qmodel.plan.grids else 0.12 if qmodel.target.name == "vitis-dpu" else 0.05
+    if not (qmodel.plan.grids or qmodel.plan.weights):
+        return 1e-4
+    return 0.12 if qmodel.target.name == "vitis-dpu" else 0.05
 
 
 def _outcome(sample, way, path):

@@ -72,7 +72,9 @@ def test_quantize_verify_and_analyze(run, tmp_path):
 def test_the_preprocessing_travels_with_the_file(run, tmp_path):
     code, out, _ = run(f"quantize {COMMON} --mean 0.25 --std 0.5 --effort fast")
     described = "central 8x8, pixels 0 to 1, mean 0.25, std 0.5"
-    assert code == 0 and described in out and described in (tmp_path / "out/report.html").read_text()
+    assert (
+        code == 0 and described in out and described in (tmp_path / "out/report.html").read_text()
+    )
     entries = {entry.key: entry.value for entry in onnx.load("out/model.onnx").metadata_props}
     stored = json.loads(entries["bittrue.preprocessing"])
     bare = "net.py:build --weights weights.pt --data data"

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS, Lambda, Net, calibrated, images, run_file_on, train_steps
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import bittrue as bt
 from bittrue.numerics import cpus
@@ -25,8 +26,8 @@ def on(*names):
 
 
 def assert_same_bits(cpu, qmodel, folder, *inputs):
-    (deployed,) = run_file_on(cpu, bt.export(qmodel, folder / "m.onnx"), *inputs)
-    assert torch.equal(deployed, qmodel.eval()(*inputs))
+    deployed = run_file_on(cpu, bt.export(qmodel, folder / "m.onnx"), *inputs)
+    assert torch.equal(torch.cat(deployed), torch.cat(tree_leaves(qmodel.eval()(*inputs))))
 
 
 def with_lowest_weights():
@@ -51,7 +52,7 @@ def test_after_training_and_with_signed_weights(cpu, tmp_path):
     assert_same_bits(cpu, signed, tmp_path, data[0])
 
 
-def every_pair(target, count=12):
+def every_pair(target, count=24):
     """Sums and products of all 65,536 pairs of codes, on `count` sets of grids."""
     codes = torch.linspace(0, 1, 256)
     ends = torch.rand(2, count, 2) * torch.tensor([-1.0, 3.0])
@@ -60,7 +61,7 @@ def every_pair(target, count=12):
 
     def forward(_, *x):
         pairs = list(zip(x[:count], x[count:], strict=True))
-        return torch.stack([p + q for p, q in pairs] + [p * q for p, q in pairs])
+        return [p + q for p, q in pairs] + [p * q for p, q in pairs]
 
     inputs = tuple(x.contiguous() for x in inputs)
     return calibrated(Lambda(forward), [inputs], target=target, method="minmax"), inputs
@@ -76,7 +77,7 @@ def test_every_pair_of_codes_adds_and_multiplies_alike(cpu, tmp_path):
 def test_that_takes_portable_scales(cpu, tmp_path):
     qmodel, inputs = every_pair(bt.Target.load("onnxruntime").changed(portable=False))
     deployed = run_file_on(cpu, bt.export(qmodel, tmp_path / "m.onnx", check=False), *inputs)
-    assert not torch.equal(deployed[0], qmodel(*inputs))
+    assert not all(map(torch.equal, deployed, qmodel(*inputs)))
 
 
 @pytest.mark.skipif(other_cpus.ON_ARM, reason="the kernel that overflows depends on the CPU")

@@ -62,6 +62,43 @@ def test_padding_that_crops(tmp_path):
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data).exact
 
 
+def after_conv(function, **parts):
+    return Lambda(lambda m, x: function(m, m.conv(x)), conv=nn.Conv2d(4, 4, 1), **parts)
+
+
+ODD = {
+    "batch statistics": lambda: after_conv(
+        lambda m, y: F.batch_norm(y, m.bn.running_mean, m.bn.running_var, training=True),
+        bn=nn.BatchNorm2d(4),
+    ),
+    "a pool with no batch axis": lambda: after_conv(lambda m, y: F.max_pool3d(y, 2, 1, 0, 1, True)),
+    "a stack of one": lambda: after_conv(lambda m, y: torch.stack([y], -1)),
+    "an empty buffer": lambda: after_conv(lambda m, y: y, empty=nn.Buffer(torch.zeros(0).long())),
+    "a scalar's slope": lambda: after_conv(lambda m, y: m.act(y.sum()), act=nn.PReLU()),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_uses(tmp_path, name):
+    model, x = ODD[name]().eval(), torch.randn(3, 4, 5, 5)
+    qmodel = calibrated(model, [x], method="minmax")
+    (deployed,) = run_file(bt.export(qmodel, tmp_path / "m.onnx"), x)
+    torch.testing.assert_close(deployed, qmodel(x), atol=1e-4, rtol=1e-4)
+    assert sqnr(model(x), deployed) > 20
+
+
+def test_slopes_beside_sixteen_bits(tmp_path):
+    model = after_conv(lambda m, y: m.act(y), act=nn.PReLU(4, 0.31))
+    qmodel = calibrated(model, [x := torch.randn(3, 4, 5, 5)], target="aimet", activation_bits=16)
+    assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [x]).max_steps <= 1
+
+
+def test_an_axis_that_is_fixed_in_one_place_is_named():
+    model, side = after_conv(lambda m, y: y * torch.ones(5, 1)), Dim("side")
+    with pytest.warns(bt.QuantizationWarning, match="fixes axis 2 of 'inputs_0' at 5"):
+        bt.prepare(model, torch.randn(2, 4, 5, 5), dynamic_shapes=({2: side, 3: side},))
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_a_slice_of_pytorchs_own_samples(part):
     """`make test-all` runs them all."""

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import Lambda, Net, calibrated, images
+from support import Lambda, Net, calibrated
 from torch import nn
 from torch.export import Dim
 
@@ -100,6 +100,12 @@ def test_a_file_that_cannot_be_run_here_is_unchecked(tmp_path, plant):
     plant(unknown_operator)
     with pytest.warns(bt.QuantizationWarning, match="is unchecked: ONNX Runtime cannot load"):
         assert bt.export(calibrated(), tmp_path / "m.onnx").is_file()
+
+
+def test_a_random_layer_is_unchecked(tmp_path):
+    model = Lambda(lambda m, x: m.conv(x + torch.rand_like(x)), conv=nn.Conv2d(3, 3, 1))
+    with pytest.warns(bt.QuantizationWarning, match="unchecked at 'rand_like'.*random numbers"):
+        bt.export(calibrated(model), tmp_path / "m.onnx")
 
 
 def test_the_check_leaves_random_numbers_alone(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from edge_models import Decoder, Mobile, block
 from support import Lambda, Net, calibrated, images, sqnr
 from torch import nn
+from torch.utils._pytree import tree_leaves as leaves
 
 import bittrue as bt
 from bittrue.runtimes import qnn
@@ -19,6 +20,11 @@ def on_emulator(model, data, folder, **options):
     qmodel = calibrated(model.eval(), data, target="qualcomm-htp", **options)
     result = bt.verify(qmodel, bt.export(qmodel, folder / "model.onnx"), data, runtime="qnn-htp")
     assert result.runtime == "qnn-htp"
+    # Agreement means nothing if both are far from the model, or constant.
+    expected, actual = (
+        torch.cat([y.flatten() for y in leaves(m(data[0]))]) for m in (model, qmodel)
+    )
+    assert sqnr(expected, actual) > (15 if options.get("weight_bits") == 4 else 22)
     return result
 
 
@@ -84,31 +90,41 @@ EXACT = {
 def test_eval_equals_the_emulator(tmp_path, name, weight_bits):
     result = on_emulator(EXACT[name](), images(side=24), tmp_path, weight_bits=weight_bits)
     # A few values in 100,000 differ, where the emulator's float arithmetic rounds its own way.
-    assert result.equal >= 0.995 * result.values and not result.float_ops, result
+    share = 0.997 if name == "read with and without relu" else 0.9999
+    assert result.equal >= share * result.values and result.max_steps <= 1, result
+    assert (result.exact or result.rounding_only) and not result.float_ops, result
 
 
+@emulator
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("side", [7, 12])
+def test_a_mean_is_exact(tmp_path, bits, side):
+    mean, data = Lambda(lambda m, x: x.mean((2, 3))), images(rows=16, side=side)
+    model = after_conv(nn.ReLU(), nn.Conv2d(8, 8, 1), mean) if bits == 8 else mean
+    assert on_emulator(model, [x + 2 for x in data], tmp_path, activation_bits=bits).exact
+
+
+WIDE = {"activation_bits": 16}
+# The model, its options, the least share of equal outputs, and the most steps between them.
 CLOSE = {
-    "mobile": (Mobile, {}),
-    "decoder": (Decoder, {}),
-    "softmax": (lambda: after_conv(nn.PReLU(8), nn.Conv2d(8, 4, 1), nn.Softmax(-1)), {}),
-    "float norm": (lambda: after_conv(nn.LayerNorm(24), nn.Linear(24, 3)), {}),
-    "16 bits": (Mobile, {"activation_bits": 16}),
-    "16 bits, decoder": (Decoder, {"activation_bits": 16}),
-    "mixed": (Mobile, {"overrides": {"depthwise*": {"activation_bits": 16}}}),
-    "mixed, wide": (
-        Mobile,
-        {"activation_bits": 16, "overrides": {"stem*": {"activation_bits": 8}}},
-    ),
+    "mobile": (Mobile, {}, 0.85, 1),
+    "decoder": (Decoder, {}, 0.85, 2),
+    "softmax": (lambda: after_conv(nn.PReLU(8), nn.Conv2d(8, 4, 1), nn.Softmax(-1)), {}, 0.97, 1),
+    "float norm": (lambda: after_conv(nn.LayerNorm(24), nn.Linear(24, 3)), {}, 0.6, 4),
+    "16 bits": (Mobile, WIDE, 0.5, 16),
+    "16 bits, decoder": (Decoder, WIDE, 0.005, 256),
+    "mixed": (Mobile, {"overrides": {"depthwise*": WIDE}}, 0.75, 1),
+    "mixed, wide": (Mobile, WIDE | {"overrides": {"stem*": {"activation_bits": 8}}}, 0.4, 32),
 }
 
 
 @emulator
 @pytest.mark.parametrize("name", CLOSE)
 def test_other_kernels_stay_within_a_step(tmp_path, name):
-    make, options = CLOSE[name]
+    make, options, share, steps = CLOSE[name]
     result = on_emulator(make(), images(side=24), tmp_path, **options)
-    assert result.exact or result.rounding_only, result
-    assert result.max_steps <= 4 * 2 ** (options.get("activation_bits", 8) - 8), result
+    assert result.exact or result.rounding_only, result  # each layer, given the same input
+    assert result.equal >= share * result.values and result.max_steps <= steps, result
 
 
 @emulator
@@ -116,7 +132,7 @@ def test_sixteen_bit_layers_are_modelled(tmp_path):
     model = Lambda(lambda m, x: m.a(x) + m.b(x), a=nn.Conv2d(3, 32, 3), b=nn.Conv2d(3, 32, 3))
     result = on_emulator(model, images(side=16), tmp_path, activation_bits=16)
     # Rounding the true value would be some 20 steps off, and equal on one value in ten.
-    assert result.equal >= 0.7 * result.values and result.max_steps <= 2, result
+    assert result.equal >= 0.96 * result.values and result.max_steps <= 2, result
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_every_name_loads_and_every_target_cites_sources():
 
 def test_a_target_as_people_write_it(tmp_path):
     with pytest.raises(bt.QuantizationError, match="Did you mean 'tidl-am68a'"):
-        bt.Target.load("TIDL-AM86A")
+        bt.Target.load("TIDL-AM68")
     assert bt.Target.load("TIDL-AM68A") == bt.Target.load("tidl-am68a")
     assert load(tmp_path, 'extends = "onnxruntime"\n[weights]\nbits = 8').weights.bits == (8,)
 

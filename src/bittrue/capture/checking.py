@@ -78,13 +78,13 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
     with exclusion.tracing(), isolated(call.tensors[0].device):
         given = call.sizes(axes)
         # The tracer takes a size of 1 for a constant.
-        grown = {
-            name: 2 for name, size in given.items() if size == 1 or (name == BATCH and size > 2)
-        }
-        example = call.resized(axes, grown)
-        if grown and not _runs(model, example):
+        grown = {name: 2 for name, size in given.items() if size == 1}
+        if given.get(BATCH, 0) > 2 and _runs(model, call.resized(axes, grown | {BATCH: 2})):
+            grown[BATCH] = 2
+        elif grown and not _runs(model, call.resized(axes, grown)):
             axes = [{a: n for a, n in dynamic.items() if n not in grown} for dynamic in axes]
-            example = call.resized(axes, {})
+            grown = {}
+        example = call.resized(axes, grown)
         graph = checked_trace(model, example, axes)
         kept = _still_dynamic(graph, axes)
         if kept != axes and grown:

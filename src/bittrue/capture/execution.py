@@ -30,6 +30,8 @@ def function_of(op: str, overload: str) -> Callable[..., Any]:
 def call(node: Node, args: dict[str, Any]) -> Any:
     """Apply the node's operation to values in place of its arguments."""
     function = function_of(node.op, node.overload)
+    if "pool3d" in node.op:  # without a batch axis, these refuse a channels-last input
+        args = args | {"self": args["self"].contiguous()}
     return function(*args.values()) if node.overload == "python" else function(**args)
 
 

@@ -30,7 +30,7 @@ _RENAMED = {
 }
 RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 END = 2**63 - 1
-CUMULATIVE = -1.0  # stands for a momentum of one over the number of batches so far
+CUMULATIVE = -7919.0  # stands for a momentum of one over the number of batches so far
 
 
 class Builder:

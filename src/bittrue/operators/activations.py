@@ -180,7 +180,7 @@ class PRelu(Operator):
         fmt = Format(8, "symmetric", power_of_two=True)
         scale, low, high = map(float, fit(*torch.aminmax(slopes), fmt))
         grid = Grid.of(scale, low, high, fmt)
-        return grid.quantize(slopes).view(-1, *[1] * (node.rank - 2)), grid
+        return grid.quantize(slopes).view([-1] + [1] * (node.rank - 2) if node.rank else []), grid
 
     def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
         codes, grid = self._slopes(node, encodings)
@@ -193,7 +193,7 @@ class PRelu(Operator):
         slopes = (
             e.constants(node.args["weight"]) if e.graph.is_constant(node.args["weight"]) else None
         )
-        shape = [-1] + [1] * (node.rank - 2)
+        shape = [-1] + [1] * (node.rank - 2) if node.rank else []
         if slopes is None:
             slope = e.op("Reshape", e.read(node.args["weight"]), e.ints(shape))
         else:
@@ -201,6 +201,8 @@ class PRelu(Operator):
         return e.op("PRelu", e.read(node.first), slope, main=True)
 
     def _quantized(self, e: Emitter, node: Node, encodings: Encodings) -> str:
+        if not e.standard and max(encodings.inputs[0].storage_bits, encodings.out.storage_bits) > 8:
+            return self.emit(e, node)  # it runs in float, slopes and all
         codes, grid = self._slopes(node, encodings)
         slope = e.quantized_constant(codes, grid, encodings.inputs[0], f"{e.scope}.weight")
         return e.op("PRelu", e.read(node.first), slope, main=True)

@@ -120,7 +120,7 @@ class Operator:
 
     def depends_on_layout(self, node: Node) -> bool:
         """Whether PyTorch gives another result for a channels-last input."""
-        return False
+        return node.op == "as_strided"
 
     def bounds(self, node: Node) -> Bounds:
         """The real limits of a clamp."""

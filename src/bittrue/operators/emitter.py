@@ -265,7 +265,7 @@ class Emitter(OnnxGraph):
         scale = scale.squeeze(0)  # one scale must be a scalar
         inputs = [codes, self.constant(scale, np.float32, f"{name}/scale")]
         if zero_point is not None:  # int32 has none
-            zero_points = np.broadcast_to(zero_point, scale.shape)
+            zero_points = np.broadcast_to(np.squeeze(zero_point), scale.shape)
             inputs.append(self.constant(zero_points, name=f"{name}/zero_point"))
         real = self.op("DequantizeLinear", *inputs, axis=axis if scale.dim() else None)
         self.scales[real] = inputs[1]

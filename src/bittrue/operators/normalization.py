@@ -16,6 +16,14 @@ def _parameter(e: Emitter, node: Node, key: str, shape: Any) -> str:
     return e.constant(np.full(shape, key == "weight"), np.float32)
 
 
+def _scaled(e: Emitter, node: Node, y: str) -> str:
+    for kind, key in (("Mul", "weight"), ("Add", "bias")):
+        if node.args[key] is not None:
+            column = e.ints([-1] + [1] * (node.rank - 2))
+            y = e.op(kind, y, e.op("Reshape", e.read(node.args[key]), column))
+    return y
+
+
 class BatchNorm(Operator):
     """Folded into the layer before it, or else run as a 1x1 depthwise convolution."""
 
@@ -45,8 +53,12 @@ class BatchNorm(Operator):
         return Affine(node.first.name, 1, coefficients)
 
     def emit(self, e: Emitter, node: Node) -> str | None:
-        if node.args["training"]:
-            return None
+        if node.args["training"]:  # PyTorch's exporter would use the running statistics
+            x, axes = e.read(node.first), e.ints([0, *range(2, node.rank)])
+            x = e.op("Sub", x, e.op("ReduceMean", x, axes))
+            variance = e.op("ReduceMean", e.op("Mul", x, x), axes)
+            spread = e.op("Add", variance, e.constant(node.args["eps"], np.float32))
+            return _scaled(e, node, e.op("Div", x, e.op("Sqrt", spread), main=True))
         keys = "weight", "bias", "running_mean", "running_var"
         parameters = [_parameter(e, node, key, node.example[1]) for key in keys]
         return e.op(
@@ -90,9 +102,4 @@ class GroupNorm(Operator):
         grouped = e.op("Reshape", x, e.ints([0, groups, -1]))
         neutral = (e.constant(np.full(groups, value), np.float32) for value in (1, 0))
         y = e.op("InstanceNormalization", grouped, *neutral, epsilon=node.args["eps"], main=True)
-        y = e.reshape_like(y, node)
-        for kind, key in (("Mul", "weight"), ("Add", "bias")):
-            if node.args[key] is not None:
-                column = e.ints([-1] + [1] * (node.rank - 2))
-                y = e.op(kind, y, e.op("Reshape", e.read(node.args[key]), column))
-        return y
+        return _scaled(e, node, e.reshape_like(y, node))

@@ -111,8 +111,10 @@ class _Check:
         if found and found.cause is Cause.OPTIMIZER:
             again = next(self._valid(sizes, seed=1), None)
             found = self._difference(*again) if again else found
-        if found is None or found.cause.gravity <= Cause.RANDOM.gravity:
+        if found is None or found.cause.gravity < Cause.RANDOM.gravity:
             return []
+        if found.cause is Cause.RANDOM:
+            return [f"{str(self.file)!r} is unchecked at {found.layer!r}: {found}."]
         if found.cause is Cause.UNKNOWN or found.slight:
             extent = "by one step" if found.slight else "at its outputs"
             return [

@@ -70,7 +70,7 @@ def reals(
 ) -> Cause:
     """For a result with no grid, or the one at `index` of several."""
     node, ours = program.graph[step.name], _part(values.reals[step.output], index)
-    if node.impure:
+    if node.impure and "norm" not in node.op:
         return Cause.RANDOM
     if step.kind is Kind.RECURRENT:  # above 8 bits its products are float, and it rounds their sums
         parts = program.deployment.parts(step.name, program.graph).values()

@@ -70,9 +70,8 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
         if kernels.usable(words.view(torch.float32)):
             marks.append(kernels.checksum(words.numpy()))
         else:
-            marks.append(
-                int((words * torch.arange(1, 2 * len(words), 2, device=flat.device)).sum())
-            )
+            odd = torch.arange(len(words), device=flat.device) * 2 + 1
+            marks.append(int((words * odd).sum()))
     return marks
 
 

@@ -179,7 +179,9 @@ class IntegerProgram:
 
             def read(ref: Ref) -> Any:
                 x = operands[ref.name] if ref.name in operands else self.real(ref.name, values)
-                return x.contiguous() if operator.depends_on_layout(node) else x
+                return (
+                    x.contiguous() if ref == node.first and operator.depends_on_layout(node) else x
+                )
 
             result = evaluate(node, read, self.model, values.device, **replaced)
         return (

@@ -43,7 +43,7 @@ def _codes(steps: Tensor, out: Grid, zero_point: int = 0) -> Tensor:
 
 
 def _wide(*grids: Grid) -> bool:
-    """Of the 16-bit kernels only layers and adds are modelled. The others take the true value."""
+    """Of the 16-bit kernels layers, adds and means are modelled. Others take the true value."""
     return any(grid.storage_bits > 8 for grid in grids)
 
 
@@ -77,9 +77,10 @@ class Hexagon(Exact):
         return super().bias_limit(source) if _wide(source) else 2.0**24
 
     def quantize(self, x: Tensor, out: Grid) -> Tensor:
+        inverse = float(np.float32(1) / np.float32(out.scale))
         if _wide(out):
-            return super().quantize(x, out)
-        steps = (x.float() * float(np.float32(1) / np.float32(out.scale))).half().float()
+            return _codes(x.double() * inverse, out)
+        steps = (x.float() * inverse).half().float()
         return round_to_integer(steps, "half_away").clamp_(out.low, out.high)
 
     def requantizer(self, sums: Sums, out: Grid) -> Function:
@@ -160,8 +161,8 @@ class Hexagon(Exact):
     def global_average(
         self, total: Tensor, kernel: Sequence[int], source: Grid, out: Grid
     ) -> Tensor:
-        if _wide(source, out):
-            return super().global_average(total, kernel, source, out)
+        if _wide(source) and not _wide(out):
+            return _codes(self.global_average(total, kernel, source, out.widened()) / 256, out)
         return _codes(total.double() * _vector_ratio(_ratio(source, out) / math.prod(kernel)), out)
 
     def window_average(self, k: Tensor, pooling: Pooling, source: Grid, out: Grid) -> Tensor:
