@@ -227,7 +227,8 @@ def _report_fixed_axes(model: nn.Module, call: Call, asked: DynamicAxes, kept: D
             if wanted[axis] in _names(kept) - {BATCH}:  # it varies in another place
                 warnings.warn(
                     f"The model fixes axis {axis} of {name!r} at {tensor.shape[axis]}, although it "
-                    f"is declared as {wanted[axis]!r}, so an exported file will take only that size.",
+                    f"is declared as {wanted[axis]!r}, so an exported file will take only that "
+                    "size.",
                     QuantizationWarning,
                     stacklevel=5,
                 )
