@@ -33,6 +33,21 @@ def _computes(kind: str) -> bool:
     return not kind.startswith(_INTEGER) and kind not in _NO_ARITHMETIC
 
 
+def _on_sizes(graph: onnx.GraphProto) -> set[str]:
+    """The nodes that work out from shapes alone which places a Gather or a Resize reads."""
+    data = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type != "Shape" and data.intersection(node.input):
+            data.update(node.output)
+    found, operands = set(), {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if data.isdisjoint(node.output) and operands.isdisjoint(node.output):
+            found.add(node.name)
+        else:
+            operands.update(node.input[: 1 if node.op_type in ("Gather", "Resize") else None])
+    return found - {""}
+
+
 def on_cpu(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str]]:
     """The type and layer of each node that did float arithmetic in one real run."""
     with tempfile.TemporaryDirectory() as folder:
@@ -41,13 +56,14 @@ def on_cpu(path: Path, inputs: Sequence[np.ndarray]) -> list[tuple[str, str]]:
         # The runtime writes node names into the profile as they are, control characters and all.
         events = json.loads(session.end_profiling().read_text("utf-8"), strict=False)
     found = {}  # a node inside a loop runs many times
+    on_sizes = _on_sizes(read_model(path).graph)
     for event in events:
         about = event.get("args", {})
         kind, name = about.get("op_name"), event["name"].removesuffix("_kernel_time")
         tensors = about.get("output_type_shape", []) + about.get("input_type_shape", [])[:1]
         floating = any(t.startswith(("float", "double")) for entry in tensors for t in entry)
         barrier = kind == "Sum" and len(about.get("input_type_shape", ())) == 1
-        if kind and _computes(kind) and floating and not barrier:
+        if kind and _computes(kind) and floating and not barrier and name not in on_sizes:
             found[name] = _PLAIN_NAMES.get(kind, kind), name.partition("/")[0]
     return list(found.values())
 
@@ -71,6 +87,8 @@ def on_accelerator(path: Path, plan: Plan) -> list[tuple[str, str]]:
     floats = {v.name for v in values if v.type.tensor_type.elem_type in _FLOATS}
     floats |= {name for name, tensor in constants.items() if tensor.data_type in _FLOATS}
     makers = {name: node for node in nodes for name in node.output}
+    on_sizes = _on_sizes(graphs[0])
+    nodes = [node for node in nodes if node.name not in on_sizes]
     hosts = {step.activation: step.name for step in plan.steps if step.activation}
 
     def layer(node: onnx.NodeProto) -> str:
