@@ -121,6 +121,7 @@ def computed(graph, known):
     known = known | {value.name: digest(i, value.type) for i, value in enumerate(graph.input)}
     for tensor in graph.initializer:
         array = onnx.numpy_helper.to_array(tensor)
+        array = array + 0 if array.dtype.kind == "f" else array  # a weight of -0.0 is 0
         known[tensor.name] = digest(tensor.data_type, array.shape, array.tobytes())
     for node in graph.node:
         options = [
