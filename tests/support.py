@@ -15,6 +15,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.simulation.batches import call_for
+from bittrue.simulation.model import unwrap
 
 TESTS = Path(__file__).parent
 # What the runtime computes in float between two grids, as a table would.
@@ -80,6 +81,7 @@ def verified(qmodel, data):
     with tempfile.TemporaryDirectory() as folder:
         path = bt.export(qmodel, Path(folder) / "model.onnx")
         result = bt.verify(qmodel, path, data)
+        qmodel = unwrap(qmodel, "verified")
         integer = set(result.float_ops) <= _SAME_ON_EVERY_CPU and result.exact
         for cpu in os.environ.get("OTHER_CPUS", "").split() if qmodel.target.portable else ():
             for batch in data if integer and isinstance(data, list) else ():
