@@ -112,7 +112,7 @@ class Hardware:
     form: Form = "onnxruntime"
     shifts: Shifts | None = None
     # A table's scale is moved off rounding ties by 2 ** -first_stretch, and then by ever more.
-    first_stretch: int = 14  # what version 1 checkpoints were made with
+    first_stretch: int = 20
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
 
     @property

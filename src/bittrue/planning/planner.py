@@ -18,8 +18,6 @@ from bittrue.planning.refining import refine
 from bittrue.planning.weight_ranges import narrowed
 from bittrue.targets import Target
 
-_FIRST_STRETCH = 20
-
 
 def make_plan(
     graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
@@ -35,8 +33,7 @@ def make_plan(
             draft.put_cell_on_grid(node)
     _check_overrides(draft, options)
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
-    rules = target.arithmetic, target.bias_bits, target.file.form, target.shifts
-    hardware = Hardware(*rules, _FIRST_STRETCH)
+    hardware = Hardware(target.arithmetic, target.bias_bits, target.file.form, target.shifts)
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
     return narrowed(refine(plan, graph, target, draft.floating), target)
 

@@ -19,6 +19,7 @@ from bittrue.capture.structure import Slot
 from bittrue.errors import QuantizationError, first_line
 from bittrue.files import PathLike, as_path, staged
 from bittrue.planning import Kind, Options, Plan
+from bittrue.planning.stored import StoredPlan, restored, stored
 from bittrue.simulation.identity import check_state
 from bittrue.simulation.model import Improvement, QuantizedModel, unwrap
 from bittrue.simulation.preparation import capture_copy, device_of, require_float_model
@@ -49,7 +50,7 @@ class _Header:
     arguments: Any
     positional: list[str]
     # The plan is stored, not made again, so that a later planner cannot change a saved model.
-    plan: Plan
+    plan: StoredPlan
     operations: dict[str, str]
     settings: TrainingSettings
     modules_in_training: list[str]
@@ -113,7 +114,7 @@ def save(
         inputs,
         _encode(example.template),
         example.positional,
-        qmodel.plan,
+        stored(qmodel.plan),
         _operations(qmodel._graph),
         qmodel._settings,
         [name for name, module in qmodel.named_modules() if module.training],
@@ -157,15 +158,9 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
                 f"{place} has {theirs.get(name, 'nothing')} at {name!r}, and this model has "
                 f"{ours.get(name, 'nothing')}. Pass the architecture that it was made from."
             )
-    _check_wiring(header.plan, captured.graph, place)
-    qmodel = QuantizedModel(
-        owner,
-        example,
-        captured,
-        Target.from_data(header.target, place),
-        header.options,
-        header.plan,
-    )
+    plan, target = restored(header.plan), Target.from_data(header.target, place)
+    _check_wiring(plan, captured.graph, place)
+    qmodel = QuantizedModel(owner, example, captured, target, header.options, plan)
     qmodel._settings, qmodel.improvements = header.settings, header.improvements
     qmodel.train("" in header.modules_in_training)
     training = set(header.modules_in_training)

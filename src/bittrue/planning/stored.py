@@ -1,0 +1,108 @@
+"""The plan as a checkpoint holds it.
+
+These keys and words are a file format. The classes in `plan.py` may change, and then only the two
+functions at the end change with them. A new key needs a default that gives old files their numbers.
+"""
+
+import math
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bittrue.numerics.formats import Format
+from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
+from bittrue.targets.target import Shifts
+
+_Range = tuple[float, float]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(from_attributes=True, ser_json_inf_nan="strings")
+
+
+class _Format(_Stored):
+    bits: int
+    scheme: Literal["symmetric", "narrow", "unsigned", "asymmetric"]
+    per_channel: bool
+    power_of_two: bool = False
+    rounding: Literal["half_even", "half_up", "half_away", "half_down", "floor"] = "half_even"
+    coverage: Literal["whole", "nearest", "open"] = "whole"
+    max_position: int | None = None
+
+
+class _Step(_Stored):
+    name: str
+    kind: Literal["quantize", "integer", "emulated", "move", "join", "lookup", "recurrent", "float"]
+    output: str
+    rule: str
+    operands: tuple[str, ...] = ()
+    folded: tuple[str, ...] = ()
+    clamps: tuple[str, ...] = ()
+    grid: str | None = None
+    weight: str | None = None
+    bounds: _Range = (-math.inf, math.inf)
+    reads_scaled: str | None = None
+    writes_scaled: str | None = None
+    within: str | None = None
+    activation: str | None = None
+    fix: str = ""
+
+
+class _Grid(_Stored):
+    format: _Format
+    observed: str
+    window: _Range = (-math.inf, math.inf)
+    scaling: str | None = None
+    also: tuple[str, ...] = ()
+    fixed: _Range | None = None
+
+
+class _Weight(_Stored):
+    format: _Format
+    step: str
+    paired: bool = False
+
+
+class _Scaling(_Stored):
+    channels: int
+    axis: int
+    shiftable: bool
+    smoothed: bool
+
+
+class _Hardware(_Stored):
+    arithmetic: Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack"] = (
+        "onnxruntime"
+    )
+    bias_bits: int = 32
+    form: Literal["onnxruntime", "qdq", "qnn"] = "onnxruntime"
+    shifts: Shifts | None = None  # as a target file has them
+    first_stretch: int = 14
+    portable: bool = False
+
+
+class StoredPlan(_Stored):
+    steps: tuple[_Step, ...]
+    grids: dict[str, _Grid]
+    weights: dict[str, _Weight]
+    unlisted: tuple[str, ...] = ()
+    scalings: dict[str, _Scaling] = {}
+    hardware: _Hardware = _Hardware()
+
+
+def stored(plan: Plan) -> StoredPlan:
+    return StoredPlan.model_validate(plan)
+
+
+def restored(plan: StoredPlan) -> Plan:
+    def fields(entry: _Grid | _Weight) -> dict:
+        return dict(entry, format=Format(**dict(entry.format)))
+
+    return Plan(
+        tuple(Step(**dict(step, kind=Kind(step.kind))) for step in plan.steps),
+        {key: GridPlan(**fields(grid)) for key, grid in plan.grids.items()},
+        {key: WeightPlan(**fields(weight)) for key, weight in plan.weights.items()},
+        plan.unlisted,
+        {key: ScalingPlan(**dict(scaling)) for key, scaling in plan.scalings.items()},
+        Hardware(**dict(plan.hardware)),
+    )
