@@ -13,8 +13,8 @@ from imagenet import load_images, load_model, run_module, sqnr, top1
 
 import bittrue as bt
 from bittrue.capture.calls import Call
-from bittrue.runtimes.runner import Runner
-from bittrue.runtimes.verification import compare
+from bittrue.verification.comparison import compare
+from bittrue.verification.runner import Runner
 
 # The other built-in targets differ from these in their limits only, or in how weights are stored.
 TARGETS = (

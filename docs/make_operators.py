@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from bittrue.operators import REGISTRY, Role
+from bittrue.backends.onnx.aten import TRANSLATIONS
+from bittrue.operators import REGISTRY, Operator, Role
 
 INTRODUCTION = """\
 # Operators
@@ -26,7 +27,7 @@ become `linear` and `recur`.
 
 def page():
     groups = defaultdict(list)
-    for name, operator in REGISTRY.items():
+    for name, operator in (dict.fromkeys(TRANSLATIONS, Operator()) | REGISTRY).items():
         if "." not in name and not name.startswith(("_", "sym_")):
             groups[operator.role, operator.kernel].append(name.removeprefix("bittrue::"))
     lines = [INTRODUCTION]

@@ -85,7 +85,7 @@ def verified(qmodel, data):
         integer = set(result.float_ops) <= _SAME_ON_EVERY_CPU and result.exact
         for cpu in os.environ.get("OTHER_CPUS", "").split() if qmodel.target.portable else ():
             for batch in data if integer and isinstance(data, list) else ():
-                inputs = call_for(qmodel._example, batch, "").to("cpu").tensors
+                inputs = call_for(qmodel.simulation.example, batch, "").to("cpu").tensors
                 here, there = run_file(path, *inputs), run_file_on(cpu, path, *inputs)
                 assert all(map(torch.equal, here, there)), f"{cpu} gives other values"
         return result

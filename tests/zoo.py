@@ -148,7 +148,8 @@ def about_file(qmodel, path, **options):
         graph = model.graph
         about["operators"] = dict(Counter(node.op_type for node in graph.node))
         about["computed"] = computed(graph, {})
-        about["ends"] = digest(graph.input, graph.output, model.opset_import, model.metadata_props)
+        notes = sorted((entry.key, entry.value) for entry in model.metadata_props)
+        about["ends"] = digest(graph.input, graph.output, model.opset_import, notes)
         about["nodes"] = sorted(node.name for node in graph.node)
         about["tensors"] = sorted(name for node in graph.node for name in node.output)
         about["constants"] = sorted(tensor.name for tensor in graph.initializer)

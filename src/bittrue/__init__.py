@@ -14,39 +14,39 @@ if TYPE_CHECKING:
     from bittrue.analysis.inspection import inspect
     from bittrue.exporting import export
     from bittrue.importers import load_encodings
-    from bittrue.runtimes.verification import verify
-    from bittrue.simulation.calibration import calibrate
-    from bittrue.simulation.checkpoint import load, save
-    from bittrue.simulation.encoding import Encoding
+    from bittrue.simulation.calibration.ranges import calibrate
+    from bittrue.simulation.encodings.encoding import Encoding
     from bittrue.simulation.model import QuantizedModel
     from bittrue.simulation.preparation import prepare
+    from bittrue.simulation.storage.checkpoint import load, save
     from bittrue.targets import Target
     from bittrue.training.batch_norm import reestimate_batch_norm
     from bittrue.training.gradboost import GradBoost
     from bittrue.training.oscillation import oscillation_penalty
+    from bittrue.verification.comparison import verify
 
 # Imported on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
-    "Encoding": "simulation.encoding",
+    "Encoding": "simulation.encodings.encoding",
     "GradBoost": "training.gradboost",
     "QuantizedModel": "simulation.model",
     "Target": "targets",
     "adaround": "algorithms.reconstruction",
     "analyze": "analysis.diagnosis",
-    "calibrate": "simulation.calibration",
+    "calibrate": "simulation.calibration.ranges",
     "correct_bias": "algorithms.reconstruction",
     "equalize": "algorithms.equalization",
     "export": "exporting",
     "inspect": "analysis.inspection",
-    "load": "simulation.checkpoint",
+    "load": "simulation.storage.checkpoint",
     "load_encodings": "importers",
     "mix_precision": "algorithms.mixed_precision",
     "oscillation_penalty": "training.oscillation",
     "prepare": "simulation.preparation",
     "quantize": "algorithms.recipe",
     "reestimate_batch_norm": "training.batch_norm",
-    "save": "simulation.checkpoint",
-    "verify": "runtimes.verification",
+    "save": "simulation.storage.checkpoint",
+    "verify": "verification.comparison",
 }
 
 __all__ = [

@@ -4,21 +4,27 @@ import json
 import tempfile
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
+from torch import Tensor
+
+from bittrue.backends import SUFFIXES, backend_for
+from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Request, Written
 from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
 from bittrue.capture.specialization import specialized
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, and_more, check_choice
+from bittrue.execution import Values
 from bittrue.exporters.encodings import Version, module_document
-from bittrue.exporters.onnx_file import write_onnx
-from bittrue.exporters.onnx_graph import FORM_KEY, TARGET_KEY, BuiltGraph, FileForm, build_graph
 from bittrue.exporters.side_files import earlier_side_files, side_files
-from bittrue.exporters.tensors import write_tensors
 from bittrue.files import PathLike, as_path, staged
-from bittrue.runtimes.export_check import check_file
+from bittrue.ir.program import Stage
+from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.verification.export_check import check_file
 
 _CLIP_BIAS_LIMIT = 2**15
 
@@ -48,7 +54,7 @@ def export(
     """
     qmodel, file = unwrap(qmodel, "export"), as_path(path)
     suffix = file.suffix.lower()
-    if suffix not in (".onnx", ".safetensors", ".encodings"):
+    if suffix not in (*SUFFIXES, ".encodings"):
         raise QuantizationError(
             f"Cannot tell the format of {str(file)!r}. End the name in .onnx or .safetensors, "
             "or for AIMET in .encodings."
@@ -76,9 +82,14 @@ def export(
         raise QuantizationError(
             f"metadata must map strings to strings, without the keys {FORM_KEY} and {TARGET_KEY}."
         )
-    qmodel._require_calibration("Export")
+    qmodel.simulation.require_calibration("Export")
     if suffix == ".safetensors":
-        write_tensors(qmodel, file, inputs)
+        program = qmodel.simulation.program(qmodel.simulation.graph, (), probes=True)
+        codes = {} if inputs is None else _stored_codes(qmodel, inputs)
+        with staged(file) as scratch:
+            backend_for(suffix).write(
+                program, scratch, Request(qmodel.target, str(file), codes=codes)
+            )
         return file
     if suffix == ".encodings":
         text = json.dumps(module_document(qmodel), indent=2) + "\n"
@@ -102,19 +113,15 @@ def export_onnx(
     if form == "clip":
         _check_clip_form(qmodel)
     graph = _graph_to_write(qmodel, batch_size)
-    built = build_graph(qmodel, graph, form)
-    built.metadata.update(metadata or {})
-    texts, (outdated, foreign) = (
-        side_files(qmodel, built, form, encodings),
-        earlier_side_files(file),
-    )
+    request = Request(qmodel.target, repr(str(file)), form, metadata or {})
+    outdated, foreign = earlier_side_files(file)
     with staged(file, outdated) as scratch:
-        write_onnx(built, scratch, repr(str(file)))
-        for ending, text in texts.items():
+        built = _write(qmodel, graph, scratch, request)
+        for ending, text in side_files(qmodel, built, form, encodings).items():
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
         notes = _cpu_notes(qmodel, built) if form == "qdq" else []
-        notes += _checked(qmodel, graph, built, form, scratch, file) if check else []
+        notes += _checked(qmodel, graph, built, request, scratch, file) if check else []
         notes += [
             f"{str(other)!r} was not written with {file.name!r}, and may describe another model. "
             "It is left as it is; move it away before you hand the folder over."
@@ -126,34 +133,54 @@ def export_onnx(
     return written
 
 
+def _write(qmodel: QuantizedModel, graph: Graph, path: Path, request: Request) -> Written:
+    # The reader of a float graph quantizes it, and makes it legal, itself.
+    passes = (*qmodel.target.passes, *qmodel.target.file.passes) * (request.form == "qdq")
+    return backend_for(path.suffix).write(qmodel.simulation.program(graph, passes), path, request)
+
+
 def _checked(
     qmodel: QuantizedModel,
     graph: Graph,
-    built: BuiltGraph,
-    form: FileForm,
+    built: Written,
+    request: Request,
     scratch: Path,
     file: Path,
 ) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         # A float graph computes no integers, so the same layers are checked between Q and DQ nodes.
-        if form != "qdq":
-            built, scratch = build_graph(qmodel, graph, "qdq"), Path(folder) / "model.onnx"
-            write_onnx(built, scratch, repr(str(file)))
+        if request.form != "qdq":
+            scratch = Path(folder) / "model.onnx"
+            built = _write(qmodel, graph, scratch, replace(request, form="qdq"))
         # Such a file is right on the CPUs that it is for, and this need not be one of them.
-        unsigned = bool(built.body.overflowing) or not qmodel.target.weights.avoid_saturation
+        unsigned = bool(built.overflowing) or not qmodel.target.weights.avoid_saturation
         return check_file(qmodel, graph, scratch, file, unsigned)
 
 
-def _cpu_notes(qmodel: QuantizedModel, built: BuiltGraph) -> list[str]:
+def _stored_codes(qmodel: QuantizedModel, inputs: Any) -> dict[str, Tensor]:
+    """The integers that each layer gives for one batch, as a file would store them."""
+    simulation, found = qmodel.simulation, {}
+    call = batches.call_for(simulation.example, inputs, "inputs").to(simulation.device)
+
+    def tap(stage: Stage, values: Values) -> None:
+        if grid := stage.output.type:
+            stored = (values[stage.output] + grid.stored_zero).cpu().numpy().astype(grid.dtype)
+            found[stage.name] = torch.from_numpy(stored)
+
+    simulation.interpreter(simulation.graph_for(call)).run(call.tensors, tap)
+    return found
+
+
+def _cpu_notes(qmodel: QuantizedModel, built: Written) -> list[str]:
     notes = []
-    if layers := built.body.overflowing:
+    if layers := built.overflowing:
         notes.append(
             f"The weights of {and_more(layers)} hold the code -128, which can overflow on Arm64 "
             "CPUs, so use this file on x86-64 only. For one that runs on both, quantize the float "
             'model again, for the target "onnxruntime"'
             + advice(": bittrue.quantize(qmodel.model, data).", ".")
         )
-    if layers := qmodel._deployment().unportable:
+    if layers := qmodel.simulation.deployment().unportable:
         notes.append(
             f"On Arm64 CPUs {and_more(layers)} can be a step off, because the scale cannot be "
             "moved away from rounding ties. Use a target whose activation scales are neither "
@@ -164,8 +191,11 @@ def _cpu_notes(qmodel: QuantizedModel, built: BuiltGraph) -> list[str]:
 
 def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None) -> Graph:
     if batch_size is None and not qmodel.target.file.static_shapes:
-        return qmodel._graph
-    call, main = qmodel._example.filled(qmodel._device), qmodel._variants.main
+        return qmodel.simulation.graph
+    call, main = (
+        qmodel.simulation.example.filled(qmodel.simulation.device),
+        qmodel.simulation.setup.variants.main,
+    )
     if batch_size is not None:
         if type(batch_size) is not int or batch_size < 1:
             raise QuantizationError(f"batch_size={batch_size!r} is no size. Give 1 or more.")
@@ -175,7 +205,7 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None) -> Graph:
                 f"The model was captured for another batch size than {batch_size}, and takes "
                 "another path for this one. Prepare it with an example of that size."
             )
-    return specialized(qmodel._graph, qmodel.model, call.tensors)
+    return specialized(qmodel.simulation.graph, qmodel.model, call.tensors)
 
 
 def _check_clip_form(qmodel: QuantizedModel) -> None:
@@ -185,10 +215,8 @@ def _check_clip_form(qmodel: QuantizedModel) -> None:
             f'The target {target.name!r} does not take form="clip", which can only give symmetric '
             'power-of-two ranges. Leave form out, or quantize for target="tidl-tda4vm".'
         )
-    encodings = qmodel._deployment().encodings.items()
-    large = [
-        n for n, e in encodings if e.bias is not None and e.bias.abs().max() >= _CLIP_BIAS_LIMIT
-    ]
+    numbers = qmodel.simulation.deployment().numbers.items()
+    large = [n for n, e in numbers if e.bias is not None and e.bias.abs().max() >= _CLIP_BIAS_LIMIT]
     if large:
         warnings.warn(
             f"The bias of {and_more(large)} needs "

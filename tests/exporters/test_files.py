@@ -9,7 +9,7 @@ from support import TESTS, Lambda, assert_exact, calibrated, images, run_file
 from torch import nn
 
 import bittrue as bt
-from bittrue.exporters import onnx_file
+from bittrue.backends.onnx import file as onnx_file
 
 
 def test_the_file_is_valid_integer_and_named_after_the_layers(tmp_path):

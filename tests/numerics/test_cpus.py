@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import bittrue as bt
-from bittrue.numerics import cpus
-from bittrue.numerics.formats import Grid, as_float32
+from bittrue.ir.types import Grid
+from bittrue.numerics.formats import as_float32
+from bittrue.targets.arithmetic import cpus
 
 
 def on(*names):
@@ -108,7 +109,9 @@ def test_a_sum_that_is_called_alike_is_so_in_arms_fixed_point(a, b, out):
     ka, kb = np.meshgrid(np.arange(a.low, a.high + 1), np.arange(b.low, b.high + 1))
     total = ka * round(float(ratios[0]) * 2.0**shift) + kb * round(float(ratios[1]) * 2.0**shift)
     arm = (np.sign(total) * ((abs(total) + (1 << shift - 1)) >> shift)).clip(out.low, out.high)
-    x86 = cpus.ENGINES["onnxruntime"].add(*(torch.tensor(k).float() for k in (ka, kb)), a, b, out)
+    x86 = cpus.ARITHMETIC["onnxruntime"].add(
+        *(torch.tensor(k).float() for k in (ka, kb)), a, b, out
+    )
     assert not cpus.adds_alike(a, b, out) or np.array_equal(arm, x86.numpy())
 
 

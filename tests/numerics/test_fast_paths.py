@@ -30,7 +30,8 @@ from bittrue.numerics import kernels, pairs
 from bittrue.numerics.formats import Format
 from bittrue.numerics.histogram import summarize
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
-from bittrue.simulation import deferral, training_run
+from bittrue.simulation.qat import delayed_checks
+from bittrue.simulation.qat import run as training_run
 
 
 def plainly():
@@ -107,8 +108,8 @@ def test_training_paths_agree(monkeypatch, penalty, effort, path):
     if path == "compact weights":
         monkeypatch.setattr(training_run, "COMPACT_FROM", 0)
     else:
-        monkeypatch.setattr(deferral, "defers", lambda device: True)
-        monkeypatch.setattr(deferral, "_PART_BYTES", 500)
+        monkeypatch.setattr(delayed_checks, "defers", lambda device: True)
+        monkeypatch.setattr(delayed_checks, "_PART_BYTES", 500)
     for a, b in zip(usual, gradients(qmodel, data[0], penalty), strict=True):
         torch.testing.assert_close(
             a, b, rtol=1e-3, atol=0 if a is None else 1e-4 * a.abs().max().item()
@@ -165,7 +166,7 @@ def test_every_kind_of_layer_trains_alike_when_its_weight_is_large(monkeypatch, 
 
 
 def test_the_deferred_guard_undoes_a_bad_batch_and_reports_it_later(monkeypatch):
-    monkeypatch.setattr(deferral, "defers", lambda device: True)
+    monkeypatch.setattr(delayed_checks, "defers", lambda device: True)
     qmodel, x = calibrated().train(), images()[0]
     before, optimizer = state_of(qmodel), torch.optim.SGD(qmodel.parameters(), 0.1)
     (loss,) = train_steps(qmodel, optimizer, [x / (x > -1)])

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bittrue.numerics.formats import Format, Grid, fit
+from bittrue.ir.types import grid_of
+from bittrue.numerics.formats import Format, fit
 
 formats = st.builds(
     Format,
@@ -32,14 +33,14 @@ def test_levels_hold_zero_cover_the_range_and_fit_the_bits(fmt, below, above):
 
 @given(formats, st.floats(0.01, 100), st.floats(0.01, 100))
 def test_stored_codes_fit_their_type_and_survive_a_round_trip(fmt, below, above):
-    grid = Grid.of(*levels(-below, above, fmt), fmt)
+    grid = grid_of(*levels(-below, above, fmt), fmt)
     assert 0 <= grid.low + grid.zero_point < grid.high + grid.zero_point < 2**fmt.storage_bits
     codes = torch.arange(grid.low, grid.high + 1.0)
     assert torch.equal(grid.quantize(grid.dequantize(codes)), codes)
 
 
 def test_known_asymmetric_codes():
-    grid = Grid.of(*levels(-5.19, 2.23, Format()), Format())
+    grid = grid_of(*levels(-5.19, 2.23, Format()), Format())
     codes = grid.quantize(torch.tensor([-7, -5, -3, 0, 0.1, 2.5])) + grid.zero_point
     assert codes.tolist() == [0, 6, 75, 178, 181, 255]
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves as leaves
 
 import bittrue as bt
-from bittrue.runtimes import qnn
+from bittrue.backends.onnx import qnn
 
 emulator = pytest.mark.skipif(not qnn.is_installed(), reason="needs onnxruntime-qnn")
 

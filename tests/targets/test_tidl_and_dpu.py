@@ -138,7 +138,7 @@ def test_the_position_search_gives_up_an_outlier():
 
     def scale(method):
         qmodel = calibrated(nn.Sequential(layer), data, target="vitis-dpu", method=method)
-        return float(qmodel._deployment().encodings["0"].weight.scale)
+        return float(qmodel.simulation.deployment().weight_of("0").scale)
 
     assert (scale("minmax"), scale("mse"), scale("auto")) == (2**-6, 2**-7, 2**-7)
 

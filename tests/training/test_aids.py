@@ -37,7 +37,7 @@ def test_the_penalty_stops_weights_flipping_between_codes():
             (loss + strength * step / 120 * bt.oscillation_penalty(qmodel)).backward()
             optimizer.step()
             if step >= 100:
-                history.append(qmodel._deployment().encodings["linear"].weight.codes)
+                history.append(qmodel.simulation.deployment().weight_of("linear").codes)
         return int((torch.stack(history).diff(dim=0) != 0).sum())
 
     assert flips(1.0) < flips(0.0) / 5

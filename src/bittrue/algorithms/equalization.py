@@ -15,15 +15,15 @@ from torch import Tensor
 from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.sensitivity import ChannelStatistics
 from bittrue.errors import QuantizationError
-from bittrue.simulation.calibration import (
+from bittrue.simulation.calibration.observation import Statistics
+from bittrue.simulation.calibration.ranges import (
     apply_statistics,
     observe_again,
     scaled_range,
     set_weight_clips,
 )
-from bittrue.simulation.layers import Layer, rows_like
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.observation import Statistics
+from bittrue.simulation.state.layers import Layer, rows_like
 
 # A norm of this order stands in for each maximum, which makes the problem smooth.
 _ORDER = 16
@@ -163,7 +163,7 @@ def _soft_max(values: Tensor) -> Tensor:
 def _set_factors(qmodel: QuantizedModel, measured: ChannelStatistics | None) -> None:
     """Minimise the predicted output noise, which is convex in the logarithms of the gains."""
     plan, quantizers = qmodel.plan, qmodel.quantizers
-    layers = [layer for layer in qmodel._layers() if layer.step.operands]
+    layers = [layer for layer in qmodel.simulation.layers() if layer.step.operands]
     groups = {
         key: _group(qmodel, key, layers, measured)
         for key, s in plan.scalings.items()

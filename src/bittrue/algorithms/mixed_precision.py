@@ -15,10 +15,9 @@ from bittrue.algorithms.sensitivity import ChannelStatistics
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.numerics.formats import fit
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
-from bittrue.planning import make_plan
-from bittrue.simulation.calibration import apply_statistics, observe_again
-from bittrue.simulation.layers import Layer
+from bittrue.simulation.calibration.ranges import apply_statistics, observe_again
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.state.layers import Layer
 
 # The width of each stored weight. Layers that share one share their width.
 Widths = dict[str, int]
@@ -56,7 +55,7 @@ def mix_precision(
             f"The target {qmodel.target.name!r} has no {wrong[0]}-bit weights. Choose from: "
             f"{allowed}."
         )
-    before = qmodel._options, qmodel.plan, qmodel.quantizers, qmodel.improvements
+    before = qmodel.simulation.setup.options, qmodel.plan, qmodel.quantizers, qmodel.improvements
     try:
         with undone_on_error(qmodel):
             samples = collect(qmodel, data, progress)
@@ -70,7 +69,7 @@ def mix_precision(
                 )
             )
     except BaseException:
-        qmodel._adopt(*before[:2])
+        qmodel.simulation.adopt(*before[:2])
         qmodel.quantizers, qmodel.improvements = before[2:]
         raise
 
@@ -113,13 +112,13 @@ class _Search:
         progress: bool | None,
     ) -> None:
         self.qmodel, self.samples, self.effort, self.progress = qmodel, samples, effort, progress
-        self.options = qmodel._options
+        self.options = qmodel.simulation.setup.options
         # A file holds a weight in 4, 8 or 16 bits.
         self.size = {
             bits: max(4, 2 ** math.ceil(math.log2(bits))) if stored else bits for bits in choices
         }
         self.layers: dict[str, list[Layer]] = defaultdict(list)
-        for layer in qmodel._layers():
+        for layer in qmodel.simulation.layers():
             if ref := layer.operator.weight(layer.node):
                 self.layers[ref.name].append(layer)
         if not self.layers:
@@ -131,7 +130,7 @@ class _Search:
         rows = sum(sample.rows for sample in samples)
         left = {
             layer.key: 1.0 if effort == "fast" else _left_by_rounding(layer, rows)
-            for layer in qmodel._layers()
+            for layer in qmodel.simulation.layers()
         }
         # Embeddings and the products inside a recurrence are not measured, and keep their width.
         self.harm = {
@@ -214,10 +213,7 @@ class _Search:
                 "weight_bits": named[name]
             }
         options = replace(self.options, overrides=overrides)
-        device = qmodel._device
-        qmodel._adopt(options, make_plan(qmodel._graph, qmodel.target, options, qmodel._aliases()))
-        qmodel.quantizers.to(device)
-        qmodel.built_for.to(device)
+        qmodel.simulation.adopt(options, qmodel.simulation.planned(options))
         statistics = observe_again(
             qmodel, [(sample.graph, sample.inputs) for sample in self.samples]
         )

@@ -9,10 +9,10 @@ from bittrue.algorithms.sensitivity import probe
 from bittrue.numerics.formats import Format, fit
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.ranges import choose_range
-from bittrue.simulation.calibration import returned_grids
-from bittrue.simulation.layers import along
+from bittrue.simulation.calibration.observation import Statistics
+from bittrue.simulation.calibration.ranges import returned_grids
 from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.observation import Statistics
+from bittrue.simulation.state.layers import along
 
 _CANDIDATES = 24
 

@@ -16,17 +16,17 @@ from bittrue.algorithms.samples import Judge, Reservoir, Sample, snapshot, undon
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
 from bittrue.simulation import batches
-from bittrue.simulation.calibration import (
+from bittrue.simulation.calibration.data_pass import is_function
+from bittrue.simulation.calibration.observation import Statistics
+from bittrue.simulation.calibration.ranges import (
     OnNonfinite,
     apply_statistics,
     check_options,
     observe,
 )
-from bittrue.simulation.feeding import is_function
-from bittrue.simulation.guard import is_distributed
 from bittrue.simulation.model import Improvement, QuantizedModel
-from bittrue.simulation.observation import Statistics
 from bittrue.simulation.preparation import prepare, require_float_model
+from bittrue.simulation.qat.guard import is_distributed
 
 Effort = Literal["fast", "default", "best"]
 

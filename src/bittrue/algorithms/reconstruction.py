@@ -14,20 +14,15 @@ from torch import Tensor
 from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.second_order import Curvature
 from bittrue.capture.execution import FloatRun
+from bittrue.execution import Interpreter
+from bittrue.lowering import Lowering
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import Levels
 from bittrue.planning import Step
-from bittrue.simulation import corrections
-from bittrue.simulation.deployment import (
-    Deployment,
-    deploy,
-    encode_step,
-    integer_weight,
-    smallest_scale,
-)
-from bittrue.simulation.integer_run import IntegerProgram, Values
-from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.state import corrections
+from bittrue.simulation.state.deployment import deploy, integer_weight, numbers_of, smallest_scale
+from bittrue.simulation.state.layers import Layer, along
 from bittrue.terminal import progress as progress_bar
 
 # A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
@@ -59,27 +54,41 @@ def correct_bias(qmodel: QuantizedModel, data: Any, *, progress: bool | None = N
 def _run(
     qmodel: QuantizedModel, data: Any, rounding: Rounding | None, name: str, progress: bool | None
 ) -> None:
-    qmodel._require_calibration(name)
+    qmodel.simulation.require_calibration(name)
     with undone_on_error(qmodel):
         reconstruct(qmodel, collect(qmodel, data, progress), rounding, progress)
+
+
+class _Lowered:
+    """One graph's program, whose stages are made again as their weights change."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering, self.interpreter = lowering, Interpreter(lowering.program(probes=True))
+        self.stages = {stage.name: stage for stage in self.interpreter.program.stages}
+
+    def update(self, changed: Step) -> None:
+        for step in self._lowering.steps:
+            if step.name in (changed.name, changed.within):
+                self.stages[step.name] = self._lowering.stage(step)
 
 
 class _Cursor:
     """One sample, held part of the way through both the float and the integer model."""
 
-    def __init__(self, qmodel: QuantizedModel, program: IntegerProgram, sample: Sample) -> None:
-        self.program, self.values = program, Values(sample.inputs, sample.graph)
+    def __init__(self, qmodel: QuantizedModel, lowered: _Lowered, sample: Sample) -> None:
+        program = lowered.interpreter.program
+        self._lowered, self.values = lowered, lowered.interpreter.start(sample.inputs)
         self.reference = FloatRun(sample.graph, qmodel.model, sample.inputs)
-        self._steps = list(zip(program.steps, program.dead, strict=True))[::-1]
+        self._stages = list(zip(lowered.stages, program.dead_after, strict=True))[::-1]
         self._nodes = list(zip(sample.graph, sample.graph.dead_after, strict=True))[::-1]
 
     def reach(self, step: Step) -> bool:
         """Run up to `step`, if this sample's graph has it."""
-        if step.name not in self.program.graph.nodes:
+        if step.name not in self._lowered.stages:
             return False
-        while self._steps[-1][0].name != step.name:
-            earlier, dead = self._steps.pop()
-            self.program.advance(earlier, self.values)
+        while self._stages[-1][0] != step.name:
+            earlier, dead = self._stages.pop()
+            self._lowered.interpreter.advance(self._lowered.stages[earlier].ops, self.values)
             self.values.forget(dead)
         while self._nodes[-1][0].name != step.name:
             node, dead = self._nodes.pop()
@@ -96,22 +105,21 @@ class _Cursor:
             axis = layer.operator.channel_axis(layer.node)
             gain, shift = (along(factor, axis, layer.node.rank) for factor in layer.input_factors)
             exact = (exact - shift) * gain
-        return exact, self.program.deployment.grid_of(name).dequantize(self.values.codes[name])
+        return exact, self.values.real(self._lowered.stages[layer.step.name].operands[0])
 
 
 def reconstruct(
     qmodel: QuantizedModel, samples: list[Sample], rounding: Rounding | None, progress: bool | None
 ) -> None:
-    plan, graph, quantizers = qmodel.plan, qmodel._graph, qmodel.quantizers
+    plan, graph, quantizers = qmodel.plan, qmodel.simulation.graph, qmodel.quantizers
     deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
     graphs = {id(sample.graph): sample.graph for sample in samples}
-    programs = {
-        key: IntegerProgram(deployment, graph, g, qmodel.model, qmodel._device)
-        for key, g in graphs.items()
+    lowered = {
+        key: _Lowered(Lowering(deployment, g, qmodel.target.passes)) for key, g in graphs.items()
     }
 
     def start() -> list[_Cursor]:
-        return [_Cursor(qmodel, programs[id(sample.graph)], sample) for sample in samples]
+        return [_Cursor(qmodel, lowered[id(sample.graph)], sample) for sample in samples]
 
     cursors, uses = start(), Counter(step.weight for step in plan.steps)
     steps = [
@@ -123,24 +131,23 @@ def reconstruct(
         for step in steps:
             layer = Layer(step, plan, graph, quantizers, deployment.constants)
             present = [cursor for cursor in cursors if cursor.reach(step)]
-            weight = deployment.encodings[step.name].weight
+            weight = deployment.weight_of(step.name)
             if present and rounding and uses[step.weight] == 1:
                 floor = smallest_scale(layer, deployment.grids)
                 _round_weight(layer, present, rounding, floor)
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
                 weight = integer_weight(layer, quantizers.current_clips(), floor)
-            if present and weight:
+            if present:
                 _correct_bias(layer, present, weight.real)
-                _update(deployment, layer, weight)
+                deployment.numbers[step.name] = numbers_of(
+                    step, plan, deployment.grids, layer, weight
+                )
+                for each in lowered.values():
+                    each.update(step)
             if step.within:  # its recurrence has run already, with the old weights
                 cursors = start()
             advance()
-    corrections.note_weights(quantizers, qmodel._layers())
-
-
-def _update(deployment: Deployment, layer: Layer, weight: Any) -> None:
-    arguments = layer.plan, layer.graph, deployment.grids, deployment.constants, layer, weight
-    deployment.encodings[layer.step.name] = encode_step(layer.step, *arguments)[0]
+    corrections.note_weights(quantizers, qmodel.simulation.layers())
 
 
 def _correct_bias(layer: Layer, cursors: list[_Cursor], quantized: Tensor) -> None:

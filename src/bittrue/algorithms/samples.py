@@ -14,8 +14,7 @@ from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError
 from bittrue.simulation import batches
-from bittrue.simulation.feeding import feed, is_function
-from bittrue.simulation.integer_run import IntegerProgram
+from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.model import QuantizedModel
 
 # Layer-by-layer methods hold every sample's live activations twice: in float and as codes.
@@ -55,7 +54,7 @@ class Reservoir:
 
     def __init__(self, qmodel: QuantizedModel) -> None:
         self.samples: list[Sample] = []
-        self._main, self._seen, self._stride = qmodel._variants.main, 0, 1
+        self._main, self._seen, self._stride = qmodel.simulation.setup.variants.main, 0, 1
         self._most = min(MAX_SAMPLES, MEMORY_BYTES / (1.5 * _bytes_per_row(self._main.graph) + 1))
 
     def __call__(self, graph: Graph, inputs: list[Tensor]) -> None:
@@ -119,7 +118,7 @@ def undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(qmodel._device.type, enabled=False),
+            torch.autocast(qmodel.simulation.device.type, enabled=False),
             torch.random.fork_rng([]),
         ):
             torch.default_generator.manual_seed(0)
@@ -148,12 +147,9 @@ class Judge:
         q = self._qmodel
         energies: dict[str, Any] = {}
         graphs = {id(sample.graph): sample.graph for sample in self._samples}
-        programs = {
-            key: IntegerProgram(q._deployment(), q._graph, g, q.model, q._device)
-            for key, g in graphs.items()
-        }
+        interpreters = {key: q.simulation.interpreter(graph) for key, graph in graphs.items()}
         for sample, expected in zip(self._samples, self._expected, strict=True):
-            actual = programs[id(sample.graph)].run(sample.inputs)
+            actual = interpreters[id(sample.graph)].run(sample.inputs)
             for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
                 if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
                     pair = (

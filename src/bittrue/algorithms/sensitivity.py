@@ -78,7 +78,7 @@ class ChannelStatistics:
     ) -> None:
         plan = qmodel.plan
         axes: dict[str, set[int]] = {}
-        for layer in qmodel._layers():
+        for layer in qmodel.simulation.layers():
             if layer.step.operands:
                 axis = layer.operator.channel_axis(layer.node)
                 axes.setdefault(layer.step.operands[0], set()).add(axis)

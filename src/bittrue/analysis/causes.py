@@ -56,7 +56,7 @@ def cause_of(errors: Errors, key: Key, profile: Profile) -> str:
 
 
 def _mixes_ranges(errors: Errors, key: str, profile: Profile) -> bool:
-    graph = errors.qmodel._graph
+    graph = errors.qmodel.simulation.graph
     if key not in graph.nodes or graph[key].op != "cat":
         return False
     axis = graph[key].args["dim"]

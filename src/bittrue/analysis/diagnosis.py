@@ -88,7 +88,7 @@ def analyze(
     each tensor, with a model in which only that one is quantized.
     """
     qmodel = unwrap(qmodel, "analyze")
-    qmodel._require_calibration("Analysis")
+    qmodel.simulation.require_calibration("Analysis")
     if type(samples) is not int or samples < 1:
         raise QuantizationError(f"samples={samples!r} is not usable. Give a positive integer.")
     chosen = _spread(collect(qmodel, data, progress), samples)
@@ -97,7 +97,11 @@ def analyze(
 
 def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
     """The analysis stands even if the model cannot be exported; then this gives the reason."""
-    calls = [qmodel._example.with_tensors(s.inputs) for s in samples if s.graph is qmodel._graph]
+    calls = [
+        qmodel.simulation.example.with_tensors(s.inputs)
+        for s in samples
+        if s.graph is qmodel.simulation.graph
+    ]
     if not calls:
         return "The data differs from the example in form or in a fixed size, so no file takes it."
     with tempfile.TemporaryDirectory() as folder:
@@ -126,7 +130,7 @@ def diagnose(
         shapes = profiles(errors, samples)
         drops = harm.metric_drops(errors, metric, progress) if metric else {}
     places, total = _places(qmodel.plan), sum(noise.values()) + 1e-30
-    layers, overrides = [], dict(qmodel._options.overrides)
+    layers, overrides = [], dict(qmodel.simulation.setup.options.overrides)
     for key in sorted(shapes, key=lambda key: (-drops.get(key, 0), -noise[key])):
         profile, alone = shapes[key], decibels(1, noise[key])
         cause = causes.cause_of(errors, key, profile)

@@ -39,7 +39,7 @@ def output_noise(
         for sample in samples:
             with torch.enable_grad():
                 zeros = torch.zeros(
-                    len(errors.keys), device=errors.qmodel._device, requires_grad=True
+                    len(errors.keys), device=errors.qmodel.simulation.device, requires_grad=True
                 )
                 amounts = dict(zip(errors.keys, zeros.unbind(), strict=True))
                 outputs = _floats(IsolatedRun(errors, sample.graph, sample.inputs, amounts).run())
@@ -73,7 +73,9 @@ def metric_drops(
     """How far the user's metric falls when one tensor alone is quantized."""
 
     def score(amounts: dict[Key, float]) -> float:
-        with errors.qmodel._intercepted(lambda g, x: IsolatedRun(errors, g, x, amounts).run()):
+        with errors.qmodel.simulation.intercepted(
+            lambda g, x: IsolatedRun(errors, g, x, amounts).run()
+        ):
             return float(metric(errors.qmodel))
 
     drops, baseline = {}, score({})

@@ -53,7 +53,7 @@ def inspect(
     """List the layers that `target` computes in float. `options` are those of `prepare`."""
     with warnings.catch_warnings(action="ignore", category=ApproximationWarning):
         qmodel = prepare(model, example_inputs, target=target, **options)
-    plan, graph = qmodel.plan, qmodel._graph
+    plan, graph = qmodel.plan, qmodel.simulation.graph
     findings = [
         Finding(step.name, step.rule, fix)
         for step in plan.steps
@@ -83,7 +83,7 @@ def _fix(step: Step, graph: Graph, target: Target) -> str | None:
     if step.rule.startswith("the override"):
         return "Remove that override."
     follows = step.rule.startswith(("its input is float", "it is in a float stretch"))
-    if follows and target.is_accelerator:  # the chip could run it; the finding is its neighbour
+    if follows and target.abilities.compiled:  # the chip could run it; the finding is its neighbour
         return None
     if step.rule.startswith(("its input is float", "next to")):
         return "It follows the float layers beside it; change those."

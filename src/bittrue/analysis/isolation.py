@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Graph, Node, Ref, map_refs
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir.values import Ref, map_refs
 from bittrue.planning import Kind
-from bittrue.simulation.layers import Layer, along
 from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.state.layers import Layer, along
 
 # "activation" with a key of `Plan.grids`, or "weight" with a key of `Plan.weights`.
 Key = tuple[str, str]
@@ -20,8 +21,12 @@ class Errors:
     """What quantization does to each tensor of one calibrated model."""
 
     def __init__(self, qmodel: QuantizedModel) -> None:
-        self.qmodel, self.plan, self.deployment = qmodel, qmodel.plan, qmodel._deployment()
-        self.layers = {layer.step.name: layer for layer in qmodel._layers()}
+        self.qmodel, self.plan, self.deployment = (
+            qmodel,
+            qmodel.plan,
+            qmodel.simulation.deployment(),
+        )
+        self.layers = {layer.step.name: layer for layer in qmodel.simulation.layers()}
         self.corrected = {layer.step.last_folded: layer for layer in self.layers.values()}
         steps = [s for s in self.plan.steps if s.grid and s.kind is not Kind.MOVE]
         self.sites = {step.output: step for step in steps}
@@ -43,9 +48,7 @@ class Errors:
 
     def of_weight(self, layer: Layer) -> Tensor:
         """In the canonical layout and the user's own units."""
-        weight = self.deployment.encodings[layer.step.name].weight
-        assert weight is not None
-        real = weight.real
+        real = self.deployment.weight_of(layer.step.name).real
         return torch.where(layer.gain.abs() > 1e-20, real / layer.gain - layer.raw, 0)
 
 
@@ -79,7 +82,9 @@ class IsolatedRun(FloatRun):
             return self._disturbed(ref.name, value) if enters else value
 
         replaced = map_refs(node.args, read) | self._weight(node.name)
-        for part, step in self.errors.plan.parts(node.name, self.errors.qmodel._graph).items():
+        for part, step in self.errors.plan.parts(
+            node.name, self.errors.qmodel.simulation.graph
+        ).items():
             if changed := self._weight(step.name):
                 replaced["weight" if part == "hidden" else part] = changed["weight"]
         value = super().compute(node, **replaced)

@@ -11,11 +11,11 @@ from bittrue.algorithms.samples import Sample, decibels
 from bittrue.analysis.isolation import Errors, Key
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
+from bittrue.execution import Values
+from bittrue.ir.program import Stage
 from bittrue.numerics.formats import Bounds
 from bittrue.numerics.histogram import Histogram
-from bittrue.planning import Step
-from bittrue.simulation.integer_run import IntegerProgram, Values
-from bittrue.simulation.layers import Layer, rows_like
+from bittrue.simulation.state.layers import Layer, rows_like
 
 
 @dataclass
@@ -80,16 +80,10 @@ class Profile:
 
 
 def weight_profile(errors: Errors, layer: Layer) -> Profile:
-    weight = errors.deployment.encodings[layer.step.name].weight
-    assert weight is not None
-    steps, half = (
-        layer.weight / rows_like(weight.scale, layer.weight),
-        2 ** (weight.format.bits - 1),
-    )
-    low = -weight.zero_point if weight.format.scheme == "asymmetric" else -half
-    high, low = low + 2 * half - 1, low + (weight.format.scheme == "narrow")
+    kind = errors.deployment.weight_of(layer.step.name).type
+    steps = layer.weight / rows_like(kind.scale, layer.weight)
     peaks = layer.weight.flatten(1).abs().amax(1).cpu()
-    return Profile(Histogram.of(steps), peaks, (low, high), 1.0)
+    return Profile(Histogram.of(steps), peaks, (kind.low, kind.high), 1.0)
 
 
 class _Recorder(FloatRun):
@@ -111,7 +105,7 @@ def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
         ("weight", key): weight_profile(errors, errors.layers[planned.step])
         for key, planned in plan.weights.items()
     }
-    programs: dict[int, IntegerProgram] = {}
+    observers = {step.name: step for step in plan.steps if step.grid}
     for sample in samples:
         recorder = _Recorder(errors, sample)
         recorder.run()
@@ -119,26 +113,28 @@ def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
             if planned.observed in recorder.kept:
                 _absorb(found, errors, key, recorder.kept[planned.observed])
 
-        def tap(step: Step, values: Values, kept: dict[str, Tensor] = recorder.kept) -> Tensor:
-            key, codes = step.grid or "", values.codes[step.output]
-            if plan.grids[key].observed == step.output and step.output in kept:
-                exact = kept.pop(step.output).clamp(*plan.grids[key].window)
-                error = errors.deployment.grids[key].dequantize(codes) - exact
-                for index, x in enumerate((exact, error)):
+        def tap(stage: Stage, values: Values, kept: dict[str, Tensor] = recorder.kept) -> None:
+            if (step := observers.get(stage.name)) is None or step.output not in kept:
+                return
+            if (planned := plan.grids[key := step.grid or ""]).observed == step.output:
+                exact = kept.pop(step.output).clamp(*planned.window)
+                for index, x in enumerate((exact, values.real(stage.output) - exact)):
                     found["activation", key].energies[index] += float(x.square().sum())
-            return codes
 
-        if id(sample.graph) not in programs:
-            program = IntegerProgram(errors.deployment, q._graph, sample.graph, q.model, q._device)
-            programs[id(sample.graph)] = program
-        programs[id(sample.graph)].run(sample.inputs, tap)
+        q.simulation.interpreter(sample.graph).run(sample.inputs, tap)
     return found
 
 
 def _absorb(found: dict[Key, Profile], errors: Errors, key: str, x: Tensor) -> None:
     planned, grid = errors.plan.grids[key], errors.deployment.grids[key]
-    last = any(user.op == "linear" for user in errors.qmodel._graph.users[planned.observed])
-    axis = -1 if last or x.dim() < 3 or errors.qmodel._graph[planned.observed].op == "linear" else 1
+    last = any(
+        user.op == "linear" for user in errors.qmodel.simulation.graph.users[planned.observed]
+    )
+    axis = (
+        -1
+        if last or x.dim() < 3 or errors.qmodel.simulation.graph[planned.observed].op == "linear"
+        else 1
+    )
     x = torch.atleast_1d(x)
     peaks = x.abs().movedim(axis, 0).reshape(x.shape[axis], -1).amax(1).cpu()
     if old := found.get(("activation", key)):

@@ -18,10 +18,9 @@ from bittrue.capture.execution import FloatRun
 from bittrue.errors import QuantizationError
 from bittrue.exporting import export
 from bittrue.planning import Options, make_plan
-from bittrue.runtimes.onnx_runtime import Session
-from bittrue.runtimes.runner import Piece, Runner
-from bittrue.runtimes.verification import compare
 from bittrue.simulation.model import QuantizedModel
+from bittrue.verification.comparison import compare
+from bittrue.verification.runner import Piece, Runner
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,10 @@ class Verdict:
 
 def device_batch(qmodel: QuantizedModel) -> int | None:
     """The batch size to export at: one sample, where the target needs a fixed one."""
-    main = qmodel._variants.main
-    single = qmodel._example.filled(qmodel._device).resized(main.axes, {BATCH: 1})
+    main = qmodel.simulation.setup.variants.main
+    single = qmodel.simulation.example.filled(qmodel.simulation.device).resized(
+        main.axes, {BATCH: 1}
+    )
     batched = BATCH in single.sizes(main.axes)
     return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
 
@@ -66,14 +67,14 @@ def judge_file(
     runtime: str = "onnxruntime",
 ) -> Verdict:
     """`labels` has one class for each row of `data`."""
-    runner, axes = Runner(qmodel, path, runtime), qmodel._variants.main.axes
+    runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     classes: list[Tensor] = []
     counts: list[int] = []
     last: list[Call] = []
 
     def visit(piece: Piece) -> None:
-        graph = qmodel._variants.for_eval(qmodel.model, piece.call)
+        graph = qmodel.simulation.graph_for(piece.call)
         expected = runner.cropped(piece, FloatRun(graph, qmodel.model, piece.call.tensors).run())
         actual = runner.cropped(piece, piece.outputs)
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
@@ -109,7 +110,7 @@ def judge_file(
         checked.max_steps,
         checked.first_difference,
         dict(Counter(checked.float_ops).most_common()),
-        *_latencies(qmodel, runner.session, last[0].resized(axes, {BATCH: runner.batch_size or 1})),
+        *_latencies(qmodel, runner, last[0].resized(axes, {BATCH: runner.batch_size or 1})),
         checked.runtime,
         checked.rounding_only,
         checked.cause,
@@ -118,31 +119,34 @@ def judge_file(
 
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"})
-    plan = make_plan(qmodel._graph, qmodel.target, options, {"": [""]})
-    example = qmodel._example.with_tensors(
-        [torch.empty_like(t, device=qmodel._device) for t in qmodel._example.tensors]
+    plan = make_plan(qmodel.simulation.graph, qmodel.target, options, {"": [""]})
+    example = qmodel.simulation.example.with_tensors(
+        [
+            torch.empty_like(t, device=qmodel.simulation.device)
+            for t in qmodel.simulation.example.tensors
+        ]
     )
     twin = QuantizedModel(
-        qmodel.model, example, qmodel._variants.main, qmodel.target, options, plan
+        qmodel.model, example, qmodel.simulation.setup.variants.main, qmodel.target, options, plan
     )
     twin.quantizers.set_ranges([])
     return twin
 
 
 def _latencies(
-    qmodel: QuantizedModel, session: Session, call: Call
+    qmodel: QuantizedModel, runner: Runner, call: Call
 ) -> tuple[float | None, float | None]:
     """Medians of interleaved runs of the file and of the same graph in float, in milliseconds."""
-    if qmodel.target.is_accelerator:
+    if qmodel.target.abilities.compiled:
         return None, None
-    inputs, sessions = call.arrays(), [session]
+    inputs, sessions = call.arrays(), [runner.session]
     with tempfile.TemporaryDirectory() as folder:
         try:
             twin = export(_float_twin(qmodel), Path(folder) / "float.onnx", check=False)
-            sessions.append(Session(twin))
+            sessions.append(runner.backend.run(twin, "kernels"))
             sessions[1].run(inputs)
         except QuantizationError:
-            sessions = [session]
+            sessions = [runner.session]
         times: list[list[float]] = [[] for _ in sessions]
         while len(times[0]) < 3 or (len(times[0]) < 30 and sum(map(sum, times)) < 2000):
             for each, taken in zip(sessions, times, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bittrue.capture import exclusion
+from bittrue import exclusion
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph

@@ -1,38 +1,13 @@
 """Running nodes in float, against the module that owns the parameters."""
 
-import builtins
-import math
-import operator
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bittrue.capture.graph import Graph, Node, Ref, map_refs
-from bittrue.capture.recurrence import RECUR, recur
-
-PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch, "builtins": builtins}
-
-
-@cache
-def function_of(op: str, overload: str) -> Callable[..., Any]:
-    if overload == "python":
-        module, name = op.split(".")
-        return getattr(PYTHON_MODULES[module], name)
-    if op == RECUR:
-        return recur
-    namespace, _, name = op.rpartition("::")
-    return getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload)
-
-
-def call(node: Node, args: dict[str, Any]) -> Any:
-    """Apply the node's operation to values in place of its arguments."""
-    function = function_of(node.op, node.overload)
-    if "pool3d" in node.op:  # without a batch axis, these refuse a channels-last input
-        args = args | {"self": args["self"].contiguous()}
-    return function(*args.values()) if node.overload == "python" else function(**args)
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir.values import Ref, map_refs
 
 
 def state_of(model: nn.Module, path: str) -> Tensor:
@@ -55,9 +30,7 @@ def evaluate(
     if node.op == "literal":
         return node.args["value"].to(device)
     args = {k: replaced[k] if k in replaced else map_refs(v, read) for k, v in node.args.items()}
-    if isinstance(args.get("device"), torch.device):
-        args["device"] = device
-    return call(node, args)
+    return node.apply(args, device)
 
 
 class Constants:
@@ -68,20 +41,25 @@ class Constants:
         self._values: dict[str, Any] = {}
 
     def __call__(self, argument: Any) -> Any:
-        return map_refs(argument, self._read)
+        return map_refs(argument, lambda ref: self.read(ref.name))
+
+    def of(self, graph: Graph) -> "Constants":
+        """Those of another capture of the same model."""
+        same = graph.constants is self._graph.constants
+        return self if same else Constants(graph, self._model, self._device)
 
     def on_cpu(self, argument: Any) -> Any:
         value = self(argument)
         return value.cpu() if isinstance(value, Tensor) else value
 
-    def _read(self, ref: Ref) -> Any:
-        if ref.name not in self._values:
-            node = self._graph[ref]
-            value = evaluate(node, self._read, self._model, self._device)
+    def read(self, name: str) -> Any:
+        if name not in self._values:
+            node = self._graph[name]
+            value = evaluate(node, self, self._model, self._device)
             if isinstance(value, Tensor):
                 value = value.detach().to(self._device, node.dtype)
-            self._values[ref.name] = value
-        return self._values[ref.name]
+            self._values[name] = value
+        return self._values[name]
 
 
 class FloatRun:

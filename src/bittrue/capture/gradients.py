@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import capture, isolated
 from bittrue.capture.execution import FloatRun
@@ -23,7 +24,7 @@ def _custom_functions(outputs: list[Tensor]) -> set[type]:
         if (function := pending.pop()) not in seen:
             seen.add(function)
             pending += [earlier for earlier, _ in function.next_functions]
-    return {f._forward_cls for f in seen if isinstance(f, BackwardCFunction)}  # type: ignore[attr-defined]
+    return {torch_private.function_of(f) for f in seen if isinstance(f, BackwardCFunction)}
 
 
 def _gradients(outputs: list[Any], model: nn.Module) -> Tensor:

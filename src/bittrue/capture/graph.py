@@ -1,95 +1,23 @@
 """The captured graph: plain data that holds no parameter and can be copied or pickled."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
-
-from bittrue.capture.recurrence import PARTS, RECUR
-
-
-@dataclass(frozen=True)
-class Ref:
-    """Stands for another node's value in an argument."""
-
-    name: str
-
-
-def map_refs(value: Any, function: Callable[[Ref], Any]) -> Any:
-    if isinstance(value, Ref):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return [map_refs(item, function) for item in value]
-    if isinstance(value, dict):
-        return {key: map_refs(item, function) for key, item in value.items()}
-    return value
-
-
-def refs_in(value: Any) -> list[str]:
-    names: list[str] = []
-    map_refs(value, lambda ref: names.append(ref.name))
-    return names
-
-
-def last_reads(reads: Sequence[Iterable[str]], keep: Iterable[str]) -> list[list[str]]:
-    """For each position, the values that nothing reads afterwards."""
-    seen = set(keep)
-    dead: list[list[str]] = []
-    for names in reversed(reads):
-        dead.append([name for name in dict.fromkeys(names) if name not in seen])
-        seen.update(dead[-1])
-    return dead[::-1]
+from bittrue.ir.recurrence import PARTS, RECUR
+from bittrue.ir.values import AtenCall, Ref, last_reads, refs_in
 
 
 @dataclass(frozen=True)
-class Node:
-    """One operation.
+class Node(AtenCall):
+    """A call, or with the `op` `input`, `state` or `literal`, a tensor that calls read.
 
-    `op` is an ATen name such as `conv2d`, with `args` keyed as in its schema and defaults filled
-    in; a Python function of sizes such as `operator.mul`; or `input`, `state` (a parameter or
-    buffer) or `literal` (any other tensor).
+    A `state` is a parameter or a buffer, and a `literal` is any other tensor.
     """
 
-    name: str
-    op: str
-    args: dict[str, Any]
-    overload: str = "default"
     module: str = ""
-    source: str = ""
-    # An axis that can vary holds its symbolic size. Both are None if the value is no tensor.
-    shape: tuple[int | str, ...] | None = None
-    dtype: torch.dtype | None = None
-    # The example's concrete shape, or its value for a size.
-    example: Any = None
-    # Whether it changes a buffer or draws random numbers.
-    impure: bool = False
     label: str = ""  # what to call it within its module, where the operation's name says little
-
-    @cached_property
-    def inputs(self) -> list[str]:
-        return refs_in(self.args)
-
-    @cached_property
-    def first(self) -> Any:
-        return next(iter(self.args.values()))
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype is not None and self.dtype.is_floating_point
-
-    @property
-    def sizes(self) -> tuple[int | str, ...]:
-        return self.shape or ()
-
-    @property
-    def rank(self) -> int:
-        return len(self.sizes)
-
-    @property
-    def place(self) -> str:
-        return f"{self.name!r} ({self.source})" if self.source else repr(self.name)
 
 
 def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
@@ -150,7 +78,7 @@ class Graph:
         return self
 
     def is_constant(self, value: Any) -> bool:
-        return self.constants.issuperset(refs_in(value))
+        return all(ref.name in self.constants for ref in refs_in(value))
 
     def only_user(self, name: str) -> Node | None:
         users = self.users[name]

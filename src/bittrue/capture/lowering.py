@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 
-from bittrue.capture.execution import PYTHON_MODULES
-from bittrue.capture.graph import Node, Ref, map_refs
+from bittrue import torch_private
+from bittrue.capture.graph import Node
 from bittrue.capture.rewrites import Builder, functional_form, simplify, write_back
 from bittrue.capture.sources import source_of_trace
 from bittrue.errors import QuantizationError
+from bittrue.ir.values import PYTHON_MODULES, Ref, map_refs
 
 _CHECKS = ("_assert", "sym_constrain_range", "_functional_assert")
 
@@ -50,7 +51,7 @@ def _describe(value: Any) -> dict[str, Any]:
 
 def _shares_memory(a: Any, b: Any) -> bool:
     tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return tensors and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    return tensors and torch_private.storage_of(a) == torch_private.storage_of(b)
 
 
 class Lowering:
@@ -120,7 +121,7 @@ class Lowering:
             return self._inline(args[4], list(args[5:]))
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, torch_private.OpOverload):
             homes = [k for k, home in PYTHON_MODULES.items() if getattr(home, node.op, 0) is target]
             if not homes:
                 raise QuantizationError(
@@ -134,7 +135,7 @@ class Lowering:
 
     def _call_aten(self, traced: fx.Node, node: Node, args: Any, kwargs: Any) -> Any:
         target: Any = traced.target
-        schema = target._schema
+        schema = torch_private.schema_of(target)
         op = schema.name.removeprefix("aten::")
         if op.startswith(_CHECKS):
             return None
@@ -148,7 +149,9 @@ class Lowering:
             named.get("training") or named.get("use_input_stats")
         )
         impure = bool(random or updates)
-        node = replace(node, op=op, overload=target._overloadname, args=named, impure=impure)
+        node = replace(
+            node, op=op, overload=schema.overload_name or "default", args=named, impure=impure
+        )
         alias = schema.arguments[0].alias_info if schema.arguments else None
         if alias is not None and alias.is_write:
             return self._mutate(node, args[0])
@@ -199,7 +202,8 @@ class Lowering:
         args = {key: value for key, value in node.args.items() if key != "out"}
         packet = getattr(torch.ops.aten, node.op)
         for overload in packet.overloads():
-            if [a.name for a in getattr(packet, overload)._schema.arguments] == list(args):
+            schema = torch_private.schema_of(getattr(packet, overload))
+            if [a.name for a in schema.arguments] == list(args):
                 value = self.builder.add(replace(node, overload=overload, args=args))
                 copy = {"self": node.args["out"], "src": value}
                 return self._mutate(

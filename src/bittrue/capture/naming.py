@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from bittrue.capture.graph import Graph, Node, Ref, map_refs
+from bittrue import torch_private
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir.values import Ref, map_refs
 
 
 def unique(name: str, taken: set[str]) -> str:
@@ -68,9 +70,7 @@ def name_nodes(graph: Graph, model: nn.Module, input_names: list[str]) -> Graph:
 
 def _is_layer(module: nn.Module) -> bool:
     own = any(True for _ in module.parameters(recurse=False)) or hasattr(module, "parametrizations")
-    weighted = own and isinstance(
-        module, nn.modules.conv._ConvNd | nn.Linear | nn.modules.batchnorm._NormBase
-    )
+    weighted = own and isinstance(module, torch_private.Conv | nn.Linear | torch_private.Norm)
     recurrent = isinstance(module, nn.RNNBase | nn.RNNCellBase)
     return weighted or not (recurrent or any(True for _ in module.children()))
 

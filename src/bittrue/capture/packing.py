@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
+from bittrue import torch_private
 from bittrue.capture.structure import rebuild
 
 
@@ -35,7 +36,7 @@ class PaddedPacking(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        own: Any = {"_pack_padded_sequence": _pack, "_pad_packed_sequence": _pad}.get(name, func)
+        own: Any = {torch_private.PACK: _pack, torch_private.PAD: _pad}.get(name, func)
         return own(*args, **kwargs or {})
 
 
@@ -45,7 +46,7 @@ def _masked(x: Tensor, live: Tensor) -> Tensor:
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     x = x.transpose(0, 1) if batch_first else x
-    torch._check(lengths.shape[0] == x.shape[1])
+    torch_private.assume(lengths.shape[0] == x.shape[1])
     live = torch.arange(x.shape[0]).unsqueeze(1) < lengths
     return _masked(x, live), live
 
@@ -62,8 +63,8 @@ def _pad(
         frame = frame.f_back
     if frame and frame.f_locals["total_length"] is None:
         longest: Any = lengths.max().item()
-        torch._check(longest >= 2)  # for the tracer only, which treats sizes 0 and 1 apart
-        torch._check(longest <= x.shape[0])
+        torch_private.assume(longest >= 2)  # for the tracer only, which treats sizes 0 and 1 apart
+        torch_private.assume(longest <= x.shape[0])
         x = x[:longest]
     elif time != x.shape[0]:
         x = F.pad(x, [0, 0] * (x.dim() - 1) + [0, time - x.shape[0]], value=fill)

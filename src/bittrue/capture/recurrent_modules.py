@@ -1,16 +1,18 @@
 """Stand-ins for PyTorch's recurrent modules, which only the scratch copy of a trace ever uses."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from bittrue import torch_private
 from bittrue.capture.packing import PaddedPacking
-from bittrue.capture.recurrence import traced_recur
+from bittrue.ir.recurrence import traced_recur
 
 
 def _direction(
@@ -51,7 +53,7 @@ def _layers(self: Any, input: Any, hx: Any = None) -> Any:
     else:
         x = input.transpose(0, 1) if self.batch_first else input
     for state in given:
-        torch._check(state.shape[1] == x.shape[1])
+        torch_private.assume(state.shape[1] == x.shape[1])
     finals: list[list[Tensor]] = []
     for layer in range(self.num_layers):
         x, outputs = F.dropout(x, self.dropout, self.training) if layer else x, []
@@ -78,21 +80,16 @@ def _cell(self: Any, input: Tensor, hx: Any = None) -> Any:
     mode = f"RNN_{self.nonlinearity.upper()}" if isinstance(self, nn.RNNCell) else mode
     x, *given = (t.unsqueeze(0) if input.dim() == 1 else t for t in (input, *_listed(hx)))
     for state in given:
-        torch._check(state.shape[0] == x.shape[0])
+        torch_private.assume(state.shape[0] == x.shape[0])
     x = x.unsqueeze(0)
     last = _direction(self, mode, "", x, given or _zeros(self, mode, x), None)[1]
     states = [state[0, 0] if input.dim() == 1 else state[0] for state in last]
     return tuple(states) if mode == "LSTM" else states[0]
 
 
-_STAND_INS: dict[type, type] = {
-    kind: type(kind.__name__, (kind,), {"forward": forward, "__module__": __name__})
-    for forward, kinds in (
-        (_layers, (nn.RNN, nn.LSTM, nn.GRU)),
-        (_cell, (nn.RNNCell, nn.LSTMCell, nn.GRUCell)),
-    )
-    for kind in kinds
-}
+_STAND_INS = dict.fromkeys((nn.RNN, nn.LSTM, nn.GRU), _layers) | dict.fromkeys(
+    (nn.RNNCell, nn.LSTMCell, nn.GRUCell), _cell
+)
 
 
 def is_recurrent(model: nn.Module) -> bool:
@@ -101,19 +98,16 @@ def is_recurrent(model: nn.Module) -> bool:
 
 @contextmanager
 def recurrences_as_nodes(model: nn.Module) -> Iterator[None]:
-    """A subclass keeps its own `forward`, and reaches the stand-in through `super()`."""
-    if not is_recurrent(model):
+    """PyTorch's own classes lend their `forward`, so that a subclass's `super()` gets here too."""
+    traced = set(model.modules())
+
+    def forward(own: Any, stand_in: Any) -> Any:
+        return lambda self, *a, **k: (stand_in if self in traced else own)(self, *a, **k)
+
+    with ExitStack() as stack:
+        if is_recurrent(model):
+            for kind, stand_in in _STAND_INS.items():
+                lent = forward(vars(kind)["forward"], stand_in)
+                stack.enter_context(mock.patch.object(kind, "forward", lent))
+            stack.enter_context(PaddedPacking())
         yield
-        return
-    kinds = {module: type(module) for module in model.modules()}
-    try:
-        for module, kind in kinds.items():
-            for base, stand_in in _STAND_INS.items():
-                if issubclass(kind, base):
-                    bases = (stand_in,) if kind is base else (kind, stand_in)
-                    module.__class__ = type(kind.__name__, bases, {"__module__": __name__})
-        with PaddedPacking():
-            yield
-    finally:
-        for module, kind in kinds.items():
-            module.__class__ = kind

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from bittrue.capture.graph import Node, Ref
-from bittrue.capture.recurrence import PARTS, RECUR
+from bittrue import torch_private
+from bittrue.capture.graph import Node
 from bittrue.errors import QuantizationError
+from bittrue.ir.recurrence import PARTS, RECUR
+from bittrue.ir.values import END, Ref
 
 _COPIES = {
     "clone",
@@ -29,7 +31,6 @@ _RENAMED = {
     "clip": "clamp",
 }
 RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
-END = 2**63 - 1
 CUMULATIVE = -7919.0  # stands for a momentum of one over the number of batches so far
 
 
@@ -256,8 +257,8 @@ def functional_form(b: Builder, node: Node) -> Ref:
         return b.derive(node, "expand", self=value, size=b.sizes(target))
     name = f"__{node.op[3:]}" if node.op.startswith("__i") else node.op[:-1]
     twin = getattr(getattr(torch.ops.aten, name, None), node.overload, None)
-    if twin is not None and [a.name for a in twin._schema.arguments][1:] == list(args)[1:]:
-        names = [a.name for a in twin._schema.arguments]
+    names = [a.name for a in torch_private.schema_of(twin).arguments] if twin else []
+    if names and names[1:] == list(args)[1:]:
         result = simplify(
             b, replace(node, op=name, args=dict(zip(names, args.values(), strict=True))), []
         )

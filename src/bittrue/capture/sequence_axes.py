@@ -6,7 +6,7 @@ from torch import nn
 
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
 from bittrue.capture.checking import checked_trace, isolated
-from bittrue.capture.recurrence import RECUR
+from bittrue.ir.recurrence import RECUR
 
 
 def sequence_axes(model: nn.Module, call: Call, default: DynamicAxes) -> DynamicAxes:

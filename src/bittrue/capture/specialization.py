@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Graph, Node, map_refs
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir.values import map_refs
 
 
 class _Measure(FloatRun):

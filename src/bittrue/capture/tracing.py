@@ -1,20 +1,18 @@
 """Tracing one call of a module with `torch.export`."""
 
-import builtins
 import contextlib
 import copy
-import io
-import logging
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes
-from bittrue.capture.graph import Graph, Node, Ref, probes_in
+from bittrue.capture.graph import Graph, Node, probes_in
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
 from bittrue.capture.recurrent_modules import recurrences_as_nodes
@@ -22,6 +20,8 @@ from bittrue.capture.rewrites import CUMULATIVE
 from bittrue.capture.sources import source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.errors import QuantizationError, first_line
+from bittrue.exclusion import quiet
+from bittrue.ir.values import Ref
 
 
 def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
@@ -49,40 +49,16 @@ def eval_copy(model: nn.Module) -> nn.Module:
     return scratch
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hold back the exporter's logs and graph dumps; failures are reported by their cause."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
+def _symbolic_len(x: Any, /, plain: Any = len) -> Any:
+    """Python makes `len(x)` an int, which would fix the batch.
 
-
-@contextlib.contextmanager
-def _symbolic_len(model: nn.Module) -> Iterator[None]:
-    """Python makes `len(x)` an int, which would fix the batch. Shadow it in the model's files."""
-
-    def length(x: Any) -> Any:
-        return x.shape[0] if isinstance(x, Tensor) and x.dim() else builtins.len(x)
-
-    scopes = {}
-    for kind in {base for module in model.modules() for base in type(module).__mro__}:
-        if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
-            home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-            scope = getattr(vars(kind).get("forward"), "__globals__", home)
-            if "len" not in scope:
-                scopes[id(scope)] = scope
-    try:
-        for scope in scopes.values():
-            scope["len"] = length
-        yield
-    finally:
-        for scope in scopes.values():
-            scope.pop("len", None)
+    PyTorch has no hook for this. It replaces `min` and `max` while it traces, and so does this.
+    """
+    if issubclass(type(x), Tensor) and x.dim():
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if not caller.startswith("torch."):
+            return x.shape[0]
+    return plain(x)
 
 
 @contextlib.contextmanager
@@ -91,7 +67,7 @@ def _fixed_momenta(model: nn.Module) -> Iterator[None]:
     norms = [
         module
         for module in model.modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if isinstance(module, torch_private.BatchNorm)
         and module.momentum is None
         and module.training
         and module.track_running_stats
@@ -115,7 +91,7 @@ class _Flat(nn.Module):
         self.note = seen.update
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
-        with recurrences_as_nodes(self.model):
+        with recurrences_as_nodes(self.model), mock.patch("builtins.len", _symbolic_len):
             result = self.call(tensors).run(self.model)
         leaves, names, template = flatten(result, (Tensor, torch.SymInt))
         self.note(names=names, template=template)
@@ -127,7 +103,7 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
     seen: dict[str, Any] = {}
     shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
     try:
-        with quiet(), _symbolic_len(traced), _fixed_momenta(traced), torch.enable_grad():
+        with quiet(), _fixed_momenta(traced), torch.enable_grad():
             program = torch.export.export(
                 _Flat(traced, call, seen), (call.tensors,), dynamic_shapes=(shapes,), strict=False
             )

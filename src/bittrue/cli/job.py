@@ -205,7 +205,7 @@ class Job:
         _warn_if_far(verdict)
         if labels is None or verdict.float_accuracy is None:
             return verdict
-        guess = 1 / int(qmodel._graph[qmodel._graph.outputs[0]].example[1])
+        guess = 1 / int(qmodel.simulation.graph[qmodel.simulation.graph.outputs[0]].example[1])
         if verdict.float_accuracy > min(2 * guess + 0.02, guess + 0.1):
             return verdict
         notices.warn(

@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ConfigDict, Field
 
+from bittrue.backends.onnx.session import read_model
 from bittrue.cli.data import most_tokens
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import Source
 from bittrue.errors import QuantizationError
-from bittrue.runtimes.onnx_runtime import read_model
 from bittrue.schema import validated
 
 KEY = "bittrue.preprocessing"

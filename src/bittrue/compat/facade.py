@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bittrue as bt
+from bittrue import torch_private
 from bittrue.compat.recording import Recording
 
 _ADDED = {"bittrue_ranges": "quantizers", "bittrue_built_for": "built_for"}
@@ -24,14 +25,14 @@ class Facade(nn.Module):
         super().__init__()
         owner = qmodel.model
         vars(self).update(qmodel=qmodel, recording=recording, training=qmodel.training)
-        for shared in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        for shared in torch_private.TENSOR_TABLES:
             vars(self)[shared] = vars(owner)[shared]
 
     @property
     def _modules(self) -> dict[str, Any]:
         # A change of plan replaces the model's quantizers, so they are looked up each time.
         added = {ours: getattr(self.qmodel, theirs) for ours, theirs in _ADDED.items()}
-        return self.qmodel.model._modules | added
+        return torch_private.children_of(self.qmodel.model) | added
 
     @_modules.setter
     def _modules(self, empty: dict[str, Any]) -> None:
@@ -71,7 +72,7 @@ class Facade(nn.Module):
         return self
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        self.qmodel._apply(fn, recurse)
+        torch_private.convert(self.qmodel, fn, recurse)
         return self
 
     def load_state_dict(

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from bittrue import torch_private
 
 MAX_BYTES = 2**30
 
@@ -21,11 +22,13 @@ class Recording:
         if self._seen % self._stride == 0:
             with torch.inference_mode(False):  # loaders may reuse their buffers
                 self.calls.append(
-                    pytree.tree_map_only(
+                    torch_private.tree_map_only(
                         Tensor, lambda x: x.detach().to("cpu", copy=True), (args, kwargs)
                     )
                 )
-            size = sum(x.nbytes for x in pytree.tree_leaves(self.calls[-1]) if torch.is_tensor(x))
+            size = sum(
+                x.nbytes for x in torch_private.tree_leaves(self.calls[-1]) if torch.is_tensor(x)
+            )
             if size * len(self.calls) > MAX_BYTES and len(self.calls) > 2:
                 self.calls, self._stride = self.calls[::2], self._stride * 2
         self._seen += 1

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import torch
 
+from bittrue.backends.protocol import Written
 from bittrue.errors import QuantizationError, QuantizationWarning
-from bittrue.exporters.onnx_graph import BuiltGraph
-from bittrue.numerics.formats import Format
-from bittrue.simulation.encoding import Encoding
+from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
 
 Version = Literal["0.6.1", "1.0.0", "2.0.0"]
@@ -26,20 +25,13 @@ class FileEncodings:
     axes: dict[str, int | None]
 
 
-def encodings_of(qmodel: QuantizedModel, built: BuiltGraph) -> FileEncodings:
-    grids, e = qmodel._deployment().grids, built.body
-    formats = {
-        (grids[key].scale, grids[key].zero_point): planned.format
-        for key, planned in qmodel.plan.grids.items()
-    }
-    activations = {}
-    for name, grid in e.activations.items():
-        fmt = formats.get((grid.scale, grid.zero_point), Format(grid.storage_bits, "symmetric"))
-        activations[name] = Encoding.of(fmt, [grid.scale], grid.zero_point)
-    read = {name for node in e.nodes for name in node.input}
-    used = {name: found for name, found in e.parameters.items() if name in read}
-    parameters = {n: Encoding.of(p.format, p.scale, p.zero_point) for n, p in used.items()}
-    return FileEncodings(activations, parameters, {name: p.axis for name, p in used.items()})
+def encodings_of(written: Written) -> FileEncodings:
+    parameters = written.parameters.items()
+    return FileEncodings(
+        {n: Encoding.of(t, [t.scale], t.zero_point) for n, t in written.activations.items()},
+        {n: Encoding.of(t, t.scale.tolist(), t.zero_point) for n, (t, _) in parameters},
+        {n: axis if t.block else None for n, (t, axis) in parameters},
+    )
 
 
 def legacy_entries(encoding: Encoding) -> list[dict[str, Any]]:
@@ -108,8 +100,8 @@ def encodings_document(
 
 def _arguments(qmodel: QuantizedModel) -> dict[str, Any]:
     return {
-        "activation_bitwidth": qmodel._options.activation_bits,
-        "param_bitwidth": qmodel._options.weight_bits,
+        "activation_bitwidth": qmodel.simulation.setup.options.activation_bits,
+        "param_bitwidth": qmodel.simulation.setup.options.weight_bits,
         "dtype": "int",
         "is_symmetric": qmodel.target.weights.scheme != "asymmetric",
         "per_channel_quantization": any(w.format.per_channel for w in qmodel.plan.weights.values()),
@@ -119,7 +111,7 @@ def _arguments(qmodel: QuantizedModel) -> dict[str, Any]:
 
 def _in_own_units(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:
     """A weight's encoding before batch norm is folded in, which gives the same integers."""
-    layer = qmodel._layer(qmodel.plan.layers[name.removesuffix(".weight")])
+    layer = qmodel.simulation.layer(qmodel.plan.layers[name.removesuffix(".weight")])
     if not layer.step.folded:
         return encoding
     if not layer.format.per_channel:
@@ -155,12 +147,13 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
         )
     tensors, activations, parameters = qmodel.encodings, {}, {}
     listed: list[str | None] = []
-    for path, slots in tensors.modules().items():
-        own = [slots.output] * tensors.owns_grid(slots.output)
+    for path, held in tensors.modules().items():
+        own = [held.output] * tensors.owns_grid(held.output)
         inputs = [
-            n if n and qmodel._graph[n].op in _ROUNDED_BY_READER else None for n in slots.inputs
+            n if n and qmodel.simulation.graph[n].op in _ROUNDED_BY_READER else None
+            for n in held.inputs
         ]
-        if slots.reused:  # AIMET has one quantizer for all of its calls, or none
+        if held.reused:  # AIMET has one quantizer for all of its calls, or none
             own, inputs = [], []
         sides = {
             side: {
@@ -170,10 +163,10 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
             }
             for side, names in (("input", inputs), ("output", own))
         }
-        listed += *inputs, *own, *slots.weights.values()
+        listed += *inputs, *own, *held.weights.values()
         if any(sides.values()):
             activations[path] = {side: entries for side, entries in sides.items() if entries}
-        for key, name in slots.weights.items():
+        for key, name in held.weights.items():
             if encoding := tensors.get(name):
                 entries = legacy_entries(_in_own_units(qmodel, name, encoding))
                 parameters[f"{path}.{key}".lstrip(".")] = entries

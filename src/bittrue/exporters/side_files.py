@@ -5,33 +5,31 @@ import os
 from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
+from bittrue.backends.onnx import tensors_read
+from bittrue.backends.protocol import FileForm, Written
 from bittrue.exporters.encodings import FileEncodings, Version, encodings_document, encodings_of
-from bittrue.exporters.onnx_graph import BuiltGraph, FileForm
 from bittrue.numerics.formats import position_of
-from bittrue.simulation.encoding import Encoding
+from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
 
 _ENDINGS = ".encodings", ".compile_options.json", ".fix_positions.json"
 
 
 def side_files(
-    qmodel: QuantizedModel, built: BuiltGraph, form: FileForm, version: Version | None
+    qmodel: QuantizedModel, written: Written, form: FileForm, version: Version | None
 ) -> dict[str, str]:
     """Each file's text, by the ending that takes the place of .onnx."""
-    rules, found = qmodel.target.file, encodings_of(qmodel, built)
+    rules, found = qmodel.target.file, encodings_of(written)
     documents: dict[str, Any] = {}
     if version or form == "float" or "encodings" in rules.side_files:
         documents[".encodings"] = encodings_document(qmodel, found, version or "1.0.0")
     if "compile_options" in rules.side_files and form != "float":
         options = dict(rules.clip_options if form == "clip" else rules.compile_options)
-        if built.float_nodes:  # they have no ranges, so the accelerator must not be given them
-            options["deny_list:layer_name"] = ",".join(built.float_nodes)
+        if written.float_nodes:  # they have no ranges, so the accelerator must not be given them
+            options["deny_list:layer_name"] = ",".join(written.float_nodes)
         documents[".compile_options.json"] = options
     if "fix_positions" in rules.side_files:
-        documents[".fix_positions.json"] = _fix_positions(qmodel, built, found)
+        documents[".fix_positions.json"] = _fix_positions(qmodel, found)
     return {ending: json.dumps(data, indent=2) + "\n" for ending, data in documents.items()}
 
 
@@ -41,18 +39,14 @@ def earlier_side_files(path: Path) -> tuple[list[Path], list[Path]]:
     """
     names = *(path.stem + ending for ending in _ENDINGS), f"{path.name}.data"
     present = [file for file in map(path.with_name, names) if os.path.isfile(file)]  # noqa: PTH113
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False) if present else None
-    except (OSError, DecodeError):
-        model = None
+    read = tensors_read(path) if present else None
     ours, foreign = [], []
     for file in present:
-        own = model is not None and model.producer_name == "bittrue"
+        own = read is not None
         if file.suffix == ".encodings":
             if (listed := _tensors_in(file)) is None:
                 continue
-            nodes = model.graph.node if model else ()
-            own &= bool(listed) and listed <= {name for node in nodes for name in node.input}
+            own &= bool(listed) and listed <= (read or set())
         ours += [file] * own
         foreign += [file] * (not own)
     return ours, foreign
@@ -71,13 +65,11 @@ def _tensors_in(file: Path) -> set[str] | None:
         return set()
 
 
-def _fix_positions(
-    qmodel: QuantizedModel, built: BuiltGraph, found: FileEncodings
-) -> dict[str, Any]:
+def _fix_positions(qmodel: QuantizedModel, found: FileEncodings) -> dict[str, Any]:
     def pairs(encodings: dict[str, Encoding]) -> dict[str, list[list[int]]]:
         return {name: [[e.bits, position_of(e.scale[0])]] for name, e in encodings.items()}
 
-    inputs = {value.name for value in built.inputs}
+    inputs = qmodel.simulation.graph.inputs
     return {
         "target": qmodel.target.name,
         "input": pairs({n: e for n, e in found.activations.items() if n in inputs}),

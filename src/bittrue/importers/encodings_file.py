@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 
 from bittrue.errors import QuantizationError
 from bittrue.schema import Flag, Section, validated
-from bittrue.simulation.encoding import Encoding
+from bittrue.simulation.encodings.encoding import Encoding
 
 
 def _number(value: Any) -> Any:

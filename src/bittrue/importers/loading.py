@@ -16,9 +16,9 @@ from bittrue.importers.tensor_names import CONSTANT, TensorNames
 from bittrue.operators import Role, operator_for
 from bittrue.planning import Kind
 from bittrue.schema import read_json
-from bittrue.simulation.encoding import Encoding
+from bittrue.simulation.encodings.encoding import Encoding
+from bittrue.simulation.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.slots import Slots, data_inputs, weight_paths
 
 _MAX_BYTES = 1_000_000_000
 # Several tensors of a file can lie on one grid here. The entry with the best claim sets it.
@@ -88,7 +88,7 @@ def load_encodings(
 @contextmanager
 def _undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
     options, plan, quantizers, identity = (
-        qmodel._options,
+        qmodel.simulation.setup.options,
         qmodel.plan,
         qmodel.quantizers,
         qmodel.built_for,
@@ -97,7 +97,7 @@ def _undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        qmodel._adopt(options, plan)
+        qmodel.simulation.adopt(options, plan)
         qmodel.quantizers, qmodel.built_for = quantizers, identity
         quantizers.load_state_dict(state)
         raise
@@ -118,7 +118,7 @@ def _apply(qmodel: QuantizedModel, claim: _Claim, freeze: bool) -> str:
 
 def _folded(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:
     """A file does not say whether batch norm was folded in, but its ranges show it."""
-    layer = qmodel._layer(qmodel.plan.layers[name.removesuffix(".weight")])
+    layer = qmodel.simulation.layer(qmodel.plan.layers[name.removesuffix(".weight")])
     if not layer.step.folded or len(encoding.scale) not in (1, len(layer.raw)):
         return encoding
     reach = torch.tensor(encoding.max).maximum(-torch.tensor(encoding.min))
@@ -149,11 +149,11 @@ def _model_beside(file: Path | None) -> Path | None:
 def _claims(
     qmodel: QuantizedModel, entries: list[Entry], file: Path | None, place: str, strict: bool
 ) -> list[_Claim]:
-    graph, plan = qmodel._graph, qmodel.plan
+    graph, plan = qmodel.simulation.graph, qmodel.plan
     weights = weight_paths(graph) | {f"{name}.weight": name for name in plan.layers}
     parameters = {name for name, _ in qmodel.model.state_dict().items()}
     parameters |= {f"{name}.bias" for name in plan.layers}
-    steps, slots = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
+    steps, modules = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
     modules = dict(qmodel.model.named_modules(remove_duplicate=False))
     named = parameters | weights.keys()
     others = [e.name for e in entries if e.name not in (modules if e.slot else named)]
@@ -161,9 +161,9 @@ def _claims(
     claims = []
     for entry in entries:
         name, (scope, _, ending) = entry.name, entry.name.rpartition("/")
-        if entry.slot and (name in slots or nodes.get(name)):
+        if entry.slot and (name in modules or nodes.get(name)):
             side, index = entry.slot
-            own = slots.get(name) or Slots(
+            own = modules.get(name) or ModuleTensors(
                 data_inputs(graph[nodes[name]], graph), (), nodes[name], {}
             )
             found = (own.reads if side == "input" else [own.output])[index : index + 1]
@@ -183,7 +183,7 @@ def _claims(
             if step is None or ending == "output" or step.grid is None:
                 claims.append(_on_node(qmodel, entry, step.output if step else scope))
         elif strict:
-            known = [*slots] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
+            known = [*modules] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
             plain = name.endswith(".weight") or (entry.slot and "module_" not in name)
             beside = "" if plain else " Keep its ONNX file beside it."
             raise QuantizationError(
@@ -194,7 +194,7 @@ def _claims(
 
 
 def _on_node(qmodel: QuantizedModel, entry: Entry, name: str) -> _Claim:
-    graph, plan = qmodel._graph, qmodel.plan
+    graph, plan = qmodel.simulation.graph, qmodel.plan
     if step := plan.producers.get(name):
         return _Claim(entry, name, _MOVED if step.kind is Kind.MOVE else _WRITTEN)
     for step in plan.steps:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue import torch_private
 from bittrue.errors import QuantizationWarning, first_line
 from bittrue.numerics import kernels
 from bittrue.numerics.formats import Levels
@@ -142,7 +143,7 @@ class _FakeQuantize(torch.autograd.Function):
         per_row = table.dim() > 1 and len(table) > 1
         if not kernels.is_dense(x) or (per_row and x.stride(0) * len(x) != x.numel()):
             x, in_place = x.contiguous(), False
-        if in_place := in_place and x._base is None:
+        if in_place := in_place and not torch_private.is_view(x):
             ctx.mark_dirty(x)
         y, residual, extent = snap(x, table, rounding, in_place=in_place)
         reach.append(extent)

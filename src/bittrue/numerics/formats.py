@@ -1,14 +1,13 @@
 """Integer formats, and the grid that a format lays over a real range."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.numerics.rounding import Rounding, round_to_integer, straight_through
+from bittrue.numerics.rounding import Rounding, straight_through
 
 # `unsigned` has a zero point of 0 too, and turns signed for a tensor that goes negative.
 Scheme = Literal["symmetric", "narrow", "unsigned", "asymmetric"]
@@ -78,77 +77,6 @@ def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_
         first = straight_through((low / scale).round(), low / scale).clamp(min=-steps)
         last = first + steps
     return Levels(scale, first, last)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """One activation's deployed encoding.
-
-    The simulation holds *centred codes* k in `low..high`, as float32. The real value is
-    `scale * k`, and a file stores the unsigned integer `k + zero_point`, or if the grid is
-    `signed`, k itself.
-    """
-
-    scale: float
-    zero_point: int
-    low: int
-    high: int
-    storage_bits: int = 8
-    rounding: Rounding = "half_even"
-    signed: bool = False
-
-    @classmethod
-    def of(
-        cls, scale: float, low: float, high: float, fmt: Format, signed_types: bool = False
-    ) -> "Grid":
-        centred = fmt.scheme != "asymmetric" and low < 0
-        zero_point = 2 ** (fmt.storage_bits - 1) if centred else -int(low)
-        storage = fmt.storage_bits, fmt.rounding, centred and signed_types
-        return cls(as_float32(scale), zero_point, int(low), int(high), *storage)
-
-    @property
-    def stored_zero(self) -> int:
-        """The zero point that goes with `dtype`."""
-        return 0 if self.signed else self.zero_point
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(f"{'int' if self.signed else 'uint'}{self.storage_bits}")
-
-    @property
-    def storage_range(self) -> tuple[int, int]:
-        """The centred codes that the storage type could hold."""
-        return -self.zero_point, 2**self.storage_bits - 1 - self.zero_point
-
-    def quantize(self, x: Tensor) -> Tensor:
-        # A tensor divisor: CUDA turns division by a Python number into a multiplication.
-        steps = x.float() / torch.tensor([self.scale], device=x.device)
-        return round_to_integer(steps.view_as(x), self.rounding).clamp_(self.low, self.high)
-
-    def dequantize(self, codes: Tensor) -> Tensor:
-        # Adding zero turns -0.0, which integers cannot hold, into 0.0.
-        return (codes * self.scale).add_(0.0)
-
-    def widened(self) -> "Grid":
-        """The range of its storage type, in 16 bits."""
-        if self.storage_bits == 16:
-            return self
-        zero = self.zero_point * 256
-        return replace(
-            self,
-            scale=self.scale / 256,
-            zero_point=zero,
-            low=-zero,
-            high=2**16 - 1 - zero,
-            storage_bits=16,
-        )
-
-    def within(self, bounds: Bounds) -> "Grid":
-        """This grid, clamped as a ReLU or clip with these real bounds would clamp it."""
-        if bounds == UNBOUNDED:
-            return self
-        low, high = self.quantize(torch.tensor(bounds)).tolist()
-        return replace(self, low=int(low), high=int(high))
 
 
 def as_float32(value: float) -> float:

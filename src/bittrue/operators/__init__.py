@@ -1,8 +1,7 @@
-"""Each operator in one place: its role in planning, its integer arithmetic and its ONNX form."""
+"""Each operator in one place: its role in planning, and the operation that it lowers to."""
 
 from bittrue.operators import (  # noqa: F401 (importing them fills the registry)
     activations,
-    adaptive,
     arithmetic,
     attention,
     convolution,
@@ -13,7 +12,6 @@ from bittrue.operators import (  # noqa: F401 (importing them fills the registry
     pooling,
     recurrent,
     resizing,
-    sizes,
 )
 from bittrue.operators.base import REGISTRY, Operator, Role, operator_for
 

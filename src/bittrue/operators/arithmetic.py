@@ -1,38 +1,24 @@
 """Elementwise arithmetic with tensors and scalars."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from bittrue.capture.graph import Graph, Node, Ref
-from bittrue.numerics import cpus, integer
-from bittrue.numerics.formats import Grid, as_float32
-from bittrue.operators.base import Affine, Encodings, IntegerKernel, Operator, Role
-from bittrue.operators.emitter import Emitter
-from bittrue.operators.standard_emitter import StandardEmitter
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir import ops
+from bittrue.ir.types import Grid
+from bittrue.ir.values import Ref
+from bittrue.operators.base import Affine, Maker, Operator, Role
+from bittrue.targets.arithmetic import cpus
 
-_ONNX = {
-    "add": "Add",
-    "sub": "Sub",
-    "rsub": "Sub",
-    "mul": "Mul",
-    "div": "Div",
-    "true_divide": "Div",
-}
+_KINDS = {"add": "add", "sub": "sub", "rsub": "sub", "div": "div", "true_divide": "div"}
 
 
 def _plain(node: Node) -> bool:
     return node.args.get("alpha", 1) == 1 and node.args.get("rounding_mode") is None
-
-
-def _scalar_grid(value: float) -> tuple[Grid, float]:
-    """A grid that holds `value` exactly, and its code there."""
-    return Grid(as_float32(abs(value)) or 1.0, int(value < 0), -1, 1), float(np.sign(value))
 
 
 class Arithmetic(Operator):
@@ -54,16 +40,16 @@ class Arithmetic(Operator):
         other = node.args.get("other", -1) if leading else node.first
         sizes = graph[other].sizes if isinstance(other, Ref) else ()
         axes = [node.rank - len(sizes) + axis for axis, size in enumerate(sizes) if size != 1]
-        kind = _ONNX.get(node.op, "Mul")
-        if len(axes) > 1 or (kind == "Div" and not leading):
+        kind = _KINDS.get(node.op, "mul")
+        if len(axes) > 1 or (kind == "div" and not leading):
             return None
         negated = leading == (node.op == "rsub")
 
         def coefficients(constants: Callable[[Any], Any]) -> tuple[Any, Any]:
             c = torch.as_tensor(constants(other), dtype=torch.float64).squeeze()
-            if kind == "Sub":
+            if kind == "sub":
                 return (-1.0, c) if negated else (1.0, -c)
-            return (1.0, c) if kind == "Add" else (c if kind == "Mul" else 1 / c, 0.0)
+            return (1.0, c) if kind == "add" else (c if kind == "mul" else 1 / c, 0.0)
 
         return Affine(operands[0], axes[0] if axes else None, coefficients)
 
@@ -81,60 +67,21 @@ class Arithmetic(Operator):
             return "its constant operand keeps full precision"
         return None
 
-    def _scalar(self, node: Node, graph: Graph, constants: Callable[[Any], Any]) -> float:
-        affine = self.affine(node, graph)
-        assert affine is not None
+    def _scalar(self, node: Node, graph: Graph, constants: Constants) -> float | None:
+        if (affine := self.affine(node, graph)) is None:
+            return None
         gain, shift = affine.coefficients(constants)
         return float(shift if self.kernel == "add" else gain)
 
     def is_portable(
-        self,
-        node: Node,
-        graph: Graph,
-        inputs: list[Grid],
-        out: Grid,
-        constants: Callable[[Any], Any],
+        self, node: Node, graph: Graph, inputs: list[Grid], out: Grid, constants: Constants
     ) -> bool:
-        other = inputs[-1]
-        if len(inputs) == 1:
-            grid, code = _scalar_grid(self._scalar(node, graph, constants))
-            other = replace(grid, low=int(code), high=int(code))
+        scalar = self._scalar(node, graph, constants)
         alike = cpus.adds_alike if self.kernel == "add" else cpus.multiplies_alike
-        return alike(inputs[0], other, out)
+        return alike(inputs[0], inputs[1] if scalar is None else ops.scalar_grid(scalar), out)
 
-    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        engine, grids, out = encodings.engine, encodings.inputs, encodings.out
-        combine = engine.add if self.kernel == "add" else engine.multiply
-        first = integer.all_codes(grids[0])
-        if len(grids) == 1:
-            grid, code = _scalar_grid(self._scalar(node, graph, encodings.constants))
-            table = combine(first, torch.tensor(code), grids[0], grid, out)
-        elif max(grid.storage_bits for grid in grids) > 8:
-            return lambda codes: combine(codes[0], codes[1], grids[0], grids[1], out)
-        else:
-            table = combine(first[:, None], integer.all_codes(grids[1]), grids[0], grids[1], out)
-        return lambda codes: integer.look_up(table, codes, grids)
-
-    def emit(self, e: Emitter, node: Node) -> str | None:
-        if not _plain(node) or node.dtype == torch.bool:
-            return None
-        if node.op == "neg":
-            return e.op("Neg", e.read(node.first), main=True)
-        a, b = (e.read(value, node.dtype) for value in (node.first, node.args["other"]))
-        return e.op(_ONNX[node.op], *((b, a) if node.op == "rsub" else (a, b)), main=True)
-
-    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
-        values = [e.read(Ref(name)) for name in self.operands(node, e.graph)]
-        if len(values) == 1:
-            grid, code = _scalar_grid(self._scalar(node, e.graph, encodings.constants))
-            stored = e.constant(
-                code + grid.zero_point,
-                np.uint16 if encodings.inputs[0].storage_bits > 8 else np.uint8,
-            )
-            grid = Grid(grid.scale, grid.zero_point, -1, 1, encodings.inputs[0].storage_bits)
-            values.append(e.dequantize(stored, grid))
-        kind = "Add" if self.kernel == "add" else "Mul"
-        return e.quantize(e.op(kind, *values, main=True), encodings.out)
+    def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
+        return partial(ops.Add, scalar=self._scalar(node, graph, constants))
 
 
 class Add(Arithmetic):
@@ -155,16 +102,10 @@ class Multiply(Arithmetic):
     names = ("mul", "div", "true_divide", "neg")
     kernel = "mul"
 
-    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        operands = self.operands(node, graph)
+    def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         gated = [graph[n].inputs if graph[n].op == "sigmoid" else None for n in operands[::-1]]
         source = next((i for i, name in enumerate(operands) if gated[i] == [name]), None)
-        if source is None or not encodings.engine.fuses_silu:
-            return super().integer(node, graph, encodings)
-        grid = encodings.inputs[source]
-        exact = F.silu(integer.all_codes(grid).double() * grid.scale)
-        table = encodings.engine.tabulate(exact, encodings.out)
-        return lambda codes: integer.look_up(table, [codes[source]], [grid])
+        return partial(ops.Mul, scalar=self._scalar(node, graph, constants), silu_of=source)
 
 
 class Concat(Operator):
@@ -179,23 +120,5 @@ class Concat(Operator):
     def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
         return {"axis": node.args["dim"] % node.rank - node.rank}
 
-    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
-        out = encodings.out
-
-        def rescale(codes: Tensor, grid: Grid) -> Tensor:
-            if (grid.scale, grid.zero_point) == (out.scale, out.zero_point):
-                return codes.clamp(out.low, out.high)
-            return encodings.engine.rescale(codes, grid, out)
-
-        return lambda codes: torch.cat(
-            list(map(rescale, codes, encodings.inputs)), node.args["dim"]
-        )
-
-    def emit(self, e: Emitter, node: Node) -> str:
-        parts = [e.read(ref, node.dtype) for ref in node.first]
-        return e.op("Concat", *parts, axis=node.args["dim"] % node.rank, main=True)
-
-    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
-        parts = [e.regridded(ref, encodings.output) for ref in node.first]
-        y = e.op("Concat", *parts, axis=node.args["dim"] % node.rank, main=True)
-        return e.finish(y, encodings.output)
+    def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
+        return partial(ops.Concat, axis=node.args["dim"] % node.rank)

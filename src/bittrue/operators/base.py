@@ -1,24 +1,21 @@
-"""What planning, simulation and export ask of an operator."""
-
-from __future__ import annotations
+"""What planning and lowering ask of an operator."""
 
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from bittrue.capture.graph import Graph, Node, Ref
-from bittrue.numerics import integer
-from bittrue.numerics.engines import ENGINES, Engine
-from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Grid
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph, Node
+from bittrue.ir.ops import Op
+from bittrue.ir.types import Grid
+from bittrue.ir.values import Ref
+from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.targets.arithmetic import integer
 
-if TYPE_CHECKING:
-    from bittrue.operators.emitter import Emitter
-    from bittrue.operators.standard_emitter import StandardEmitter
-
-IntegerKernel = Callable[[list[Tensor]], Tensor]
+Maker = Callable[..., Op]
 
 
 class Role(enum.Enum):
@@ -34,40 +31,6 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class IntegerWeight:
-    """A deployed weight, laid out (output channels, ...), with batch norm folded in."""
-
-    name: str
-    codes: Tensor  # centred, as float32
-    scale: Tensor  # (channels,) or (1,)
-    zero_point: int  # nonzero only for the asymmetric scheme
-    format: Format
-
-    @property
-    def real(self) -> Tensor:
-        return self.codes * self.scale.view(-1, *[1] * (self.codes.dim() - 1))
-
-
-@dataclass(frozen=True)
-class Encodings:
-    """All the numbers that one integer operation needs."""
-
-    inputs: list[Grid]
-    output: Grid | None  # None: the result is the scaled accumulator, in float
-    constants: Callable[[Any], Any]
-    weight: IntegerWeight | None = None
-    bias: Tensor | None = None  # int32
-    bias_shift: int | None = None  # set if the bias is 8 bits, shifted left by this much
-    engine: Engine = ENGINES["onnxruntime"]
-    approximation: Callable[[Tensor], Tensor] | None = None  # the device's form of a function
-
-    @property
-    def out(self) -> Grid:
-        assert self.output is not None
-        return self.output
-
-
-@dataclass(frozen=True)
 class Affine:
     """`operand * gain + shift` with constants that vary along `axis` at most."""
 
@@ -78,7 +41,7 @@ class Affine:
 
 
 class Operator:
-    """The defaults describe a float operation that PyTorch's own ONNX exporter translates."""
+    """The defaults describe an operation that stays float."""
 
     names: ClassVar[tuple[str, ...]] = ()
     role: ClassVar[Role] = Role.FLOAT
@@ -86,10 +49,6 @@ class Operator:
     elementwise: ClassVar[bool] = False
     # Its result may hold huge stand-ins for minus infinity, which must never set a range.
     masks: ClassVar[bool] = False
-    # ONNX Runtime never turns it into an integer kernel on its own initiative.
-    inert: ClassVar[bool] = False
-    # Its integer result is taken to be its true result, rounded; so it needs no `integer`.
-    rounds_once: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         for name in vars(cls).get("names", ()):
@@ -135,31 +94,15 @@ class Operator:
         return None
 
     def is_portable(
-        self,
-        node: Node,
-        graph: Graph,
-        inputs: list[Grid],
-        out: Grid,
-        constants: Callable[[Any], Any],
+        self, node: Node, graph: Graph, inputs: list[Grid], out: Grid, constants: Constants
     ) -> bool:
         """Whether ONNX Runtime gives the same codes for these grids on every CPU."""
         function = self.function(node)
         return function is None or not integer.near_tie(function, inputs[0], out)
 
-    def integer(self, node: Node, graph: Graph, encodings: Encodings) -> IntegerKernel:
+    def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
+        """The integer operation, as a function of the fields that all operations share."""
         raise NotImplementedError
-
-    def emit(self, e: Emitter, node: Node) -> str | list[str] | None:
-        """Add the float form, or for a move the form on codes. None defers to PyTorch."""
-        return None
-
-    def emit_integer(self, e: Emitter, node: Node, encodings: Encodings) -> str:
-        """Add the form that the runtime fuses into an integer kernel, and return its codes."""
-        return e.quantize(e.result(node), encodings.out)
-
-    def emit_standard(self, e: StandardEmitter, node: Node, encodings: Encodings) -> str:
-        """Likewise for a vendor's compiler: a float operator between DQ and Q nodes."""
-        return e.finish(e.result(node), encodings.output)
 
 
 REGISTRY: dict[str, Operator] = {}
@@ -168,9 +111,3 @@ _UNKNOWN = Operator()
 
 def operator_for(node: Node) -> Operator:
     return REGISTRY.get(node.op, _UNKNOWN)
-
-
-def per_axis(value: Any, count: int) -> list[Any]:
-    """A stride, padding or similar, which ATen allows to be given once for all axes."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    return values * count if len(values) == 1 else values

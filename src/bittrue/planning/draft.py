@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph, Node, map_refs
+from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError
+from bittrue.ir.values import map_refs
 from bittrue.numerics.formats import Format
 from bittrue.operators import Role, operator_for
 from bittrue.operators.weighted import Weighted
@@ -87,7 +88,7 @@ class Draft:
         recurs = last in self.graph.probes or any(
             operator_for(u).role is Role.RECURRENT for u in users
         )
-        possible = self.target.wide_outputs or (recurs and not self.target.is_accelerator)
+        possible = self.target.wide_outputs or (recurs and self.target.abilities.float_sums)
         return bool(wide or (in_stretch and possible))
 
     def follower(self, name: str) -> Node | None:
@@ -119,7 +120,7 @@ class Draft:
         last = self.graph[step.output]
         fixed = self.target.fixed_ranges.get(operator_for(last).family(last, self.graph))  # type: ignore[call-overload]
         fmt = self.format(*step.covers, whole=fixed is not None)
-        if fixed and fixed[0] == 0 and not self.target.is_accelerator:
+        if fixed and fixed[0] == 0 and self.target.abilities.free_zero_points:
             fmt = replace(fmt, scheme="asymmetric")  # no code is spent below a known zero
         self.grids[key] = GridPlan(
             fmt, last.name, regions.window_of(self.graph, last.name), fixed=fixed
@@ -141,7 +142,7 @@ class Draft:
         per_channel = choice.per_channel if ref else self.target.weights.per_channel
         grouped = operator.kernel == "conv_transpose" and operator.groups(node) > 1
         if operator.family(node, self.graph) in self.target.weights.per_tensor_ops or (
-            grouped and self.target.is_accelerator  # no axis of its ONNX weight is the channel
+            grouped and not self.target.abilities.grouped_scales
         ):
             per_channel = False
         fmt = self.target.weights.format(bits, per_channel)

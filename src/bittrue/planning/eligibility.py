@@ -11,13 +11,18 @@ from bittrue.planning.support import Obstacle
 
 def as_depthwise(draft: Draft, node: Node, operator: Operator) -> Affine | None:
     """Set if the node is a scale and shift that is best run as a depthwise convolution."""
-    affine, chip = operator.affine(node, draft.graph), draft.target.is_accelerator
+    affine, abilities = operator.affine(node, draft.graph), draft.target.abilities
     if affine is None or node.rank > 5 or not draft.suits_integers(node, [affine.operand]):
         return None
-    if chip and affine.operand in draft.in_float and draft.graph.only_user(affine.operand):
+    if (
+        abilities.compiled
+        and affine.operand in draft.in_float
+        and draft.graph.only_user(affine.operand)
+    ):
         return None  # the CPU has the tensor anyway
-    # An accelerator's grids cannot hold any scalar exactly, but its weights come close.
-    scalar = affine.axis is None and chip and node.rank > 1 and isinstance(node.sizes[1], int)
+    # Where no grid holds a scalar exactly, a weight comes close.
+    scalar = affine.axis is None and not abilities.exact_scalars
+    scalar = scalar and node.rank > 1 and isinstance(node.sizes[1], int)
     return affine if affine.axis == 1 or scalar else None
 
 
@@ -48,7 +53,7 @@ def _refusal(draft: Draft, node: Node, operator: Operator, operands: list[str]) 
     graph = draft.graph
     if operator is not CHANNEL_AFFINE:
         if operator.affine(node, graph) and (
-            operator.role is Role.WEIGHTED or draft.target.is_accelerator
+            operator.role is Role.WEIGHTED or not draft.target.abilities.exact_scalars
         ):
             return "it is in a float stretch"
         if reason := operator.refusal(node, graph):

@@ -58,8 +58,7 @@ def kernel_step(draft: Draft, node: Node, operator: Operator, operands: list[str
 
 
 def _fit_kernels(draft: Draft, formats: list[Format]) -> bool:
-    """Only ONNX Runtime's own kernels stop at 8 bits."""
-    return draft.target.is_accelerator or all(fmt.bits <= 8 for fmt in formats)
+    return all(fmt.bits <= draft.target.abilities.kernel_bits for fmt in formats)
 
 
 def _fuse(draft: Draft, step: Step, node: Node, operator: Operator) -> Step:

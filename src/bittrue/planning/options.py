@@ -65,7 +65,7 @@ class Options:
             if value != "float":
                 place = f"The override {glob!r}"
                 floats = [key for key in _WIDTHS if value.get(key) == "float"]
-                if floats and target.is_accelerator:
+                if floats and not target.abilities.partly_float:
                     raise QuantizationError(
                         f'{place} sets {floats[0]}="float", but a layer on the target '
                         f'{target.name!r} is integer throughout. Map the layer to "float".'

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from bittrue.capture.graph import Graph
-from bittrue.numerics.engines import EngineName
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
 from bittrue.operators import Operator, operator_for
 from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
-from bittrue.targets.target import Form, Shifts
+from bittrue.targets.abilities import ABILITIES, Abilities, Form
+from bittrue.targets.arithmetic import ArithmeticName
+from bittrue.targets.target import Shifts
 from bittrue.terminal import table
 
 
@@ -107,13 +108,17 @@ class WeightPlan:
 class Hardware:
     """What the target says about all steps alike."""
 
-    arithmetic: EngineName = "onnxruntime"
+    arithmetic: ArithmeticName = "onnxruntime"
     bias_bits: int = 32
     form: Form = "onnxruntime"
     shifts: Shifts | None = None
     # A table's scale is moved off rounding ties by 2 ** -first_stretch, and then by ever more.
     first_stretch: int = 20
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
+
+    @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.form]
 
     @property
     def is_onnx_runtime(self) -> bool:

@@ -98,7 +98,7 @@ def _recurrence(draft: Draft, node: Node) -> Step:
 
 def _join(draft: Draft, node: Node, operands: list[str]) -> Step:
     axis = node.args["dim"]
-    exact = not draft.target.is_accelerator and all(
+    exact = draft.target.abilities.slice_scales and all(
         name in draft.grid_of
         and draft.available(name)
         and draft.grids[draft.grid_of[name]].format.bits <= 8

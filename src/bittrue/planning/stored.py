@@ -5,6 +5,7 @@ functions at the end change with them. A new key needs a default that gives old 
 """
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -99,7 +100,7 @@ def restored(plan: StoredPlan) -> Plan:
         return dict(entry, format=Format(**dict(entry.format)))
 
     return Plan(
-        tuple(Step(**dict(step, kind=Kind(step.kind))) for step in plan.steps),
+        tuple(replace(Step(**dict(step)), kind=Kind(step.kind)) for step in plan.steps),
         {key: GridPlan(**fields(grid)) for key, grid in plan.grids.items()},
         {key: WeightPlan(**fields(weight)) for key, weight in plan.weights.items()},
         plan.unlisted,

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Ref, map_refs
+from bittrue.capture.graph import Graph
 from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.ir.values import Ref, map_refs
 
 _PLAIN = {bool, int, float, str, type(None)}
 _PYTORCHS_OWN = {*vars(nn.Module()), "_is_hf_initialized"}
@@ -30,7 +32,7 @@ def _described(value: Any) -> Any:
         return tuple(map(_described, value)) if len(value) <= 16 else len(value)
     if isinstance(value, Tensor):  # no parameter or buffer, so a graph holds a copy
         fresh = value.is_leaf and not (value.requires_grad or value.is_inference())
-        return (id(value), value._version) if fresh else Tensor.__name__
+        return (id(value), torch_private.version_of(value)) if fresh else Tensor.__name__
     if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
         return value.__qualname__, getattr(getattr(value, "__code__", None), "co_firstlineno", 0)
     return type(value).__name__
@@ -39,11 +41,11 @@ def _described(value: Any) -> Any:
 def outline(model: nn.Module) -> Outline:
     found: Outline = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        tensors = module._parameters | module._buffers
+        tensors = torch_private.tensors_of(module)
         shapes = [None if t is None else (name, t.shape) for name, t in tensors.items()]
         found[path, ""] = type(module).__qualname__, shapes
         for name, value in vars(module).items():
-            if name not in _PYTORCHS_OWN and not name.startswith("_flat_weight"):
+            if name not in _PYTORCHS_OWN and not name.startswith(torch_private.FLAT_WEIGHTS):
                 found[path, name] = _described(value)
     return found
 

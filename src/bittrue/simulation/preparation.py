@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.naming import module_aliases
@@ -83,8 +84,8 @@ def require_float_model(model: Any) -> None:
             raise QuantizationError(f"{place} is quantized already. Pass the original float model.")
         if isinstance(module, torch.jit.ScriptModule):
             raise QuantizationError(f"{place} is TorchScript. Pass the Python module it came from.")
-        if isinstance(module, wrappers) or "_orig_mod" in module._modules:
-            inner = "module" if isinstance(module, wrappers) else "_orig_mod"
+        if isinstance(module, wrappers) or torch_private.COMPILED in dict(module.named_children()):
+            inner = "module" if isinstance(module, wrappers) else torch_private.COMPILED
             raise QuantizationError(
                 f"{place} is wrapped in {type(module).__name__}. Pass its .{inner}, and wrap the "
                 "quantized model instead."

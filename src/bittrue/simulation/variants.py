@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from bittrue.capture import exclusion
+from bittrue import exclusion
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.gradients import check_custom_backward

@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-import onnx
 from pydantic import Field, FiniteFloat
 
 from bittrue.errors import QuantizationError, QuantizationWarning
@@ -36,13 +35,8 @@ _OTHER_NAMES = {
     "Flatten": ("reshape",),
     "BatchNormalization": ("batch_norm",),
 }
-_NOT_IN_ONNX = {
-    "ChannelShuffle",
-    "BatchPermutation",
-    "CropAndResize",
-    "BatchToSpace",
-    "SpaceToBatch",
-}
+# ONNX's operators, and on its last lines those that AIMET adds.
+_OPERATORS = Path(__file__).with_name("data") / "aimet-operators.txt"
 
 
 class _Parameter(Section):
@@ -134,8 +128,9 @@ class _Translation:
         ops |= {
             f"supergroups.op_list.{n}": n for group in config.supergroups for n in group.op_list
         }
+        known = set(_OPERATORS.read_text("utf-8").split())
         for key, name in ops.items():
-            if not (name in _NOT_IN_ONNX or (name.isascii() and onnx.defs.has(name))):
+            if name not in known:
                 self._unknown(key, name, list(_FAMILIES), "an ONNX operator")
         tables = {"params": config.params}
         tables |= {f"op_type.{name}.params": self.op(name).params for name in _LAYERS}

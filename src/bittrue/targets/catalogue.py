@@ -1,5 +1,6 @@
 """Finding a target's file, and merging it with the files that it extends."""
 
+import operator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,21 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 def merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     result = {key: value for key, value in parent.items() if key != "aliases"}
+    if any(key in child and child[key] != parent.get(key) for key in ("arithmetic", "form")):
+        result.pop("passes", None)  # they were for the parent's
     for key, value in child.items():
         both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = result[key] | value if both_tables else value
+        inner = merged if key == "file" else operator.or_
+        result[key] = inner(result[key], value) if both_tables else value
     return result
+
+
+def with_usual_passes(data: dict[str, Any]) -> dict[str, Any]:
+    """A target with Hexagon's arithmetic or QNN's form that names no passes gets the HTP's."""
+    file = data.get("file")
+    is_qnn = isinstance(file, dict) and file.get("form") == "qnn"
+    if not is_qnn and data.get("arithmetic") != "hexagon":
+        return data
+    htp = read("qualcomm-htp")[0]
+    data = {"passes": htp["passes"] * (data.get("arithmetic") == "hexagon")} | data
+    return data | {"file": {"passes": htp["file"]["passes"]} | data["file"]} if is_qnn else data

@@ -14,15 +14,19 @@ from pydantic import (
 
 from bittrue.errors import QuantizationError
 from bittrue.files import PathLike
-from bittrue.numerics.engines import EngineName
 from bittrue.numerics.formats import Coverage, Format, Scheme
 from bittrue.schema import Section, explain
 from bittrue.targets import catalogue
+from bittrue.targets.abilities import ABILITIES, Abilities, Form
+from bittrue.targets.arithmetic import ArithmeticName
 from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
-Form = Literal["onnxruntime", "qdq", "qnn"]
+Pass = Literal[
+    "widen_layers", "widen", "widen_large_outputs", "regrid_first", "undilate",
+    "reach_every_output", "pool_as_conv",
+]  # fmt: skip
 
 
 class _Tensors(Section):
@@ -83,6 +87,7 @@ class File(Section):
     form: Form = "onnxruntime"
     opset: Annotated[int, Field(ge=17, le=21, strict=True)] = 21
     static_shapes: StrictBool = False
+    passes: tuple[Pass, ...] = ()  # they change no number, so eval() does without them
     side_files: tuple[Literal["encodings", "compile_options", "fix_positions"], ...] = ()
     compile_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
     clip_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
@@ -103,7 +108,8 @@ class Target(Section):
     fusions: dict[Family, tuple[Activation, ...]] | None = None
     shared_grids: tuple[Kernel, ...] = ()
     fixed_ranges: dict[Family, tuple[Number, Number]] = Field(default_factory=dict)
-    arithmetic: EngineName = "onnxruntime"
+    arithmetic: ArithmeticName = "onnxruntime"
+    passes: tuple[Pass, ...] = ()
     portable: StrictBool = False
     wide_outputs: StrictBool = True
     bias_bits: Literal[8, 32] = 32
@@ -114,9 +120,14 @@ class Target(Section):
     limits: dict[str, Limit] = Field(default_factory=dict)
     file: File = File()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_passes(cls, data: Any) -> Any:
+        return catalogue.with_usual_passes(data) if isinstance(data, dict) else data
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        weights, activations, chip = self.weights, self.activations, self.is_accelerator
+        weights, activations, chip = self.weights, self.activations, self.abilities.compiled
         fix_positions = (
             weights.power_of_two and activations.power_of_two and not weights.per_channel
         )
@@ -151,9 +162,13 @@ class Target(Section):
         return hash((self.name, self.integer_ops))
 
     @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.file.form]
+
+    @property
     def is_accelerator(self) -> bool:
         """Whether a vendor's compiler reads the file, and not ONNX Runtime's CPU kernels."""
-        return self.file.form != "onnxruntime"
+        return self.abilities.compiled
 
     @classmethod
     def names(cls) -> list[str]:

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import nn
 
+from bittrue import torch_private
 from bittrue.errors import QuantizationError
 from bittrue.simulation import batches
-from bittrue.simulation.guard import is_distributed
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.training_run import TrainingProgram, TrainingRun, TrainingSettings
+from bittrue.simulation.qat.guard import is_distributed
+from bittrue.simulation.qat.run import TrainingProgram, TrainingRun, TrainingSettings
 
 
 @torch.no_grad()
@@ -20,11 +20,11 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
     this, and all get the same result.
     """
     qmodel = unwrap(qmodel, "reestimate_batch_norm")
-    qmodel._require_calibration("Re-estimating batch norm")
+    qmodel.simulation.require_calibration("Re-estimating batch norm")
     norms = [
         m
         for m in qmodel.model.modules()
-        if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats
+        if isinstance(m, torch_private.BatchNorm) and m.track_running_stats
     ]
     if not norms:
         return
@@ -35,17 +35,22 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
     )
     sums, rows = [torch.zeros_like(buffer, dtype=torch.float32) for buffer in buffers], 0
     momenta = [norm.momentum for norm in norms]
-    variants, programs = type(qmodel._variants)(qmodel._variants.main), {}
+    variants, programs = (
+        type(qmodel.simulation.setup.variants)(qmodel.simulation.setup.variants.main),
+        {},
+    )
     try:
         for module in modes:
             module.training = module in norms
         for norm in norms:
             norm.momentum = 1.0  # so that each batch leaves its own statistics
         for index, batch in enumerate(batches.iterate(data, "batch-norm")):
-            call = batches.call_for(qmodel._example, batch, f"Batch {index}").to(qmodel._device)
+            call = batches.call_for(qmodel.simulation.example, batch, f"Batch {index}").to(
+                qmodel.simulation.device
+            )
             graph = variants.for_training(qmodel.model, call)
             if id(graph) not in programs:
-                programs[id(graph)] = TrainingProgram(qmodel.plan, qmodel._graph, graph)
+                programs[id(graph)] = TrainingProgram(qmodel.plan, qmodel.simulation.graph, graph)
             TrainingRun(
                 programs[id(graph)],
                 qmodel.model,
@@ -69,7 +74,7 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
             norm.momentum = momentum
         for module, mode in modes.items():
             module.training = mode
-    count = torch.tensor(float(rows), device=qmodel._device)
+    count = torch.tensor(float(rows), device=qmodel.simulation.device)
     for total in (*sums, count) if is_distributed() else ():
         torch.distributed.all_reduce(total)
     if not count:

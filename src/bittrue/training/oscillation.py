@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from bittrue.capture.execution import evaluate
-from bittrue.capture.graph import Ref
-from bittrue.simulation.layers import rows_like
+from bittrue.ir.values import Ref
 from bittrue.simulation.model import QuantizedModel, unwrap
-from bittrue.simulation.weight_tables import weight_tables
+from bittrue.simulation.qat.weight_tables import weight_tables
+from bittrue.simulation.state.layers import rows_like
 
 
 def oscillation_penalty(qmodel: QuantizedModel) -> Tensor:
@@ -17,12 +17,12 @@ def oscillation_penalty(qmodel: QuantizedModel) -> Tensor:
     threshold. Add it to the loss with a factor that rises from 0 toward the end of training.
     """
     qmodel = unwrap(qmodel, "oscillation_penalty")
-    quantizers, graph = qmodel.quantizers, qmodel._graph
+    quantizers, graph = qmodel.quantizers, qmodel.simulation.graph
 
     def read(ref: Ref) -> Tensor:
-        return evaluate(graph[ref], read, qmodel.model, qmodel._device)
+        return evaluate(graph[ref], read, qmodel.model, qmodel.simulation.device)
 
-    layers = [layer for layer in qmodel._layers() if layer.operator.weight(layer.node)]
+    layers = [layer for layer in qmodel.simulation.layers() if layer.operator.weight(layer.node)]
     with torch.no_grad():
         tables = weight_tables(layers, quantizers)
     terms = []

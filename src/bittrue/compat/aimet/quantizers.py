@@ -236,7 +236,7 @@ def recurrent_quantizers(
 
 def attach_quantizers(qmodel: bt.QuantizedModel) -> None:
     """Give each module without children the three collections that AIMET's wrappers have."""
-    for path, slots in qmodel.encodings.modules().items():
+    for path, held in qmodel.encodings.modules().items():
         module = qmodel.model.get_submodule(path)
         if isinstance(module, nn.RNNBase):
             if f"{path}.hh_l0".lstrip(".") in qmodel.plan.layers:
@@ -249,7 +249,7 @@ def attach_quantizers(qmodel: bt.QuantizedModel) -> None:
 
         own = dict(module.named_parameters(recurse=False))
         vars(module).update(
-            input_quantizers=QuantizerList(made("input", name) for name in slots.inputs),
-            output_quantizers=QuantizerList([made("output", slots.output)]),
-            param_quantizers=QuantizerDict({key: made(key, slots.weights.get(key)) for key in own}),
+            input_quantizers=QuantizerList(made("input", name) for name in held.inputs),
+            output_quantizers=QuantizerList([made("output", held.output)]),
+            param_quantizers=QuantizerDict({key: made(key, held.weights.get(key)) for key in own}),
         )

@@ -9,9 +9,9 @@ from typing import Any
 import safetensors
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 import bittrue as bt
+from bittrue import torch_private
 from bittrue.compat.aimet.definitions import QuantScheme, configure, require_integers
 from bittrue.compat.aimet.quantizers import attach_quantizers
 from bittrue.compat.facade import Facade
@@ -31,7 +31,7 @@ _EXPORT_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 def _shapes(inputs: Any) -> list[list[int]]:
-    return [list(x.shape[1:]) for x in pytree.tree_leaves(inputs) if torch.is_tensor(x)]
+    return [list(x.shape[1:]) for x in torch_private.tree_leaves(inputs) if torch.is_tensor(x)]
 
 
 class QuantizationSimModel:

@@ -1,0 +1,145 @@
+"""A program as an ONNX file."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from bittrue.backends.onnx.dialect import Dialect
+from bittrue.backends.onnx.float_forms import Clip, Float
+from bittrue.backends.onnx.fused import Fused
+from bittrue.backends.onnx.opsets import IR_VERSIONS
+from bittrue.backends.onnx.session import read_model
+from bittrue.backends.onnx.standard import Standard
+from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, Request, Written, result_name
+from bittrue.errors import QuantizationError, first_line, keep_float
+from bittrue.ir import ops
+from bittrue.ir.program import Program, Stage
+from bittrue.ir.values import Value
+
+# Protocol buffers end at 2 GiB. Above this size the weights go to a file beside the model.
+INLINE_LIMIT = 1_900_000_000
+_SMALL = 4096  # shape inference reads small tensors, so they always stay inline
+
+
+def write(program: Program, path: Path, request: Request) -> Written:
+    target, form = request.target, request.form
+    qdq = Standard if target.abilities.compiled else Fused
+    e: Dialect = {"qdq": qdq, "clip": Clip, "float": Float}[form](program, target)
+    e.values = {x: ir.Value(name=e.tensor_name(x.name)) for x in program.inputs}
+    inputs = [_typed(e, e.values[x], x) for x in program.inputs]
+    names, float_nodes = [e.tensor_name(name) for name in program.outputs], []
+    for stage in program.stages:
+        e.scope, start = stage.name, len(e.nodes)
+        for op in stage.ops:
+            e.write(op)
+        if not isinstance(op, ops.Dequantize):
+            e.values[op.output] = _named(e, stage, e.nodes[start:])
+        if isinstance(op, ops.FloatOp) and not op.partly:
+            float_nodes += [f"{n.name}" for n in e.nodes[start:] if n.op_type != "DequantizeLinear"]
+    outputs = [
+        _returned(e, y, name) for y, name in zip(program.outputs.values(), names, strict=True)
+    ]
+    graph = ir.Graph(inputs, outputs, nodes=e.nodes, initializers=e.initializers, name=program.name)
+    graph.opset_imports[""] = e.opset
+    model = ir.Model(graph, ir_version=IR_VERSIONS[e.opset], producer_name="bittrue")
+    model.producer_version = version("bittrue")
+    model.metadata_props.update(
+        {TARGET_KEY: target.name} | ({} if form == "qdq" else {FORM_KEY: form})
+    )
+    model.metadata_props.update(request.metadata)
+    RemoveUnusedNodesPass()(model)
+    _save(model, path, request.place)
+    return Written(
+        {f"{value.name}": grid for value, grid in e.activations.items()},
+        {f"{value.name}": found for value, found in e.parameters.items() if value.uses()},
+        float_nodes,
+        e.overflowing if isinstance(e, Fused) else [],
+    )
+
+
+def _typed(e: Dialect, value: ir.Value, like: Value) -> ir.Value:
+    sizes = [
+        size if isinstance(size, int) else e.program.axes.get(size, f"{value.name}_{axis}")
+        for axis, size in enumerate(like.sizes)
+    ]
+    value.type, value.shape = (
+        ir.TensorType(ir.DataType.from_numpy(e.type_of(like))),
+        ir.Shape(sizes),
+    )
+    return value
+
+
+def _named(e: Dialect, stage: Stage, nodes: list[ir.Node]) -> Any:
+    """Give a stage's results the names under which they are checked."""
+    result, made = e.values[stage.output], {value for node in nodes for value in node.outputs}
+
+    def named(value: Any, index: int | None = None) -> Any:
+        if value in made:
+            value.name = e.tensor_name(result_name(stage.name, index))
+            made.remove(value)
+        return value
+
+    if isinstance(e, Float):
+        return named(result) if stage.output.type else result
+    if isinstance(result, list):
+        return [named(part, index) for index, part in enumerate(result)]
+    if stage.output.type is None:
+        return result if stage.output.shape is None else named(result)
+    named([None, *(node.inputs[0] for node in nodes if node.op_type == "QuantizeLinear")][-1])
+    return _bound(e, result, e.tensor_name(stage.output.name))
+
+
+def _bound(e: Dialect, value: ir.Value, name: str) -> ir.Value:
+    """The value under a name that was reserved for it."""
+    newest = e.nodes and list(e.nodes[-1].outputs) == [value]
+    if not (newest and f"{value.name}".startswith(f"{e.scope}/")):
+        value = e.op("Identity", value)
+    value.name = name
+    return value
+
+
+def _returned(e: Dialect, output: Value, name: str) -> ir.Value:
+    e.scope = f"{name}/return"
+    value = e.read(output)
+    if isinstance(e, Float) and value.name.endswith("/output"):
+        sources = [e.dequantized.get(y, y) for y in e.program.outputs.values()]
+        if sources.count(e.dequantized.get(output, output)) == 1:
+            value.name = name
+            return _typed(e, value, output)
+    return _typed(e, _bound(e, value, name), output)
+
+
+def _save(model: ir.Model, path: Path, place: str) -> None:
+    sizes = (x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+    if sum(sizes) > INLINE_LIMIT:
+        side = f"{path.name}.data"
+        ir.external_data.unload_from_model(model, path.parent, side, size_threshold_bytes=_SMALL)
+    try:
+        proto = onnx.shape_inference.infer_shapes(
+            ir.to_proto(model), check_type=True, strict_mode=True
+        )
+        for body in (a.g for node in proto.graph.node for a in node.attribute if a.HasField("g")):
+            del body.value_info[:]  # a runtime infers these again
+        path.write_bytes(proto.SerializeToString())
+        onnx.checker.check_model(path)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise QuantizationError(
+            f"The graph for {place} is not valid ONNX at opset {model.opset_imports['']} "
+            f"({first_line(error)}). Nothing was written. Replace the layer named there, or "
+            f"keep it in float {keep_float('NAME')}."
+        ) from error
+
+
+def tensors_read(path: Path) -> set[str] | None:
+    """Those that the nodes of a file read. None unless bittrue wrote it."""
+    try:
+        model = read_model(path)
+    except (OSError, DecodeError):
+        return None
+    read = {name for node in model.graph.node for name in node.input}
+    return read if model.producer_name == "bittrue" else None

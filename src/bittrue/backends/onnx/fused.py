@@ -1,0 +1,260 @@
+"""The patterns of Q and DQ nodes that ONNX Runtime fuses into its integer kernels."""
+
+import math
+from dataclasses import replace
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from bittrue.backends.onnx.aten import translate
+from bittrue.backends.onnx.aten.layers import conv_options
+from bittrue.backends.onnx.aten.pooling import averaged, outer_padded
+from bittrue.backends.onnx.dialect import Dialect
+from bittrue.ir import ops
+from bittrue.ir.geometry import spans, undilated
+from bittrue.ir.program import Program
+from bittrue.ir.types import Grid, QType, Weight
+from bittrue.ir.values import Value
+from bittrue.numerics import pairs
+from bittrue.targets import Target
+
+
+class Fused(Dialect):
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program, target.file.opset)
+        self._avoid_saturation = target.weights.avoid_saturation
+        self._portable = target.portable and program.arithmetic == "onnxruntime"
+        self.overflowing: list[str] = []  # the layers whose weights Arm64 may get wrong
+
+    def integer(self, op: ops.Op) -> Any:
+        if op.activation is None:
+            return form_of(op, self)
+        self.shielded = True
+        sums = replace(op, output=replace(op.output, type=None))
+        value = form_of(sums, self) if isinstance(op, ops.Weighted) else translate(self, op.call)
+        return self.quantize(self.activated(value, op), op.output.grid)
+
+    def quantize(self, value: ir.Value, grid: Grid) -> ir.Value:
+        if grid.storage_bits == 16 and (grid.low, grid.high) != grid.storage_range:
+            value = self.clip(value, grid.low * grid.scale, grid.high * grid.scale)
+            return self.quantize_linear(value, grid)
+        return self.clamp(self.quantize_linear(value, grid), grid)
+
+    def finish(self, value: ir.Value, op: ops.Op) -> ir.Value:
+        return self.quantize(value, op.output.type) if op.output.type else value
+
+    def clamp(self, codes: ir.Value, grid: Grid) -> ir.Value:
+        """Hold stored codes to a grid that is narrower than their type, or ends at a ReLU."""
+        if (grid.low, grid.high) == grid.storage_range:
+            return codes
+        limits = (self.constant(k + grid.stored_zero, grid.dtype) for k in (grid.low, grid.high))
+        return self.op("Clip", codes, *limits)
+
+    def weight(
+        self, weight: Weight, can_saturate: bool = True, can_overflow: bool = False
+    ) -> tuple[ir.Value, np.ndarray]:
+        """The weight's integers as the kernel takes them, and their zero point."""
+        kind = weight.type
+        if kind.bits == 8 and kind.signed:
+            if (can_saturate and self._avoid_saturation) or (can_overflow and self._portable):
+                kind = replace(kind, zero_point=128, signed=False)
+            elif can_overflow:
+                self.overflowing.append(self.scope)
+
+        def add() -> ir.Value:
+            packed = (ir.DataType.INT4 if kind.signed else ir.DataType.UINT4).numpy()
+            codes = (weight.codes.int() + kind.zero_point).cpu().numpy().astype(kind.dtype)
+            stored = self.constant(codes, packed if kind.bits <= 4 else None, weight.name)
+            self.parameters[stored] = weight.type, 0
+            # Kernels take 8 bits. The runtime folds this Cast when it loads the file.
+            return (
+                self.op("Cast", stored, to=ir.DataType.from_numpy(kind.dtype))
+                if kind.bits <= 4
+                else stored
+            )
+
+        stored = self.once((weight.name, kind.dtype, weight.codes.shape), add)
+        return stored, np.asarray(kind.zero_point, kind.dtype)
+
+    def float_weight(self, weight: Weight, real: Value, axis: int) -> ir.Value:
+        if axis:
+            return super().float_weight(weight, real, axis)
+        stored, zero_point = self.weight(weight, can_saturate=False)
+        return self.barrier(self.dequantize_channels(stored, weight.scale, zero_point, weight.name))
+
+    def weight_and_bias(self, op: ops.Weighted, *risks: bool) -> list[ir.Value]:
+        (stored, zero_point), name = self.weight(op.weight, *risks), f"{self.scope}.bias"
+        real = self.dequantize_channels(stored, op.weight.scale, zero_point, op.weight.name)
+        scale = self.nodes[-1].inputs[1]
+        if op.bias is None:
+            return [real]
+        codes = self.constant(op.bias, np.int32, name)
+        if op.output.type:
+            return [real, self.dequantize_channels(codes, op.unit, None, name)]
+        # Deriving the scale saves four bytes a channel. The runtime folds it when it loads.
+        unit = self.op("Mul", scale, self.constant(op.inputs[0].grid.scale, np.float32))
+        return [real, self.op("DequantizeLinear", codes, unit, axis=0)]
+
+
+@singledispatch
+def form_of(op: ops.Op, e: Fused) -> Any:
+    return e.finish(e.result(op), op)
+
+
+@form_of.register
+def _(op: ops.Move | ops.Clamp, e: Fused) -> ir.Value:
+    if op.output.grid.storage_bits > 8:
+        return e.finish(e.result(op), op)
+    e.on_codes = True
+    if isinstance(op, ops.Clamp):
+        return e.clamp(e.stored(op.inputs[0]), op.output.grid)
+    return translate(e, op.call)
+
+
+@form_of.register
+def _(op: ops.Linear, e: Fused) -> ir.Value:
+    (x,), is_matrix = op.inputs, op.output.rank == 2
+    # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
+    codes = e.stored(x)
+    codes = codes if is_matrix else e.op("Reshape", codes, e.ints([-1, op.weight.codes.shape[1]]))
+    parameters = e.weight_and_bias(op)
+    y = e.finish(e.op("Gemm", e.dequantize(codes, x.grid), *parameters, transB=1, main=True), op)
+    if not is_matrix:
+        return e.reshape_like(y, op.call)
+    # The runtime would rather fuse a float Gemm with an activation.
+    return y if op.output.type else e.barrier(y)
+
+
+@form_of.register
+def _(op: ops.Lookup, e: Fused) -> ir.Value:
+    weight, indices = op.weight, e.read(op.inputs[0])
+    table, zero_point = e.weight(weight)
+    rows = e.op("Cast", e.op("Gather", table, indices, main=True), to=ir.DataType.FLOAT)
+    if zero_point:
+        rows = e.op("Sub", rows, e.constant(zero_point, np.float32))
+    scale = e.constant(weight.scale[:, None].squeeze(0), name=f"{weight.name}/scale")
+    return e.op("Mul", rows, e.op("Gather", scale, indices) if weight.type.block else scale)
+
+
+def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:
+    weight, grid, shape = op.weight, op.inputs[0].grid, op.weight.codes.shape
+    options["kernel_shape"] = shape[2:]
+    if op.output.type is None and op.bias is not None and max(weight.type.bits, grid.bits) <= 8:
+        stored, zero_point = e.weight(weight)
+        zero_points = e.constant(grid.zero_point, np.uint8), e.constant(zero_point)
+        acc = e.op("ConvInteger", codes, stored, *zero_points, main=True, **options)
+        column = op.bias.view(-1, *[1] * (len(shape) - 2))
+        acc = e.op("Add", acc, e.constant(column, np.int32, f"{e.scope}.bias"))
+        y = e.dequantize_channels(acc, op.unit, None, e.scope, axis=1)
+        # With one scale, the runtime would try to carry int32 on through a following move.
+        return y if len(weight.scale) > 1 else e.barrier(y)
+    # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
+    depthwise = shape[:2] == (options["group"], 1) and options["group"] > 1
+    safe = depthwise or (weight.type.bits == 8 and pairs.cannot_saturate(weight.codes.int()))
+    can_overflow = grid.storage_bits == 8 and pairs.can_overflow_on_arm(weight.codes)
+    parameters = e.weight_and_bias(op, not safe, can_overflow)
+    return e.finish(e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **options), op)
+
+
+@form_of.register
+def _(op: ops.Conv, e: Fused) -> ir.Value:
+    return _conv(e, op, e.stored(op.inputs[0]), **conv_options(op.geometry))
+
+
+@form_of.register
+def _(op: ops.ChannelScale, e: Fused) -> ir.Value:
+    codes, rank = e.stored(op.inputs[0]), op.output.rank
+    shaped = op.weight.codes.view(-1, 1, *[1] * max(rank - 2, 1))
+    op = replace(op, weight=replace(op.weight, codes=shaped))
+    if rank > 2:
+        return _conv(e, op, codes, group=len(shaped))
+    y = _conv(e, op, e.op("Unsqueeze", codes, e.ints([2])), group=len(shaped))
+    return e.op("Squeeze", y, e.ints([2]))
+
+
+@form_of.register
+def _(op: ops.ConvTranspose, e: Fused) -> ir.Value:
+    """The runtime has no integer kernel for it, and is given an equal plain convolution.
+
+    With stride s, every s-th output sees the same taps of the kernel. Each such phase becomes an
+    output channel, and the phases are interleaved afterwards.
+    """
+    weight, geometry, dims = op.weight, op.geometry, op.output.rank - 2
+    strides, reach = geometry.strides, spans(weight.codes.shape[2:], geometry.dilations)
+    taps = [math.ceil(span / s) for span, s in zip(reach, strides, strict=True)]
+    spread = undilated(weight.codes, geometry.dilations, np.multiply(taps, strides).tolist())
+    spread = spread.view(*spread.shape[:2], *np.ravel([taps, strides], "F"))
+    tap_axes, phase_axes = list(range(2, 2 + 2 * dims, 2)), list(range(3, 3 + 2 * dims, 2))
+    phased = spread.flip(tap_axes).permute(0, *phase_axes, 1, *tap_axes).flatten(0, dims)
+    phases = math.prod(strides)
+    scale = weight.scale.repeat_interleave(phases) if weight.type.block else weight.scale
+    surplus = np.multiply(taps, strides) + geometry.before - reach - geometry.output_padding
+    longer = np.maximum(-(surplus // strides), 0)
+    plain = replace(
+        op,
+        weight=Weight(weight.name, phased, replace(weight.type, scale=scale)),
+        bias=None if op.bias is None else op.bias.repeat_interleave(phases),
+    )
+    pads = [t - 1 for t in taps] + (longer + taps - 1).tolist()
+    y = _conv(e, plain, e.stored(op.inputs[0]), pads=pads, group=geometry.groups)
+    y, trailing = _interleave(e, y, op), (surplus + longer * strides).tolist()
+    if any(geometry.before) or any(trailing):
+        ends = e.ints([-n or 2**62 for n in trailing])
+        y = e.op("Slice", y, e.ints(geometry.before), ends, e.ints(range(2, dims + 2)))
+    return y
+
+
+def _interleave(e: Fused, y: ir.Value, op: ops.ConvTranspose) -> ir.Value:
+    channels, strides, dims = len(op.weight.codes), op.geometry.strides, op.output.rank - 2
+    if max(strides) == 1:
+        return y
+    wide = op.output.type and op.output.type.storage_bits > 8  # DepthToSpace has no such kernel
+    if dims == 2 and strides[0] == strides[1] and not wide:
+        return e.op("DepthToSpace", y, blocksize=strides[0], mode="CRD")
+    sizes = e.op("Shape", y, start=2)
+    y = e.op("Reshape", y, e.ints([0, channels, *strides, sizes]))
+    y = e.op("Transpose", y, perm=[0, 1, *(a for i in range(dims) for a in (2 + dims + i, 2 + i))])
+    return e.op("Reshape", y, e.ints([0, channels, e.op("Mul", sizes, e.ints(strides))]))
+
+
+@form_of.register
+def _(op: ops.Binary, e: Fused) -> ir.Value:
+    values = [e.read(x) for x in op.inputs]
+    if op.scalar is not None:
+        grid: QType = replace(ops.scalar_grid(op.scalar), bits=op.inputs[0].grid.storage_bits)
+        values.append(e.dequantize(e.constant(grid.low + grid.zero_point, grid.dtype), grid))
+    return e.finish(e.op(type(op).__name__, *values, main=True), op)
+
+
+@form_of.register
+def _(op: ops.Concat, e: Fused) -> ir.Value:
+    if op.output.type:
+        return e.finish(e.result(op), op)
+    widths, grids = [x.example[op.axis] for x in op.inputs], [x.grid for x in op.inputs]
+    scale = np.repeat([grid.scale for grid in grids], widths)
+    zero_point = np.repeat([grid.zero_point for grid in grids], widths).astype(np.uint8)
+    codes = e.op("Concat", *map(e.stored, op.inputs), axis=op.axis, main=True)
+    return e.dequantize_channels(codes, torch.from_numpy(scale), zero_point, e.scope, op.axis)
+
+
+@form_of.register
+def _(op: ops.AveragePool, e: Fused) -> ir.Value:
+    if not op.window.outer or (x := op.inputs[0]).grid.storage_bits > 8:
+        return e.finish(e.result(op), op)
+    codes = outer_padded(e, e.stored(x), op.window, e.constant(x.grid.zero_point, np.uint8))
+    return e.finish(averaged(e, e.dequantize(codes, x.grid), op.window), op)
+
+
+@form_of.register
+def _(op: ops.Mean, e: Fused) -> ir.Value:
+    """ReduceMean has no integer kernel, and GlobalAveragePool has."""
+    (x,), codes = op.inputs, e.stored(op.inputs[0])
+    kept = [axis for axis in range(x.rank) if axis not in op.axes]
+    if kept != [0, 1]:
+        codes = e.op("Flatten", e.op("Transpose", codes, perm=kept + op.axes), axis=len(kept))
+        codes = e.op("Unsqueeze", codes, e.ints([0]))
+    y = e.finish(e.op("GlobalAveragePool", e.dequantize(codes, x.grid), main=True), op)
+    return e.reshape_like(y, op.call) if op.call.op == "mean" else y

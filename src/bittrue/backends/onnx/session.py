@@ -1,0 +1,184 @@
+"""Running a file in ONNX Runtime: on its CPU kernels, operator by operator, or on the HTP."""
+
+import bisect
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from bittrue.backends.onnx import qnn
+from bittrue.backends.protocol import Mode, RuntimeFailure
+from bittrue.errors import QuantizationError, advice, first_line
+
+_NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(.+?)(?:'|\)| Output)")
+_RESULTS = "/codes", "/output", "/output0"
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+class Session:
+    def __init__(
+        self,
+        path: Path,
+        mode: Mode = "kernels",
+        expose: Sequence[str] = (),
+        blame: bool = False,
+        profile_to: str = "",
+    ) -> None:
+        if not path.is_file():
+            writer = advice("bittrue.export", "bittrue quantize")
+            raise QuantizationError(f"{str(path)!r} does not exist. Write it with {writer} first.")
+        self.path, self.mode, self.emulated = path, mode, mode.endswith("htp")
+        self._quietly = qnn.quietly if self.emulated else nullcontext
+        options = self._options()
+        options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
+        try:
+            edited = expose or mode == "unsigned"
+            self._session = self._open(self._edited(expose) if edited else str(path), options)
+        except Exception as error:
+            remedy = "Export it again, or replace that layer."
+            start = f"ONNX Runtime cannot load {str(path)!r}"
+            if self.emulated:
+                start = f"Qualcomm's HTP back end cannot run all of {str(path)!r}"
+                remedy = advice(
+                    'Quantize for target="qualcomm-htp", and change the layers that '
+                    'bittrue.inspect lists; or run the file on the CPU: runtime="onnxruntime".',
+                    "Quantize with --target qualcomm-htp, and change the layers that bittrue "
+                    "inspect lists; or run the file on the CPU: --runtime onnxruntime.",
+                )
+            reason = self._reason(error)
+            if blame and not _NODE.search(str(error)) and (layer := self._first_refused()):
+                reason = f"at the node {layer!r} {reason}"
+            raise RuntimeFailure.of(start, reason, remedy) from error
+        self.inputs = [value.name for value in self._session.get_inputs()]
+        self.shapes = [value.shape for value in self._session.get_inputs()]
+        self.outputs = [value.name for value in self._session.get_outputs()]
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def _options(self) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        # Idle threads would otherwise spin while PyTorch needs the cores. Results are the same.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(self.path.parent)
+        )
+        if self.mode == "literal":
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.emulated:
+            qnn.configure(options, self.mode == "newer htp")
+        return options
+
+    def _open(self, source: str | bytes, options: Any) -> Any:
+        providers = None if self.emulated else ["CPUExecutionProvider"]
+        with self._quietly():
+            return ort.InferenceSession(source, options, providers, enable_fallback=0)
+
+    def _edited(self, expose: Sequence[str]) -> bytes:
+        model = read_model(self.path)
+        if self.mode == "unsigned":
+            _make_weights_unsigned(model.graph, self.path.parent)
+        return _exposing(model, expose)
+
+    def _reason(self, error: Exception) -> str:
+        named = _NODE.search(str(error))
+        at = f" at the node {named[1]!r}" if named else ""
+        text = " ".join(str(error).replace(str(self.path), self.path.name).split())
+        detail = text.rpartition("Status Message: ")[2][-300:] if named else first_line(error)
+        return f"{at} ({detail})".lstrip()
+
+    def _first_refused(self) -> str | None:
+        """For a runtime that does not say which node it refuses: load beginnings of the graph."""
+        try:
+            whole = read_model(self.path)
+        except DecodeError:
+            return None
+        nodes = whole.graph.node
+        layers = [node.name.partition("/")[0] for node in nodes]
+        # An integer layer is only whole with its Q node, and a float one ends in its result.
+        ends = [
+            index + 1
+            for index, node in enumerate(nodes)
+            if index + 1 == len(nodes)
+            or (layers[index + 1] != layers[index] and node.output[0].endswith(_RESULTS))
+        ]
+
+        def refuses(end: int) -> bool:
+            part = onnx.ModelProto()
+            part.CopyFrom(whole)
+            del part.graph.node[end:], part.graph.output[:]
+            read = {name for node in nodes[:end] for name in node.input}
+            loose = [name for node in nodes[:end] for name in node.output if name not in read]
+            try:
+                self._open(_exposing(part, loose), self._options())
+            except Exception:
+                return True
+            return False
+
+        first = bisect.bisect_left(ends, True, key=refuses)
+        return layers[ends[first] - 1] if first < len(ends) else None
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        self._check_shapes(inputs)
+        try:
+            with self._quietly():
+                return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
+        except Exception as error:
+            raise RuntimeFailure.of(
+                f"{str(self.path)!r} fails on inputs of shape {[x.shape for x in inputs]}",
+                self._reason(error),
+                "Give it inputs like those that it was made for, or export it again.",
+            ) from error
+
+    def _check_shapes(self, inputs: Sequence[np.ndarray]) -> None:
+        for name, shape, x in zip(self.inputs, self.shapes, inputs, strict=True):
+            pairs = zip(shape, x.shape, strict=False)
+            if len(shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+                image = len(shape) == x.ndim == 4 and shape[2] == shape[3] != x.shape[3]
+                flag = f"--size {shape[-1]}" if image else "data of that shape"
+                raise QuantizationError(
+                    f"{str(self.path)!r} takes {name!r} with the shape {tuple(shape)}, and the "
+                    f"data has {x.shape}. "
+                    + advice(
+                        "Give data of that shape; dynamic_shapes lets more axes vary.",
+                        f"Give {flag}, or quantize again for this one.",
+                    )
+                )
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def _exposing(model: onnx.ModelProto, names: Sequence[str]) -> bytes:
+    inner = {name for node in model.graph.node for name in node.output}
+    inner -= {value.name for value in model.graph.output}
+    known = {value.name: value for value in model.graph.value_info}
+    model.graph.output.extend(
+        known.get(name) or onnx.ValueInfoProto(name=name) for name in names if name in inner
+    )
+    return model.SerializeToString()
+
+
+def _make_weights_unsigned(graph: onnx.GraphProto, folder: Path) -> None:
+    """Add 128 to each int8 weight and to its zero point, which changes no sum."""
+    signed = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
+    places = {"DequantizeLinear": (0, 2), "ConvInteger": (1, 3), "MatMulInteger": (1, 3)}
+    bodies = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    moved = set()
+    for node in (node for body in (graph, *bodies) for node in body.node):
+        pair = [node.input[i] for i in places.get(node.op_type, ()) if i < len(node.input)]
+        if len(pair) == 2 and signed.issuperset(pair):
+            moved.update(pair)
+    for tensor in graph.initializer:
+        if tensor.name in moved:
+            codes = numpy_helper.to_array(tensor, str(folder)).view(np.uint8) ^ np.uint8(128)
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(codes), tensor.name))

@@ -1,0 +1,86 @@
+"""What a file format offers to `export` and `verify`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from bittrue.errors import QuantizationError
+from bittrue.ir.program import Program
+from bittrue.ir.types import Grid, QType
+from bittrue.targets import Target
+
+FileForm = Literal["qdq", "clip", "float"]
+FORM_KEY, TARGET_KEY = "bittrue.form", "bittrue.target"
+# "kernels" are the runtime's defaults, and "unsigned" is the same with int8 weights held as uint8,
+# which no CPU saturates on. "literal" fuses nothing: the CPU's integer kernels are no vendor's.
+Mode = Literal["kernels", "unsigned", "literal", "htp", "newer htp"]
+
+
+def result_name(stage: str, index: int | None = None) -> str:
+    """The file's tensor for a stage's float result, or one of several. Codes keep their name."""
+    return f"{stage}/output{'' if index is None else index}"
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    place: str  # what to call the file in an error
+    form: FileForm = "qdq"
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    codes: Mapping[str, Tensor] = field(default_factory=dict)  # each stage's, for one batch
+
+
+@dataclass(frozen=True)
+class Written:
+    """What side files and warnings need to know, by the file's own names."""
+
+    activations: dict[str, Grid] = field(default_factory=dict)
+    parameters: dict[str, tuple[QType, int]] = field(default_factory=dict)  # and the channel axis
+    float_nodes: list[str] = field(default_factory=list)  # of the layers that stay float
+    overflowing: list[str] = field(default_factory=list)  # layers that Arm64 may get wrong
+
+
+class Run(Protocol):
+    """A file, loaded by its runtime."""
+
+    path: Path
+    mode: Mode
+    emulated: bool
+    inputs: list[str]
+    shapes: list[list[int | str]]  # of the inputs
+    outputs: list[str]
+    metadata: dict[str, str]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+
+class Backend(Protocol):
+    """A module with these functions. For a format that nothing runs, the last two raise."""
+
+    def write(self, program: Program, path: Path, request: Request) -> Written: ...
+
+    def run(self, path: Path, mode: Mode, expose: Sequence[str] = (), blame: bool = False) -> Run:
+        """`expose` names inner tensors to return as well, where the file has them. With `blame`,
+        a refusal is traced to its layer, which may take several attempts to load.
+        """
+
+    def float_ops(
+        self, run: Run, program: Program, inputs: Sequence[np.ndarray]
+    ) -> list[tuple[str, str]]:
+        """The type and layer of each of the file's nodes that is computed in float."""
+
+
+class RuntimeFailure(QuantizationError):
+    """The runtime would not load or run a file. `reason` names the node, if the runtime does."""
+
+    reason = ""
+
+    @classmethod
+    def of(cls, start: str, reason: str, remedy: str) -> "RuntimeFailure":
+        failure = cls(f"{start} {reason}. {remedy}")
+        failure.reason = reason
+        return failure

@@ -1,0 +1,225 @@
+"""The operations of a program. docs/arithmetic.md gives each device's formulas for them.
+
+An operation's exact result is rounded to its output's type by the device's arithmetic, and clamped
+to that type's range. An output without a type is left in float.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from bittrue.ir.geometry import Convolution, Window
+from bittrue.ir.types import Grid, QType, Weight
+from bittrue.ir.values import AtenCall, Value, map_refs
+from bittrue.numerics.formats import UNBOUNDED, Bounds, as_float32
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """A device's own formula: a `function` of the input, or a `gain` on the usual result."""
+
+    note: str
+    function: Callable[[Tensor], Tensor] | None = None
+    gain: Callable[[Tensor | None], float] | None = None  # given the input, or for the example
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    inputs: tuple[Value, ...]
+    output: Value
+    # The float operation that it stands for. An argument that is codes means their real values.
+    aten: AtenCall | None = None
+    in_float: bool = False  # the runtime has no integer kernel this wide, and makes that call
+    contiguous: bool = False  # that call's result depends on its first argument's layout
+    approximation: Approximation | None = None
+    activation: "FloatOp | None" = None  # applied before the result is rounded
+    bounds: Bounds = UNBOUNDED  # the real limits of fused clamps, which the type has already
+    limits: tuple[Tensor | None, Tensor | None] = (None, None)  # narrower ones, in codes by channel
+
+    @property
+    def call(self) -> AtenCall:
+        assert self.aten is not None
+        return self.aten
+
+    def reading(self, *inputs: Value) -> Self:
+        """The same operation on other inputs."""
+        others = dict(zip(self.inputs, inputs, strict=True))
+        aten = self.aten and replace(
+            self.aten, args=map_refs(self.aten.args, lambda value: others.get(value, value))
+        )
+        return replace(self, inputs=inputs, aten=aten)
+
+
+@dataclass(frozen=True, eq=False)
+class FloatOp(Op):
+    """Whatever stays float. With `weight`, the call's weight is the real values of that one."""
+
+    partly: bool = False  # some of its tensors are quantized, and others by request are not
+    weight: Weight | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Quantize(Op):
+    """Rounds `(x - shift) * gain`, where smoothing has set these factors."""
+
+    factors: tuple[Tensor, Tensor] | None = None  # gain and shift
+
+
+class Dequantize(Op):
+    pass
+
+
+class Convert(Op):
+    """The same values in another type, for a kernel that takes only that one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Op):
+    """Sums products of codes, and adds the bias, which counts in input times weight scale."""
+
+    weight: Weight
+    bias: Tensor | None  # int32
+    bias_shift: int | None  # set if the bias is 8 bits, shifted left by this much
+    channel_axis: ClassVar[int] = 1
+
+    @property
+    def unit(self) -> Tensor:
+        return self.weight.scale * self.inputs[0].grid.scale
+
+    @property
+    def real_bias(self) -> Tensor:
+        return self.unit * (0 if self.bias is None else self.bias)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Linear(Weighted):
+    channel_axis = -1
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+
+class ChannelScale(Weighted):
+    """One weight for each channel."""
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x * weight.view(-1, *[1] * (self.output.rank - 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    geometry: Convolution
+
+    @property
+    def is_depthwise(self) -> bool:
+        groups = self.geometry.groups
+        return groups > 1 and self.weight.codes.shape[:2] == (groups, 1)
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.geometry.convolve(x, weight)
+
+
+@dataclass(frozen=True, eq=False)
+class ConvTranspose(Weighted):
+    geometry: Convolution
+
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.geometry.convolve_transposed(x, weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Op):
+    """The real values of rows of an integer table."""
+
+    weight: Weight
+
+
+class MatMul(Op):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Op):
+    """Of two inputs, or of one and `scalar`."""
+
+    scalar: float | None
+
+
+def scalar_grid(value: float) -> Grid:
+    """A grid whose only code is exactly this value."""
+    code = (value > 0) - (value < 0)
+    return QType(as_float32(abs(value)) or 1.0, int(code < 0), code, code)
+
+
+class Add(Binary):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Mul(Binary):
+    silu_of: int | None = None  # the input whose sigmoid the other one is
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """Each input is rescaled. Into a float output, each keeps its own scale."""
+
+    axis: int
+
+
+class Rescale(Op):
+    """Moves codes to another grid, whose range may clamp them."""
+
+
+class Clamp(Op):
+    """Narrows the range of codes, on the same grid."""
+
+
+class Move(Op):
+    """Its call, on the codes themselves: it only rearranges them, or picks some."""
+
+
+class Table(Op):
+    """A function of one variable, worked out for each code of the input."""
+
+    @property
+    def function(self) -> Callable[[Tensor], Tensor]:
+        return (self.approximation and self.approximation.function) or self.call.of
+
+
+@dataclass(frozen=True, eq=False)
+class PRelu(Op):
+    slopes: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class AveragePool(Op):
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Mean(Op):
+    axes: list[int]
+    keep: bool  # whether those axes stay, with the size 1
+
+
+class Softmax(Op):
+    """The true result of its call, rounded once."""
+
+
+class Resize(Op):
+    """The true result of its call, a linear interpolation, rounded once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Op):
+    """A recurrence, whose call names the inputs. docs/recurrent.md gives its time step."""
+
+    hidden: Linear
+    projection: Linear | None
+    cell: Grid | None  # None: an LSTM's cell state stays float

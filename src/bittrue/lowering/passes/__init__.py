@@ -1,0 +1,16 @@
+"""Rewrites that make a program legal for a device. A target file names those that it needs."""
+
+from collections.abc import Callable
+
+from bittrue.ir.program import Program
+from bittrue.lowering.passes import kernels, regridding, widening
+
+PASSES: dict[str, Callable[[Program], Program]] = {
+    "widen_layers": widening.widen_layers,
+    "widen": widening.widen,
+    "widen_large_outputs": widening.widen_large_outputs,
+    "regrid_first": regridding.regrid_first,
+    "undilate": kernels.undilate,
+    "reach_every_output": kernels.reach_every_output,
+    "pool_as_conv": kernels.pool_as_conv,
+}

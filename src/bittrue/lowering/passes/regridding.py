@@ -1,0 +1,31 @@
+"""Unless an operand is moved to the grid of a concat or a clamp first, the HTP computes the layer
+before it again, on that grid.
+"""
+
+from dataclasses import replace
+
+from bittrue.ir import ops
+from bittrue.ir.program import Program
+
+
+def regrid_first(program: Program) -> Program:
+    entered = set()  # moving a tensor that was just quantized would make it skip its first grid
+    for op in program:
+        if isinstance(op, ops.Quantize) or (
+            isinstance(op, ops.Convert) and op.inputs[0] in entered
+        ):
+            entered.add(op.output)
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        clamps = isinstance(op, ops.Rescale) and op.inputs[0] not in entered
+        if not (clamps or isinstance(op, ops.Concat)) or (out := op.output.type) is None:
+            return [op]
+        moved = {
+            x: replace(x, name=f"{op.call.name}/moved{index}", type=out.unclamped())
+            for index, x in enumerate(op.inputs)
+            if (x.grid.scale, x.grid.zero_point) != (out.scale, out.zero_point)
+        }
+        before = [ops.Convert(inputs=(x,), output=y) for x, y in moved.items()]
+        return [*before, op.reading(*(moved.get(x, x) for x in op.inputs))]
+
+    return program.rewritten(rewrite)

@@ -1,0 +1,56 @@
+"""For devices whose operations have one width throughout: converting 8-bit tensors to 16 bits."""
+
+import math
+from dataclasses import replace
+
+from bittrue.ir import ops
+from bittrue.ir.program import Program
+from bittrue.ir.values import Value
+
+
+def _wide(x: Value, name: str) -> Value:
+    return replace(x, name=name, type=x.type.widened()) if x.type and x.type.bits <= 8 else x
+
+
+def _widened(op: ops.Op) -> list[ops.Op]:
+    widths = {x.type.storage_bits for x in (*op.inputs, op.output) if x.type}
+    if len(widths) < 2 or op.output.type is None or isinstance(op, ops.Convert):
+        return [op]
+    layer = op.call.name
+    wide = {x: _wide(x, f"{layer}/wide{i}") for i, x in enumerate(dict.fromkeys(op.inputs))}
+    result = _wide(op.output, f"{layer}/wide")
+    new = replace(op.reading(*(wide[x] for x in op.inputs)), output=result)
+    if isinstance(new, ops.Weighted) and new.bias is not None and op.inputs[0].grid.bits <= 8:
+        new = replace(new, bias=new.bias * 256)
+    before = [ops.Convert(inputs=(x,), output=y) for x, y in wide.items() if x is not y]
+    after = [ops.Convert(inputs=(result,), output=op.output)] * (result is not op.output)
+    return [*before, new, *after]
+
+
+def widen(program: Program) -> Program:
+    return program.rewritten(_widened)
+
+
+def widen_layers(program: Program) -> Program:
+    """Only layers with weights, and means."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        plain = not (op.in_float or op.activation)
+        return _widened(op) if plain and isinstance(op, ops.Weighted | ops.Mean) else [op]
+
+    return program.rewritten(rewrite)
+
+
+def widen_large_outputs(program: Program) -> Program:
+    """From 8 bits, the emulator dequantizes a large output with long rows up to a step wrong."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        if not (isinstance(op, ops.Dequantize) and op.output in program.outputs.values()):
+            return [op]
+        (x,), shape = op.inputs, op.output.example
+        if x.grid.bits > 8 or not shape or shape[-1] <= 200 or math.prod(shape) <= 2048:
+            return [op]
+        wide = _wide(x, f"{op.output.name}/wide")
+        return [ops.Convert(inputs=(x,), output=wide), op.reading(wide)]
+
+    return program.rewritten(rewrite)

@@ -1,1 +1,0 @@
-"""Running exported files, and comparing them with the simulation."""

@@ -1,0 +1,1 @@
+"""Choosing ranges from data."""

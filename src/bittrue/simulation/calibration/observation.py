@@ -1,0 +1,114 @@
+"""One float pass that summarizes every tensor that will be quantized."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.capture.execution import FloatRun
+from bittrue.capture.graph import Graph, Node
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.histogram import Histogram, summarize
+from bittrue.operators import operator_for
+from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.state.deployment import integer_weight
+from bittrue.simulation.state.layers import along, rows_like
+
+
+@dataclass
+class Statistics:
+    histograms: dict[str, Histogram] = field(default_factory=dict)  # by grid
+    channels: dict[str, Tensor] = field(default_factory=dict)  # by scaling: (2, channels) extremes
+    batches: int = 0
+    skipped: int = 0
+
+    def absorb(self, other: "Statistics") -> None:
+        for key, histogram in other.histograms.items():
+            self.histograms[key] = (
+                self.histograms[key] + histogram if key in self.histograms else histogram
+            )
+        for key, extremes in other.channels.items():
+            self.widen(key, extremes)
+        self.batches += other.batches
+        self.skipped += other.skipped
+
+    def widen(self, key: str, extremes: Tensor) -> None:
+        if (old := self.channels.get(key)) is not None:
+            extremes = torch.stack([old[0].minimum(extremes[0]), old[1].maximum(extremes[1])])
+        self.channels[key] = extremes
+
+
+class Observer:
+    """What all batches share. Convolutions take in their batch norm, which saves a pass each."""
+
+    @torch.no_grad()
+    def __init__(self, qmodel: QuantizedModel, quantized_weights: bool = False) -> None:
+        self.qmodel, plan, graph = qmodel, qmodel.plan, qmodel.simulation.graph
+        self.watched = {name: key for key, grid in plan.grids.items() for name in grid.nodes}
+        self.flags, ones = qmodel.quantizers.flags(), torch.ones_like(qmodel.quantizers.weight_clip)
+        self.weights: dict[str, Tensor] = {}  # by layer, in place of its own
+        self.folded: dict[str, dict[str, Tensor]] = {}  # the same for the main graph, with biases
+        self.skipped: dict[str, str] = {}  # each folded node's operand
+        for layer in qmodel.simulation.layers():
+            step, weight = layer.step, layer.raw
+            if not layer.operator.weight(layer.node):
+                continue
+            if quantized_weights:
+                real = integer_weight(layer, ones, MIN_SCALE).real
+                weight = torch.where(layer.gain.abs() > 1e-20, real / layer.gain, layer.raw)
+                self.weights[step.name] = layer.operator.native(layer.node, weight)
+            if layer.node.op == "conv2d" and step.folded:
+                gain, shift = (part.to(weight) for part in layer.affine)
+                self.folded[step.name] = {"weight": weight * rows_like(gain, weight), "bias": shift}
+                self.skipped |= dict(zip(step.folded, step.covers, strict=False))
+        # A clamp may overwrite a result that only it reads.
+        self.in_place = {
+            step.clamps[0]
+            for step in plan.steps
+            if step.clamps and graph[graph[step.clamps[0]].first].op in ("batch_norm", "add")
+        }
+
+
+class Observation(FloatRun):
+    def __init__(self, observer: Observer, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph, observer.qmodel.model, inputs, channels_last=True)
+        self.observer, self.plan = observer, observer.qmodel.plan
+        self.statistics = Statistics(batches=1)
+        self.nonfinite: str | None = None
+
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
+        observer, name = self.observer, node.name
+        if name in observer.weights:
+            replaced["weight"] = observer.weights[name]
+        if self.graph is observer.qmodel.simulation.graph:
+            if name in observer.skipped:
+                return self.values[observer.skipped[name]]
+            if name in observer.in_place:
+                return self.values[node.first.name].clamp_(*operator_for(node).bounds(node))
+            replaced |= observer.folded.get(name, {})
+        value = super().compute(node, **replaced)
+        return value.to(node.dtype) if node.op == "state" and value.dtype != node.dtype else value
+
+    def result(self, node: Node, value: Any) -> Any:
+        if self.nonfinite or not node.is_float or value.numel() == 0:
+            return value
+        if (key := self.observer.watched.get(node.name)) is None:
+            if node.name in self.graph.outputs and value.isnan().any():
+                self.nonfinite = node.name
+            return value
+        scaling = self.plan.grids[key].scaling
+        planned = self.plan.scalings[scaling] if scaling else None
+        histogram, extremes = summarize(value, planned.axis if planned else None)
+        if scaling and planned:
+            self.statistics.widen(scaling, extremes)
+            factors = self.observer.qmodel.quantizers.factors(scaling, self.observer.flags)
+            if factors and not planned.smoothed:
+                gain, shift = (along(factor, planned.axis, value.dim()) for factor in factors)
+                histogram = Histogram.of((value - shift) * gain)
+        self.statistics.absorb(Statistics({key: histogram}))
+        if not math.isfinite(histogram.low + histogram.high):
+            self.nonfinite = node.name
+        return value

@@ -1,0 +1,251 @@
+"""`calibrate`: choosing ranges from data that flows through the float model."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bittrue.capture.graph import Graph
+from bittrue.errors import QuantizationError, QuantizationWarning, advice, check_choice
+from bittrue.numerics import pairs
+from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
+from bittrue.simulation import batches
+from bittrue.simulation.calibration.data_pass import feed, is_function
+from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
+from bittrue.simulation.calibration.smoothing import smoothing_factors
+from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.qat.guard import explain_nonfinite, is_distributed
+from bittrue.simulation.state import corrections
+from bittrue.simulation.state.deployment import check_parameters
+
+OnNonfinite = Literal["raise", "skip"]
+Keep = Callable[[Graph, list[Tensor]], None]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How many batches set the ranges, and how many were skipped for NaN or infinity."""
+
+    batches: int
+    skipped: int
+
+
+def calibrate(
+    qmodel: QuantizedModel,
+    data: Any,
+    *,
+    method: Method = "auto",
+    percentile: float = 99.99,
+    on_nonfinite: OnNonfinite = "raise",
+    distributed: bool = True,
+    progress: bool | None = None,
+    quantized_weights: bool = False,
+) -> Calibration:
+    """Set every range from `data`: batches, or a function that is given `qmodel` and runs it.
+
+    The model runs in eval mode and in float, whatever the function does. Under
+    `torch.distributed` every rank must call this, and all get the ranges of all the data;
+    `distributed=False` calibrates one rank alone. `progress=None` shows a bar on a terminal.
+    With `quantized_weights` the data flows through rounded weights, as it does in AIMET.
+    """
+    qmodel = unwrap(qmodel, "calibrate")
+    check_options(method, percentile, on_nonfinite)
+    statistics = observe(
+        qmodel, data, on_nonfinite, distributed, progress, quantized_weights=quantized_weights
+    )
+    with torch.no_grad():
+        corrections.drop_if_outdated(qmodel.quantizers, qmodel.simulation.layers())
+    apply_statistics(qmodel, statistics, method, percentile)
+    return Calibration(statistics.batches, statistics.skipped)
+
+
+def check_options(method: Method, percentile: float, on_nonfinite: OnNonfinite) -> None:
+    check_choice("method", method, get_args(Method))
+    check_choice("on_nonfinite", on_nonfinite, get_args(OnNonfinite))
+    if not (isinstance(percentile, int | float) and 50 < percentile <= 100):
+        raise QuantizationError(
+            f"percentile={percentile!r} is out of range. Give a number above 50, up to 100."
+        )
+
+
+def observe(
+    qmodel: QuantizedModel,
+    data: Any,
+    on_nonfinite: OnNonfinite,
+    distributed: bool,
+    progress: bool | None,
+    keep: Keep | None = None,
+    quantized_weights: bool = False,
+) -> Statistics:
+    """Gather statistics, changing nothing. `keep` is shown each sound batch."""
+    outcome: Statistics | Exception
+    try:
+        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep, quantized_weights)
+    except Exception as error:
+        if not (distributed and is_distributed()):
+            raise
+        outcome = error  # the other ranks are waiting, and must fail too
+    outcomes: list[Any] = [outcome]
+    if distributed and is_distributed():
+        outcomes = [None] * dist.get_world_size()
+        dist.all_gather_object(
+            outcomes, outcome if isinstance(outcome, Statistics) else str(outcome)
+        )
+        if isinstance(outcome, Exception):
+            raise outcome
+    total = Statistics()
+    for rank, part in enumerate(outcomes):
+        if isinstance(part, str):
+            raise QuantizationError(f"Rank {rank} failed to calibrate: {part}")
+        total.absorb(part)
+    if total.skipped and not total.batches:
+        raise QuantizationError(
+            f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range "
+            "was "
+            'changed. Calibrate with on_nonfinite="raise" to see where.'
+        )
+    if not total.batches and is_function(data):
+        raise QuantizationError(
+            "The calibration function never ran the model that it was given. No range was changed. "
+            "Call that model, not the original or its submodules, on some batches."
+        )
+    if not total.batches:
+        raise batches.no_data("calibration")
+    if unseen := [key for key in qmodel.plan.grids if key not in total.histograms]:
+        raise QuantizationError(
+            f"No calibration batch put a value through {unseen[0]!r}. No range was changed. Call "
+            "the model with the same arguments as the example, on batches that are not empty."
+        )
+    if total.skipped:
+        warnings.warn(
+            f"Calibration skipped {total.skipped} of {total.skipped + total.batches} batches for "
+            "NaN or infinity.",
+            QuantizationWarning,
+            stacklevel=3,
+        )
+    return total
+
+
+def _observe_here(
+    qmodel: QuantizedModel,
+    data: Any,
+    on_nonfinite: OnNonfinite,
+    progress: bool | None,
+    keep: Keep | None,
+    quantized_weights: bool,
+) -> Statistics:
+    check_parameters(qmodel.model, qmodel.simulation.graph)
+    with torch.autocast(qmodel.simulation.device.type, enabled=False):
+        total, observer = Statistics(), Observer(qmodel, quantized_weights)
+
+    def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
+        observation = Observation(observer, graph, inputs)
+        outputs = observation.run()
+        if observation.nonfinite and on_nonfinite == "raise":
+            cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
+            raise QuantizationError(
+                f"Calibration batch {total.batches} {cause}. No range was changed. Check the "
+                "data and that layer" + advice(', or pass on_nonfinite="skip".', ".")
+            )
+        total.absorb(Statistics(skipped=1) if observation.nonfinite else observation.statistics)
+        if keep and not observation.nonfinite:
+            keep(graph, inputs)
+        return outputs
+
+    feed(qmodel, data, run, "Calibrating", progress)
+    return total
+
+
+def observe_again(qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]]) -> Statistics:
+    """The statistics of batches that are held in memory."""
+    total, observer = Statistics(), Observer(qmodel)
+    for graph, inputs in calls:
+        observation = Observation(observer, graph, inputs)
+        observation.run()
+        if observation.nonfinite:
+            cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
+            raise QuantizationError(f"A batch {cause}. Nothing was changed. Check that layer.")
+        total.absorb(observation.statistics)
+    return total
+
+
+def returned_grids(qmodel: QuantizedModel) -> set[str]:
+    """The grids whose values reach the model's outputs with nothing computed in between."""
+    plan, pending, found = qmodel.plan, list(qmodel.simulation.graph.outputs), set()
+    for name in pending:
+        step = plan.producers.get(name)
+        if step and step.grid and step.operands:
+            found.add(step.grid)
+        elif (
+            qmodel.simulation.graph[name].is_float
+            and "weight" not in qmodel.simulation.graph[name].args
+        ):
+            pending += [
+                source for source in qmodel.simulation.graph[name].inputs if source not in pending
+            ]
+    return found
+
+
+def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
+    low, high = torch.aminmax((extremes.to(gain.device) - shift) * gain)
+    return (min(float(low), 0.0), max(float(high), 0.0)) if low or high else (0.0, 1.0)
+
+
+@torch.no_grad()
+def apply_statistics(
+    qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
+) -> None:
+    plan, quantizers = qmodel.plan, qmodel.quantizers
+    # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
+    rounded = len(quantizers.weight_offset) > 0
+    returned = returned_grids(qmodel)
+    layers, ranges = qmodel.simulation.layers(), []
+    for key, extremes in statistics.channels.items():
+        span = quantizers.scaling_spans[key]
+        quantizers.channel_ranges[:, span] = extremes
+        if plan.scalings[key].smoothed and not rounded:
+            readers = [layer for layer in layers if layer.step.reads_scaled == key]
+            quantizers.scaling[:, span] = smoothing_factors(
+                extremes.to(qmodel.simulation.device), readers
+            )
+    for key, grid in plan.grids.items():
+        if grid.scaling and plan.scalings[grid.scaling].smoothed:
+            gain, shift = quantizers.scaling[:, quantizers.scaling_spans[grid.scaling]]
+            ranges.append(scaled_range(statistics.channels[grid.scaling], gain, shift))
+            continue
+        # A model's largest outputs are its answers: clipping them ties the best classes.
+        whole = method == "auto" and key in returned and grid.format.bits >= 6
+        window = UNBOUNDED if method in ("minmax", "percentile") else grid.window
+        ranges.append(
+            choose_range(
+                statistics.histograms[key],
+                grid.format,
+                "minmax" if whole else method,
+                percentile,
+                window,
+            )
+        )
+    quantizers.set_ranges(ranges)
+    if not rounded:
+        set_weight_clips(qmodel, method)
+
+
+def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
+    quantizers = qmodel.quantizers
+    quantizers.weight_gain.zero_()
+    if quantizers.weight_ranges is not None:
+        quantizers.weight_ranges *= quantizers.pins()[1]
+    for layer in qmodel.simulation.layers():
+        if quantizers.is_frozen(layer.key):
+            continue
+        coarse = layer.format.bits < 8 or layer.format.power_of_two
+        search = method == "mse" or (method == "auto" and coarse)
+        clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
+        if method == "auto" and qmodel.plan.weights[layer.key].paired:
+            clip = pairs.headroom(layer.weight, layer.format)
+        quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip

@@ -1,0 +1,174 @@
+"""What the rest of bittrue may ask of a quantized model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.calls import Call
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph
+from bittrue.capture.naming import module_aliases
+from bittrue.errors import QuantizationError
+from bittrue.execution import Interpreter
+from bittrue.ir.program import Program
+from bittrue.lowering import Deployment, Lowering
+from bittrue.planning import Options, Plan, Step, make_plan
+from bittrue.simulation.edits import Edits
+from bittrue.simulation.qat.delayed_checks import Reports
+from bittrue.simulation.qat.run import TrainingSettings
+from bittrue.simulation.state.deployment import deploy, fingerprint
+from bittrue.simulation.state.identity import identity_module
+from bittrue.simulation.state.layers import Layer
+from bittrue.simulation.state.quantizers import Quantizers
+from bittrue.simulation.variants import Variants
+from bittrue.targets import Target
+
+GraphFunction = Callable[[Graph, list[Tensor]], list[Any]]
+
+
+@dataclass
+class Setup:
+    """All that a quantized model holds beside its tensors."""
+
+    example: Call  # only shapes and types, since it may be private data
+    variants: Variants
+    edits: Edits
+    options: Options
+    plan: Plan
+    settings: TrainingSettings = field(default_factory=TrainingSettings)
+    reports: Reports = field(default_factory=Reports)
+    intercept: GraphFunction | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": {}, "intercept": None}
+
+
+class Simulation:
+    """A view of a `QuantizedModel` as it is at the moment. It holds no state of its own."""
+
+    def __init__(self, owner: Any, setup: Setup) -> None:
+        self._owner, self.setup = owner, setup
+        self.model: nn.Module = owner.model
+        self.example, self.graph, self.axes = (
+            setup.example,
+            setup.variants.main.graph,
+            setup.variants.main.axes,
+        )
+
+    @property
+    def plan(self) -> Plan:
+        return self.setup.plan
+
+    @property
+    def target(self) -> Target:
+        return self._owner.target
+
+    @property
+    def quantizers(self) -> Quantizers:
+        return self._owner.quantizers
+
+    @property
+    def device(self) -> torch.device:
+        return self.quantizers.ranges.device
+
+    def planned(self, options: Options) -> Plan:
+        return make_plan(self.graph, self.target, options, module_aliases(self.model))
+
+    def adopt(self, options: Options, plan: Plan, device: torch.device | None = None) -> None:
+        """Take another plan, with quantizers that await calibration."""
+        self.setup.options, self.setup.plan, self.setup.cache = options, plan, {}
+        device, training = device or self.device, self._owner.training
+        self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
+        self._owner.built_for = identity_module(self.target, options, plan).to(device)
+        self._owner.improvements = ()
+
+    def reformat(self, target: Target, plan: Plan) -> None:
+        """Take a plan that differs only in being portable, and so suits the same state."""
+        if (target, plan) != (self.target, self.plan):
+            self._owner.target, self.setup.plan, self.setup.cache = target, plan, {}
+            self._owner.built_for = identity_module(target, self.setup.options, plan).to(
+                self.device
+            )
+
+    def follow_edits(self) -> None:
+        main = self.setup.variants.main
+        if self.setup.edits.accepted(self.model, self.example, main, self.device):
+            self.setup.variants, self.setup.cache = Variants(main), {}
+
+    def require_calibration(self, action: str) -> None:
+        if not self.quantizers.flags().calibrated:
+            known = self.quantizers.ranges.any(1).tolist()
+            lacking = [key for key, has in zip(self.plan.grids, known, strict=True) if not has]
+            partly = any(known) and lacking
+            cause = f"{lacking[0]!r} has none" if partly else "the model is not calibrated"
+            raise QuantizationError(
+                f"{action} needs activation ranges, and {cause}. "
+                "Call bittrue.calibrate(qmodel, data) first."
+            )
+
+    def graph_for(self, call: Call) -> Graph:
+        """The eval graph for these inputs. It is captured if they take a new path."""
+        return self.setup.variants.for_eval(self.model, call)
+
+    def layer(self, step: Step) -> Layer:
+        constants = Constants(self.graph, self.model, self.device)
+        return Layer(step, self.plan, self.graph, self.quantizers, constants)
+
+    def layers(self) -> list[Layer]:
+        constants = Constants(self.graph, self.model, self.device)
+        shared = self.plan, self.graph, self.quantizers, constants, self.quantizers.flags()
+        return [Layer(step, *shared) for step in self.plan.layers.values()]
+
+    def deployment(self) -> Deployment:
+        """It is made again whenever a parameter or a buffer has changed."""
+        state = self.device, fingerprint([*self._owner.parameters(), *self._owner.buffers()])
+        if self.setup.cache.get("state") != state:
+            with torch.autocast(self.device.type, enabled=False):
+                deployment = deploy(self.plan, self.graph, self.model, self.quantizers)
+            self.setup.cache |= {"state": state, "deployment": deployment, "interpreters": {}}
+        return self.setup.cache["deployment"]
+
+    @torch.no_grad()
+    def program(self, graph: Graph, passes: tuple[str, ...], probes: bool = False) -> Program:
+        program = Lowering(self.deployment(), graph, passes).program(
+            type(self.model).__name__, probes
+        )
+        axes = {
+            graph[node].sizes[axis]: name
+            for node, dynamic in reversed(list(zip(self.graph.inputs, self.axes, strict=True)))
+            for axis, name in dynamic.items()
+            if node in graph.nodes
+            and axis < graph[node].rank
+            and isinstance(graph[node].sizes[axis], str)
+        }
+        return replace(program, axes=axes)
+
+    def interpreter(self, graph: Graph) -> Interpreter:
+        """What `eval()` runs for this graph."""
+        self.deployment()
+        if id(graph) not in (known := self.setup.cache["interpreters"]):
+            known[id(graph)] = Interpreter(self.program(graph, self.target.passes))
+        return known[id(graph)]
+
+    def run(self, call: Call) -> list[Any]:
+        return self.interpreter(self.graph_for(call)).run(call.tensors)
+
+    @contextmanager
+    def intercepted(self, run: GraphFunction) -> Iterator[None]:
+        """Send every call to `run` with the eval graph, whatever mode the caller sets."""
+        modes = {module: module.training for module in self._owner.modules()}
+        self._owner.eval()
+        self.setup.intercept = run
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.setup.intercept = None
+            self._owner.train(modes[self._owner])
+            for module, mode in modes.items():
+                module.training = mode

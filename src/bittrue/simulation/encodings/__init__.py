@@ -1,0 +1,1 @@
+"""Reading and setting the grids of single tensors."""

@@ -1,0 +1,1 @@
+"""`train()`: the differentiable run, and what keeps it finite."""

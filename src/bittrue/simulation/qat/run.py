@@ -1,0 +1,232 @@
+"""`train()`: the float graph with fake quantization at the planned tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bittrue.capture.execution import Constants, FloatRun
+from bittrue.capture.graph import Node
+from bittrue.ir.geometry import per_axis
+from bittrue.ir.recurrence import Cell, Function
+from bittrue.ir.values import Ref, map_refs
+from bittrue.numerics import kernels
+from bittrue.numerics.compact_layers import Geometry, compact_layer
+from bittrue.numerics.fake_quant import fake_quantize, level_table
+from bittrue.numerics.formats import Format, Levels
+from bittrue.numerics.rounding import Rounding
+from bittrue.planning import Kind, Step
+from bittrue.simulation.qat.program import TrainingProgram
+from bittrue.simulation.qat.weight_tables import weight_tables
+from bittrue.simulation.state.device_constants import indices
+from bittrue.simulation.state.fix_positions import short_bias
+from bittrue.simulation.state.layers import Layer, along
+from bittrue.simulation.state.quantizers import Quantizers
+
+COMPACT_FROM = 2**15  # elements of a weight
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    freeze_batch_norm: bool = False
+    stochastic_rounding: bool = False
+    guard: bool = True
+
+
+class TrainingRun(FloatRun):
+    def __init__(
+        self,
+        program: TrainingProgram,
+        model: nn.Module,
+        quantizers: Quantizers,
+        settings: TrainingSettings,
+        inputs: Sequence[Tensor],
+    ) -> None:
+        super().__init__(program.graph, model, inputs, channels_last=program.has_depthwise)
+        self.program, self.quantizers, self.settings = program, quantizers, settings
+        plan, self.flags = program.plan, quantizers.flags()
+        constants = Constants(program.main, model, self.device)
+        self._shared = plan, program.main, quantizers, constants, self.flags
+        self.layers = {name: Layer(step, *self._shared) for name, step in program.layers.items()}
+        self.weight_tables = weight_tables(list(self.layers.values()), quantizers)
+        self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
+        self.has_bias_offsets = plan.hardware.bias_bits == 8 or self.flags.has_bias_offsets
+        bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
+        rows = indices(program.grid_rows, self.device)
+        levels = Levels(*torch.stack(quantizers.levels()).index_select(1, rows))
+        self.tables = level_table(levels, bounds).unbind(0)
+        self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
+        self.weight_reach: list[Tensor] = []
+        self.before_node: Callable[[Node], None] | None = None
+        self._entered: dict[str, Tensor] = {}
+
+    def _rounding(self, fmt: Format) -> Rounding:
+        return "stochastic" if self.settings.stochastic_rounding else fmt.rounding
+
+    def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
+        return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
+
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
+        program = self.program
+        if self.before_node:
+            self.before_node(node)
+        if node.name in program.loops:
+            return self._recur(node, program.loops[node.name])
+        if node.op == "linear" and node.name in self.graph.probes:
+            return None
+        if node.name in program.fused and not program.clamps_first(
+            program.sites[node.name][1], self.flags.scaled
+        ):
+            return self.values[node.first.name]
+        if entries := program.entries.get(node.name):
+
+            def read(ref: Ref) -> Any:
+                if ref.name not in entries:
+                    return self.values[ref.name]
+                if ref.name not in self._entered:
+                    self._entered[ref.name] = self._snap(entries[ref.name], self.values[ref.name])
+                return self._entered[ref.name]
+
+            replaced = {key: map_refs(value, read) for key, value in node.args.items()}
+        if node.name in self.layers:
+            layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
+            if (y := self._compactly(layer, node, weight, replaced)) is not None:
+                return y
+            replaced["weight"] = self._weight(layer, weight)
+        if (found := program.approximations.get(node.name)) is None:
+            return super().compute(node, **replaced)
+        x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
+        if found.gain:
+            return super().compute(node, **replaced) * found.gain(x)
+        return found.function and found.function(x)
+
+    def _compactly(
+        self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]
+    ) -> Tensor | None:
+        """The layer's result, if its weight is large enough to be worth keeping as codes."""
+        fmt, kernel = layer.format, layer.operator.kernel
+        if kernel not in ("conv", "linear") or weight.numel() < COMPACT_FROM:
+            return None
+        if fmt.bits > 8 or fmt.scheme == "asymmetric":
+            return None
+        args = map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
+        plain = not (layer.input_factors or self.settings.stochastic_rounding)
+        plain &= not isinstance(args.get("padding"), str)
+        plain &= weight.dtype == args["input"].dtype == torch.float32 and kernels.is_dense(weight)
+        if not plain or torch.is_autocast_enabled(self.device.type) or not args["input"].numel():
+            return None
+        geometry, x = None, args["input"]
+        if kernel == "conv":
+            stride, padding, dilation = (
+                per_axis(args[key], weight.dim() - 2) for key in ("stride", "padding", "dilation")
+            )
+            geometry, x = (
+                Geometry(stride, padding, dilation, args["groups"]),
+                self.arranged(node, x),
+            )
+        if (offset := self.quantizers.offset(layer.key)) is not None:
+            weight = weight + offset.view(weight.shape)
+        table = self.weight_tables[layer.step.name]
+        y, reach = compact_layer(x, weight, args["bias"], table, fmt.rounding, geometry)
+        self.weight_reach.append(reach)
+        return y
+
+    def _bias_change(self, step: Step) -> Tensor:
+        """What bias correction, and rounding to 8 bits, add to a layer's bias."""
+        plan, quantizers = self.program.plan, self.quantizers
+        offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
+        if plan.hardware.bias_bits != 8:
+            return offset
+        layer = self.layers.get(step.name) or Layer(step, *self._shared)
+        bias = layer.bias()
+        codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
+        error = (codes * scale - bias).to(offset)
+        return offset + (error / layer.output_factors[0] if layer.output_factors else error)
+
+    def result(self, node: Node, value: Any) -> Any:
+        if (
+            self.has_bias_offsets
+            and (step := self.program.corrected.get(node.name))
+            and step.operands
+        ):
+            offset = self._bias_change(step)
+            axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
+            value = value + along(offset, axis, value.dim()).to(value.dtype)
+        site = self.program.sites.get(node.name)
+        return self._snap(node.name, value) if site and site[1].kind is not Kind.QUANTIZE else value
+
+    def _recur(self, node: Node, parts: dict[str, Step]) -> list[Tensor]:
+        args = map_refs(node.args, lambda ref: self.values[ref.name])
+
+        def snap(part: str) -> Function:
+            return partial(self._snap, (*parts[part].operands, parts[part].output)[0])
+
+        def product(part: str, weight: Tensor, bias: Tensor | None) -> Function:
+            name = parts[part].name
+            offset = self.quantizers.bias_offset[self.quantizers.bias_spans[name]].to(weight.dtype)
+            shift = offset.clone() if bias is None else bias + offset
+            return partial(F.linear, weight=self._weight(self.layers[name], weight), bias=shift)
+
+        hidden = product("hidden", args["weight"], args["bias"])
+        cell = Cell(args["mode"], hidden, snap_hidden=snap("hidden"))
+        if "cell" in parts:
+            cell = replace(cell, snap_cell=snap("cell"))
+        if "projection" in parts:
+            project, enter = product("projection", args["projection"], None), snap("projection")
+            cell = replace(cell, projection=lambda x: project(enter(x)))
+        return cell.run(*(args[key] for key in ("gates", "h", "c", "live", "reverse")))
+
+    def _snap(self, name: str, x: Tensor) -> Tensor:
+        index, step = self.program.sites[name]
+        planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
+        if factors := self._factors(step):
+            axis = self.program.plan.scalings[planned.scaling or ""].axis
+            gain, shift = (along(factor, axis, x.dim()) for factor in factors)
+            x = (x - shift) * gain
+        in_place = factors is not None or name in self.program.overwritable
+        table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
+        y, reach = fake_quantize(x, table, self._rounding(planned.format), in_place)
+        self.reach.append((index, reach))
+        return self._cast(y / gain + shift if factors else y, dtype)
+
+    def _cast(self, y: Tensor, dtype: torch.dtype) -> Tensor:
+        """Under autocast a snapped value stays float32: half precision would leave the grid."""
+        return y if y.dtype == dtype or torch.is_autocast_enabled(self.device.type) else y.to(dtype)
+
+    def _weight(self, layer: Layer, weight: Tensor) -> Tensor:
+        """Quantize the weight as it will be once folded, but leave it in its own units.
+
+        Batch norm then runs as usual, and nothing is multiplied or divided by gamma.
+        """
+        w = layer.operator.canonical(layer.node, weight)
+        if (offset := self.quantizers.offset(layer.key)) is not None:
+            w = w + offset.view(w.shape)
+        gain = layer.by_input_channel(layer.input_factors[0]) if layer.input_factors else None
+        table, rounding = self.weight_tables[layer.step.name], self._rounding(layer.format)
+        w, reach = fake_quantize(w if gain is None else w / gain, table, rounding)
+        self.weight_reach.append(reach)
+        w = w if gain is None else w * gain
+        return self._cast(layer.operator.native(layer.node, w), weight.dtype)
+
+    def grid_reach(self) -> Tensor:
+        """Per grid, how far this batch reached below and above zero, as far as readers care."""
+        total = torch.zeros_like(self.quantizers.ranges)
+        if self.reach:
+            sites = indices([index for index, _ in self.reach], self.device)
+            reach = torch.stack([reach for _, reach in self.reach])
+            reach = torch.minimum(reach, self._reach_limits.index_select(0, sites))
+            rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
+            total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
+        return total
+
+
+class UnroundedRun(TrainingRun):
+    """Finds how far each activation reaches when no range before it is in the way."""
+
+    def _snap(self, name: str, x: Tensor) -> Tensor:
+        super()._snap(name, x.clone())
+        return x.clamp(*self.program.sites[name][1].bounds)

@@ -1,0 +1,88 @@
+"""The levels of every weight for one training step, in the units of the unfolded weight."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from bittrue.numerics.fake_quant import level_table
+from bittrue.numerics.formats import MIN_SCALE, Format, Levels, fit
+from bittrue.numerics.ranges import row_extremes
+from bittrue.simulation.state.device_constants import kept_on_device
+from bittrue.simulation.state.layers import Layer, float64_device
+from bittrue.simulation.state.quantizers import Quantizers
+
+
+def weight_tables(layers: list[Layer], quantizers: Quantizers) -> dict[str, Tensor]:
+    """Per layer, a `level_table` with a row for each output channel."""
+    clips = quantizers.current_clips()
+    by_format: dict[Format, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        by_format[layer.format].append(layer)
+    tables: dict[str, Tensor] = {}
+    for fmt, group in by_format.items():
+        counts = tuple(len(layer.raw) for layer in group)
+        least, greatest = (torch.cat(ends) for ends in zip(*map(_row_extremes, group), strict=True))
+        gain = torch.cat(_row_gains(group))
+        low, high = torch.aminmax(torch.stack([least * gain, greatest * gain]), dim=0)
+        starts = tuple(quantizers.clip_spans[layer.key].start for layer in group)
+        rows = kept_on_device(_clip_rows, clips.device, starts, counts, fmt.per_channel)
+        if not fmt.per_channel:
+            low = torch.zeros_like(clips).scatter_reduce_(0, rows, low, "amin")[rows]
+            high = torch.zeros_like(clips).scatter_reduce_(0, rows, high, "amax")[rows]
+        (low, high), clip = quantizers.covered(rows, low, high), clips.index_select(0, rows)
+        scale, first, last = fit(low * clip, high * clip, fmt)
+        # A channel that its gamma has switched off gives the same output for any weights. It
+        # keeps a grid of its own, so that its statistics stay sound and gamma can recover.
+        size = torch.maximum(-least, greatest)
+        live = gain.abs() * size > 1e-4 * scale.detach()
+        own = (size / torch.maximum(last, -first).detach()).clamp(min=MIN_SCALE)
+        own = torch.where(size > 0, own, scale.detach() / gain.abs().clamp(min=1.0))
+        scale = torch.where(live, scale / torch.where(live, gain, 1.0), own)
+        parts = level_table(Levels(scale, first, last)).split(counts)
+        tables |= {layer.step.name: part for layer, part in zip(group, parts, strict=True)}
+    return tables
+
+
+def _ones(count: int) -> Tensor:
+    return torch.ones(count, dtype=torch.float32)
+
+
+def _clip_rows(starts: tuple[int, ...], counts: tuple[int, ...], per_channel: bool) -> Tensor:
+    pairs = zip(starts, counts, strict=True)
+    return torch.cat([start + torch.arange(count) * per_channel for start, count in pairs])
+
+
+def _row_extremes(layer: Layer) -> tuple[Tensor, Tensor]:
+    weight = layer.raw
+    if layer.input_factors:
+        weight = weight / layer.by_input_channel(layer.input_factors[0])
+    # A row's order does not matter here, so a channels-last weight is read as it lies.
+    return row_extremes(
+        (weight if weight.is_contiguous() else weight.movedim(1, -1)).flatten(1), True
+    )
+
+
+def _row_gains(layers: list[Layer]) -> list[Tensor]:
+    """Each layer's `row_gain`. Those with just a batch norm are computed together."""
+    together: dict[float, list[int]] = defaultdict(list)
+    gains: dict[int, Tensor] = {}
+    norms = [[layer.graph[name] for name in layer.step.folded] for layer in layers]
+    for index, (layer, folded) in enumerate(zip(layers, norms, strict=True)):
+        plain = [node.op for node in folded] == ["batch_norm"] and folded[0].args["weight"]
+        if plain and not layer.output_factors:
+            together[folded[0].args["eps"]].append(index)
+        elif folded or layer.output_factors:
+            gains[index] = layer.row_gain
+        else:
+            gains[index] = kept_on_device(_ones, layer.raw.device, len(layer.raw))
+    for eps, indices in together.items():
+        gamma, variance = (
+            torch.cat([layers[i].constants(norms[i][0].args[key]) for i in indices])
+            for key in ("weight", "running_var")
+        )
+        wide = float64_device(gamma.device)
+        gain = 1 / (variance.to(wide).double() + eps).sqrt() * gamma.to(wide)
+        parts = gain.float().to(gamma.device).split([len(layers[i].raw) for i in indices])
+        gains.update(zip(indices, parts, strict=True))
+    return [gains[index] for index in range(len(layers))]

@@ -1,0 +1,179 @@
+"""From the current parameters and ranges to the integers and scales of a `Deployment`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph
+from bittrue.errors import QuantizationError
+from bittrue.ir.types import Grid, Weight, grid_of, weight_type
+from bittrue.lowering.deployment import Deployment, Numbers
+from bittrue.numerics import kernels
+from bittrue.numerics.formats import MIN_SCALE, as_float32, position_of
+from bittrue.planning import Kind, Plan, Step
+from bittrue.simulation.state import fix_positions, portability
+from bittrue.simulation.state.layers import Layer, along
+from bittrue.simulation.state.quantizers import Quantizers
+from bittrue.targets.arithmetic import ARITHMETIC, integer
+
+
+def check_parameters(model: nn.Module, graph: Graph) -> None:
+    """Refuse NaN in anything that the graph reads, and infinity in weights and statistics."""
+    read = {node.args["path"] for node in graph if node.op == "state"}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for path, tensor in (parameters | dict(model.named_buffers(remove_duplicate=False))).items():
+        if path not in read or not tensor.is_floating_point() or tensor.detach().sum().isfinite():
+            continue
+        strict = path in parameters or "running_" in path
+        if bad := int((~tensor.isfinite() if strict else tensor.isnan()).sum()):
+            raise QuantizationError(
+                f"{path!r} holds {bad} NaN or infinite values, so it cannot be quantized. If "
+                "training diverged, go back to an earlier checkpoint and lower the learning rate."
+            )
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
+    """Changes whenever a value does. Version counters would miss writes through `.data`."""
+    marks: list[object] = []
+    small: dict[object, list[Tensor]] = defaultdict(list)
+    large: list[Tensor] = []
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1)
+        (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)
+    for flat in large + [torch.cat(group) for group in small.values()]:
+        words = flat.float().contiguous().view(torch.int32)
+        if kernels.usable(words.view(torch.float32)):
+            marks.append(kernels.checksum(words.numpy()))
+        else:
+            odd = torch.arange(len(words), device=flat.device) * 2 + 1
+            marks.append(int((words * odd).sum()))
+    return marks
+
+
+def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str, Grid]:
+    rows = torch.stack(quantizers.levels(), 1).tolist()
+    arithmetic, grids = ARITHMETIC[plan.hardware.arithmetic], {}
+    for (name, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=True):
+        scale = scale if planned.fixed else arithmetic.usable_scale(scale)
+        grids[name] = grid_of(
+            scale, low, high, planned.format, plan.hardware.abilities.signed_types
+        )
+    tables = [
+        (function, plan.producers[step.operands[0]].grid, step.grid)
+        for step in plan.steps
+        if step.kind is Kind.INTEGER
+        and (function := step.operator(graph).function(graph[step.name]))
+        and not plan.grids[step.grid or ""].fixed
+    ]
+    # Libraries differ in the last bit of sigmoid, tanh and the like. That changes a code only
+    # next to a rounding tie, so stretch the scale a little until no input lands there.
+    for attempt in range(64):
+        settled, stretch = True, 2.0 ** -max(plan.hardware.first_stretch - attempt, 14)
+        for function, source, key in tables:
+            assert source is not None and key is not None
+            if not plan.grids[key].format.power_of_two and integer.near_tie(
+                function, grids[source], grids[key]
+            ):
+                wider = arithmetic.usable_scale(as_float32(grids[key].scale * (1 + stretch)))
+                grids[key] = replace(grids[key], scale=wider)
+                settled = False
+        if settled:
+            break
+    return grids
+
+
+def integer_weight(layer: Layer, clips: Tensor, min_scale: Tensor | float) -> Weight:
+    scale, low, high = layer.levels(clips, min_scale)
+    kind = weight_type(scale, int(low[0]), int(high[0]), layer.format)
+    return Weight.of(layer.key, layer.adjusted, kind)
+
+
+def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
+    """The finest weight scale at which the bias fits its 32 bits, and the shifts their limits."""
+    step, plan = layer.step, layer.plan
+    grid = grids[plan.producers[step.operands[0]].grid or ""]
+    if plan.hardware.abilities.one_width and step.grid and grids[step.grid].storage_bits == 16:
+        grid = grid.widened()  # as the file will
+    source, limit = grid.scale, ARITHMETIC[plan.hardware.arithmetic].bias_limit(grid)
+    floor = (layer.bias().cpu().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
+    if plan.hardware.shifts and step.grid:
+        positions = position_of(source), position_of(grids[step.grid].scale)
+        finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)
+        floor = floor.clamp(min=2.0**-finest)
+    return (floor if layer.format.per_channel else floor.amax(0, keepdim=True)).to(layer.raw.device)
+
+
+def numbers_of(
+    step: Step, plan: Plan, grids: dict[str, Grid], layer: Layer | None, weight: Weight | None
+) -> Numbers:
+    output = grids[step.grid].within(step.bounds) if step.grid else None
+    bias, bias_shift, limits = None, None, None
+    if layer and weight and step.operands:
+        real, source = layer.bias(), grids[plan.producers[step.operands[0]].grid or ""]
+        unit = (weight.scale * source.scale).to(real.device).double()
+        if plan.hardware.bias_bits == 8:
+            codes, scale = fix_positions.short_bias(real, unit, layer.format)
+            real, bias_shift = codes * scale, -position_of(float(scale / unit))
+        bias = (real / unit).round().int().to(weight.scale.device)
+    by_channel = plan.hardware.clamps_by_channel and step.clamps
+    if layer and layer.output_factors and step.grid and by_channel:
+        output, (gain, shift) = grids[step.grid], layer.output_factors
+        axis = layer.operator.channel_axis(layer.node)
+        low, high = (
+            along(output.quantize((b - shift) * gain), axis, layer.node.rank) for b in step.bounds
+        )
+        output = replace(output, low=int(low.min()), high=int(high.max()))
+        limits = low if low.max() > output.low else None, high if high.min() < output.high else None
+    return Numbers(output, weight, bias, bias_shift, limits)
+
+
+@torch.no_grad()
+def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -> Deployment:
+    check_parameters(model, graph)
+    constants = Constants(graph, model, quantizers.ranges.device)
+    grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
+    shared = plan, graph, quantizers, constants, quantizers.flags()
+    unportable = portability.settle(plan, graph, grids, constants) if plan.hardware.portable else []
+    if plan.hardware.shifts:
+        every = {n: Layer(s, *shared) for n, s in plan.layers.items()}
+        for layer in every.values():
+            _check_folding(layer)
+        grids = fix_positions.repair(plan, graph, grids, every, clips)
+    users: dict[str | None, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        if step.kind is not Kind.FLOAT:
+            users[step.weight].append(step)
+    numbers = {}
+    for key, steps in users.items():
+        layers = {step.name: Layer(step, *shared) for step in steps if key}
+        weight = None
+        if layers:
+            floor = clips.new_tensor(MIN_SCALE)
+            for layer in layers.values():
+                _check_folding(layer)
+                if layer.step.operands:
+                    floor = torch.maximum(floor, smallest_scale(layer, grids))
+            weight = integer_weight(layers[steps[0].name], clips, floor)
+        for step in steps:
+            numbers[step.name] = numbers_of(step, plan, grids, layers.get(step.name), weight)
+    smoothing = {
+        step.name: factors
+        for step in plan.steps
+        if step.kind is Kind.QUANTIZE
+        and (factors := quantizers.factors(step.writes_scaled, shared[-1]))
+    }
+    return Deployment(plan, graph, constants, grids, numbers, smoothing, unportable)
+
+
+def _check_folding(layer: Layer) -> None:
+    if not math.isfinite(float(layer.weight.abs().max()) + float(layer.bias().abs().max())):
+        folded = f" once {', '.join(layer.step.folded)} is folded in" if layer.step.folded else ""
+        raise QuantizationError(
+            f"The weight or bias of {layer.step.name!r} is NaN or infinite{folded}. Look for a "
+            "negative variance or a division by zero there."
+        )

@@ -1,0 +1,131 @@
+"""A layer's weight and bias with everything folded in, on their way to integers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.capture.execution import Constants
+from bittrue.capture.graph import Graph
+from bittrue.numerics.formats import MIN_SCALE, Levels, fit
+from bittrue.numerics.ranges import row_extremes
+from bittrue.operators import operator_for
+from bittrue.operators.weighted import Weighted
+from bittrue.planning import Plan, Step
+from bittrue.simulation.state.quantizers import Flags, Quantizers
+
+
+def rows_like(vector: Tensor, weight: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (weight.dim() - 1))
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    return vector.view(-1, *[1] * (rank - axis - 1))
+
+
+def float64_device(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+@dataclass
+class Layer:
+    """A snapshot: make a new one after the parameters or the quantizers change."""
+
+    step: Step
+    plan: Plan
+    graph: Graph
+    quantizers: Quantizers
+    constants: Constants
+    flags: Flags | None = None  # the quantizers', if they are at hand
+
+    def __post_init__(self) -> None:
+        operator = self.step.operator(self.graph)
+        assert isinstance(operator, Weighted) and self.step.weight is not None
+        self.operator, self.key, self.node = operator, self.step.weight, self.graph[self.step.name]
+        self.format = self.plan.weights[self.key].format
+        self.input_factors = self.quantizers.factors(self.step.reads_scaled, self.flags)
+        self.output_factors = self.quantizers.factors(self.step.writes_scaled, self.flags)
+
+    @cached_property
+    def raw(self) -> Tensor:
+        """The user's weight, in the canonical layout."""
+        if (ref := self.operator.weight(self.node)) is None:
+            return self.quantizers.ranges.new_ones(self.node.example[1], 1)
+        return self.operator.canonical(self.node, self.constants(ref))
+
+    def _fold(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        def constant(argument: Any) -> Any:
+            value = self.constants(argument)
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        gain = torch.ones(len(self.raw), dtype=torch.float64, device=device)
+        bias = self.operator.bias(self.node)
+        shift = torch.zeros_like(gain) if bias is None else constant(bias).double()
+        for name in self.step.folded:
+            node = self.graph[name]
+            affine = operator_for(node).affine(node, self.graph)
+            assert affine is not None
+            times, plus = affine.coefficients(constant)
+            gain, shift = gain * times, shift * times + plus
+        return gain, shift
+
+    @cached_property
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        return self._fold(float64_device(self.raw.device))
+
+    @property
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """The gain and shift that turn `raw`'s sums into the step's result: float64, on the CPU."""
+        return self._folded[0].cpu(), self._folded[1].cpu()
+
+    @cached_property
+    def row_gain(self) -> Tensor:
+        gain = self._folded[0].float().to(self.raw.device)
+        return gain * self.output_factors[0] if self.output_factors else gain
+
+    def by_input_channel(self, vector: Tensor) -> Tensor:
+        """One number per input channel, shaped to broadcast against the canonical weight."""
+        width = self.raw.shape[1]
+        grouped = vector.view(-1, width)
+        if len(grouped) > 1:
+            grouped = grouped.repeat_interleave(len(self.raw) // len(grouped), 0)
+        return grouped.view(-1, width, *[1] * (self.raw.dim() - 2))
+
+    @cached_property
+    def gain(self) -> Tensor:
+        """What multiplies `raw` to give the deployed weight."""
+        gain = rows_like(self.row_gain, self.raw)
+        return gain / self.by_input_channel(self.input_factors[0]) if self.input_factors else gain
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Folded, and not yet moved by any rounding method."""
+        return self.raw * self.gain
+
+    @cached_property
+    def adjusted(self) -> Tensor:
+        offset = self.quantizers.offset(self.key)
+        return (
+            self.weight if offset is None else (self.raw + offset.view(self.raw.shape)) * self.gain
+        )
+
+    def bias(self) -> Tensor:
+        """The deployed bias, in float64."""
+        gain, shift = self._folded
+        offset = self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]]
+        bias = shift + offset.to(gain.device)
+        if self.input_factors:
+            lost = (self.raw * self.by_input_channel(self.input_factors[1])).to(gain.device)
+            bias = bias + gain * lost.flatten(1).sum(1, dtype=torch.float64)
+        if self.output_factors:
+            times, less = (factor.to(gain.device) for factor in self.output_factors)
+            bias = (bias - less) * times
+        return bias
+
+    def levels(self, clips: Tensor, min_scale: Tensor | float = MIN_SCALE) -> Levels:
+        low, high = row_extremes(self.weight.flatten(1), self.format.per_channel)
+        span = self.quantizers.clip_spans[self.key]
+        (low, high), clip = self.quantizers.covered(span, low, high), clips[span]
+        return fit(low * clip, high * clip, self.format, min_scale)

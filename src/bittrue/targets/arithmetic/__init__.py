@@ -1,0 +1,21 @@
+"""How each family of devices turns integer sums into codes. docs/arithmetic.md has the formulas."""
+
+from typing import Literal
+
+from bittrue.targets.arithmetic.base import Arithmetic
+from bittrue.targets.arithmetic.dpu import Dpu
+from bittrue.targets.arithmetic.hexagon import Hexagon
+from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
+from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
+
+ArithmeticName = Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack"]
+ARITHMETIC: dict[str, Arithmetic] = {
+    "onnxruntime": OnnxRuntime(),
+    "exact": Arithmetic(),
+    "dpu": Dpu(),
+    "hexagon": Hexagon(),
+    "fbgemm": Fbgemm(),
+    "qnnpack": Qnnpack(),
+}
+
+__all__ = ["ARITHMETIC", "Arithmetic", "ArithmeticName"]

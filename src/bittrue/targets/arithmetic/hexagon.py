@@ -1,0 +1,177 @@
+"""Qualcomm's Hexagon (HTP), as worked out from the outputs of its emulator.
+
+The matrix unit drops the low bits of a sum and multiplies by a half-precision number. The vector
+unit multiplies by 15-bit numbers.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.ir.types import Grid
+from bittrue.numerics.rounding import round_to_integer
+from bittrue.targets.arithmetic.base import (
+    Arithmetic,
+    Function,
+    Pooling,
+    Sums,
+    Window,
+    product_ratio,
+)
+
+_MATRIX_BITS, _VECTOR_BITS = 11, 15
+
+
+def _half_up(x: Tensor) -> Tensor:
+    return (x + 0.5).floor_()
+
+
+def _shortened(ratio: Tensor, bits: int) -> Tensor:
+    mantissa = torch.frexp(ratio.double()).mantissa
+    return _half_up(mantissa * 2**bits) / 2**bits * (ratio.double() / mantissa)
+
+
+def _vector_ratio(ratio: float) -> float:
+    return float(_shortened(torch.tensor(ratio, dtype=torch.float64), _VECTOR_BITS))
+
+
+def _ratio(source: Grid, out: Grid) -> float:
+    return float(np.float32(source.scale) / np.float32(out.scale))
+
+
+def _codes(steps: Tensor, out: Grid, zero_point: int = 0) -> Tensor:
+    return _half_up(steps).sub_(zero_point).clamp_(out.low, out.high).float()
+
+
+def _wide(*grids: Grid) -> bool:
+    """Of the 16-bit kernels layers, adds and means are modelled. Others take the true value."""
+    return any(grid.storage_bits > 8 for grid in grids)
+
+
+def pools_by_convolution(kernel: Sequence[int], strides: Sequence[int], padded: bool) -> bool:
+    """The emulator misplaces most padding. It halves an even tile first, and clips the halves."""
+    halved = list(kernel) == list(strides) and not any(n % 2 for n in kernel) and min(kernel) > 2
+    return padded or halved
+
+
+def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
+    """Which kernel a layer gets. The plain one rounds the true value."""
+    spans, strides = map(list, sums.depthwise or ((), ()))
+    spans = [3, 3] if spans == [1, 1] else spans  # as it is written
+    if strides == [2, 2] and min(spans) < 3:
+        return "plain"
+    if strides == [2, 2] and max(spans) <= 7 and ratio.min() >= 2.0**-16:
+        return "vector"
+    near = max(strides, default=1) < 3 or strides == [3, 3] or (spans, strides) == ([3, 3], [4, 4])
+    return "matrix" if near else "plain"
+
+
+class Hexagon(Arithmetic):
+    fuses_silu = True
+
+    def usable_scale(self, scale: float) -> float:
+        # Its float multiplication rounds in a way of its own; these products need no rounding.
+        return float(_shortened(torch.tensor(scale), 16))
+
+    def bias_limit(self, source: Grid) -> float:
+        # One channel with a larger bias makes it round the biases of all the others.
+        return super().bias_limit(source) if _wide(source) else 2.0**24
+
+    def quantize(self, x: Tensor, out: Grid) -> Tensor:
+        inverse = float(np.float32(1) / np.float32(out.scale))
+        if _wide(out):
+            return _codes(x.double() * inverse, out)
+        steps = (x.float() * inverse).half().float()
+        return round_to_integer(steps, "half_away").clamp_(out.low, out.high)
+
+    def requantizer(self, sums: Sums, out: Grid) -> Function:
+        widest = sums.weight_scale.amax(0, keepdim=True)
+        ratio = sums.weight_scale / widest * replace(sums, weight_scale=widest).ratio(out)
+        if (unit := _unit(sums, ratio)) == "plain":
+            return super().requantizer(sums, out)
+        # The zero point is added to the sum, and so is multiplied with it.
+        offset = sums.bias + _half_up((torch.full_like(ratio, out.zero_point) / ratio).double())
+        if unit == "vector":
+            factor = _shortened(ratio, _VECTOR_BITS)
+            return lambda acc: _codes((acc + offset).mul_(factor), out, out.zero_point)
+        if _wide(out):  # the sum of the stored codes, and each constant, loses its low byte
+            stored = sums.weight_sums * sums.source.zero_point
+            offset = (offset / 256).floor_() + _half_up(-stored / 256)
+            factor = _shortened(ratio, _MATRIX_BITS) * 256
+            return lambda acc: _codes(
+                (acc + stored).div_(256).floor_().add_(offset).mul_(factor), out, out.zero_point
+            )
+        dropped = (torch.frexp(ratio).mantissa / ratio / 8).clamp(min=1).double()
+        kept, factor = 1 / dropped, _shortened(ratio, _MATRIX_BITS) * dropped
+        return lambda acc: _codes(
+            (acc + offset).mul_(kept).floor_().mul_(factor), out, out.zero_point
+        )
+
+    def convert(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
+        return _codes(k.double() * (source.scale / out.scale), out)
+
+    def add(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+        ratios = _ratio(a, out), _ratio(b, out)
+        if _wide(a, b, out):
+            if min(a.storage_bits, b.storage_bits, out.storage_bits) == 8:
+                return super().add(ka, kb, a, b, out)
+            one = 2.0 ** (_VECTOR_BITS - math.frexp(max(ratios))[1])
+            times_a, times_b = (math.floor(ratio * one + 0.5) for ratio in ratios)
+            return _codes((ka.double() * times_a + kb.double() * times_b) / one, out)
+        one = 2.0 ** min(14 - math.frexp(sum(ratios))[1], 15)
+        times_a, times_b = (math.floor(ratio * one + 0.5) for ratio in ratios)
+        offset = out.zero_point * one - times_a * a.zero_point - times_b * b.zero_point
+        total = (ka.double() + a.zero_point) * times_a + (kb.double() + b.zero_point) * times_b
+        return _codes((total + math.floor(offset / 256 + 0.5) * 256) / one, out, out.zero_point)
+
+    def multiply(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+        if _wide(a, b, out):
+            return super().multiply(ka, kb, a, b, out)
+        return _codes(ka.double() * kb * _vector_ratio(product_ratio(a, b, out)), out)
+
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+        if _wide(a, b, out):
+            return super().matrix_product(acc, a, b, out)
+        return self._without_bias(acc, a, b.scale, out)
+
+    def _without_bias(
+        self, acc: Tensor, source: Grid, weight_scale: float, out: Grid, depthwise: Window = None
+    ) -> Tensor:
+        scale = torch.tensor([weight_scale], device=acc.device)
+        zeros = torch.zeros_like(scale)
+        sums = Sums(source, scale, zeros.int(), zeros.double(), depthwise)
+        return self.requantizer(sums, out)(acc)
+
+    def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
+        if _wide(source, out):
+            return super().rescale(k, source, out)
+        steps = k.double() * (ratio := _vector_ratio(_ratio(source, out)))
+        if k.dim() > 2 and ratio >= 0.5:
+            return _codes(steps, out)
+        parts = 128 if k.dim() > 2 else 2.0 ** (7 - max(math.frexp(ratio)[1], 1))
+        return _codes(_half_up(steps * parts) / parts, out)
+
+    def global_average(
+        self, total: Tensor, kernel: Sequence[int], source: Grid, out: Grid
+    ) -> Tensor:
+        return _codes(total.double() * _vector_ratio(_ratio(source, out) / math.prod(kernel)), out)
+
+    def window_average(self, k: Tensor, pooling: Pooling, source: Grid, out: Grid) -> Tensor:
+        area = math.prod(pooling.kernel)
+        if _wide(source, out) or bool((pooling.count != area).any()):
+            return super().window_average(k, pooling, source, out)
+        total, window = pooling.add_up(k.double()), (pooling.kernel, pooling.strides)
+        if pools_by_convolution(*window, pooling.padded):
+            return self._without_bias(total, source, 1 / area, out, window)
+        if (
+            len(set(pooling.kernel)) == 1 and area % 2 and max(pooling.strides) == 1
+        ):  # a convolution with weights of 128
+            return self._without_bias(total * 128, source, 1 / area / 128, out)
+        steps = total * _vector_ratio(_ratio(source, out) / area)
+        halving = list(pooling.kernel) == list(pooling.strides) == [2, 2]
+        return _codes(_half_up(steps * 16) / 16 if halving else steps, out)

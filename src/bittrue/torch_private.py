@@ -1,0 +1,56 @@
+"""Every private name of PyTorch's that bittrue needs. Look here first after a new release."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import _check as assume
+from torch import _foreach_copy_ as copy_each
+from torch import _foreach_mul as multiply_each
+from torch._ops import OpOverload
+from torch._utils import _flatten_dense_tensors as flattened
+from torch._utils import _unflatten_dense_tensors as unflattened
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as Norm
+from torch.nn.modules.conv import _ConvNd as Conv
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mode sees them
+COMPILED = "_orig_mod"  # the child in which torch.compile keeps a module
+FLAT_WEIGHTS = "_flat_weight"  # how the names of a recurrent module's caches begin
+TENSOR_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
+
+
+def schema_of(overload: Any) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Fake tensors have no address, but they have this."""
+    return tensor.untyped_storage()._cdata
+
+
+def function_of(grad_fn: Any) -> type:
+    return grad_fn._forward_cls
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def tensors_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters | module._buffers
+
+
+def convert(module: nn.Module, function: Any, recurse: bool) -> None:
+    """What `to`, `half` and `cuda` do."""
+    module._apply(function, recurse)

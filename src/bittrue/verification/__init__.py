@@ -1,0 +1,1 @@
+"""Comparing a file with `eval()`: `verify`, and the check of each export."""

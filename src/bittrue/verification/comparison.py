@@ -1,0 +1,165 @@
+"""`verify`: the exported file on the real runtime, against `eval()`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.backends.onnx import qnn
+from bittrue.files import PathLike, as_path
+from bittrue.planning import Kind
+from bittrue.simulation import batches
+from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.terminal import progress as progress_bar
+from bittrue.terminal import table
+from bittrue.verification.causes import Cause, gravest, other_form, steps_apart
+from bittrue.verification.differences import Locator
+from bittrue.verification.runner import Piece, Runner
+
+# The emulator dequantizes 16-bit codes with an error in float32's last bits.
+_SAME_CODE = 0.05
+_EXPLAINED = 8  # batches, each the worst of its shape
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """`max_steps` is the largest difference, in steps of the output's grid. An output that has no
+    grid counts in 255ths of its range.
+
+    If the outputs differ, `first_difference` names the first layer that does, and
+    `float_rounding_only` tells whether every integer layer, given the runtime's own inputs, still
+    gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than the
+    runtime, and `cause` says it in words.
+    """
+
+    exact: bool
+    max_steps: float
+    float_ops: list[str]  # the type of each node that the runtime computes in float
+    float_layers: list[str]  # the layer of each of those nodes
+    values: int
+    equal: int
+    first_difference: str | None
+    float_rounding_only: bool
+    runtime: str
+    rounding_only: bool = False
+    cause: str | None = None
+    chip: str | None = None  # set if the emulator ran another than the one that eval() models
+
+    def __bool__(self) -> bool:
+        return self.exact
+
+    def __repr__(self) -> str:
+        counts = Counter(self.float_ops)
+        layers = list(dict.fromkeys(self.float_layers))
+        rows = [
+            ("runtime", self.runtime + f", as {self.chip}" * bool(self.chip)),
+            ("exact", "yes" if self.exact else "NO"),
+            ("equal outputs", f"{self.equal:,} of {self.values:,}"),
+            ("max steps", f"{self.max_steps:.3g}"),
+            ("float ops", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()) or "none"),
+        ]
+        if layers:
+            rows.append(
+                (
+                    "float layers",
+                    ", ".join(layers[:4]) + f" and {len(layers) - 4} more" * (len(layers) > 4),
+                )
+            )
+        if not self.exact:
+            rows += [("first difference", str(self.first_difference)), ("cause", str(self.cause))]
+        return table(rows)
+
+
+def verify(
+    qmodel: QuantizedModel,
+    path: PathLike,
+    data: Any,
+    *,
+    runtime: str | None = None,
+    progress: bool | None = None,
+) -> Verification:
+    """Run the file and `qmodel.eval()` on the batches of `data`, and compare every output.
+
+    `runtime` is "onnxruntime" or "qnn-htp"; by default the latter for a Hexagon target, if it is
+    installed. A runtime that cannot run the file is an error: no other takes its place.
+    """
+    qmodel, file = unwrap(qmodel, "verify"), as_path(path)
+    qmodel.simulation.require_calibration("Verification")
+    return compare(Runner(qmodel, file, runtime), data, progress)
+
+
+def compare(
+    runner: Runner, data: Any, progress: bool | None, visit: Callable[[Piece], None] | None = None
+) -> Verification:
+    """`visit` is shown each run of the file."""
+    qmodel = runner.qmodel
+    floats: list[tuple[str, str]] | None = None
+    values = equal = 0
+    worst: dict[object, tuple[float, Piece, str]] = {}  # a file may be wrong at one size only
+    with progress_bar("Verifying", batches.count(data), progress) as advance:
+        for index, batch in enumerate(batches.iterate(data, "verification")):
+            whole = batches.call_for(
+                qmodel.simulation.example, batch, f"Verification batch {index}"
+            )
+            for piece in runner.pieces(whole.to(qmodel.simulation.device)):
+                call = piece.call
+                floats = runner.float_nodes(call) if floats is None else floats
+                shapes = tuple(tensor.shape for tensor in call.tensors)
+                for name, steps in differences(runner, piece, qmodel.simulation.run(call)):
+                    values, equal = values + steps.numel(), equal + int((steps == 0).sum())
+                    if steps.numel() and steps.max() > worst.get(shapes, (0,))[0]:
+                        worst[shapes] = float(steps.max()), piece, name
+                worst = dict(sorted(worst.items(), key=lambda item: -item[1][0])[:_EXPLAINED])
+                if visit:
+                    visit(piece)
+            advance()
+    if floats is None or not values:
+        raise batches.no_data("verification")
+    locator = Locator(runner)
+    found = gravest([locator.explain(piece, name) for _, piece, name in worst.values()])
+    return Verification(
+        exact=found is None,
+        max_steps=max((steps for steps, *_ in worst.values()), default=0.0),
+        float_ops=[kind for kind, _ in floats],
+        float_layers=[layer for _, layer in floats],
+        values=values,
+        equal=equal,
+        first_difference=found.layer if found else None,
+        float_rounding_only=found is not None and found.cause in (Cause.FLOAT, Cause.ORDER),
+        runtime=runner.runtime,
+        rounding_only=found is not None and found.cause.is_rounding,
+        cause=str(found) if found else None,
+        chip=qnn.NEWER_CHIP if runner.session.mode == "newer htp" else None,
+    )
+
+
+def differences(runner: Runner, piece: Piece, expected: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Each output's node, and how many steps each of its values is off in the file."""
+    graph = runner.qmodel.simulation.graph
+    whole = zip(expected, piece.outputs, strict=True)
+    cropped = zip(
+        runner.cropped(piece, expected), runner.cropped(piece, piece.outputs), strict=True
+    )
+    for name, (y, deployed), (ours, theirs) in zip(graph.outputs, whole, cropped, strict=True):
+        if other_form(torch.as_tensor(y), deployed, graph[name].rank):
+            yield name, torch.full((max(ours.numel(), 1),), math.inf)
+            continue
+        if ours.numel() != theirs.numel():  # only one of them has a batch axis to crop
+            ours, theirs = torch.as_tensor(y), deployed
+        steps = steps_apart(ours, theirs, step := _step_of(runner.qmodel, name))
+        if step and runner.session.emulated:
+            steps[steps < _SAME_CODE] = 0
+        yield name, steps
+
+
+def _step_of(qmodel: QuantizedModel, name: str) -> float | None:
+    step = qmodel.plan.producers.get(name)
+    return (
+        qmodel.simulation.deployment().grid_of(name).scale
+        if step and step.kind is not Kind.QUANTIZE
+        else None
+    )

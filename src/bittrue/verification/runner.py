@@ -1,0 +1,103 @@
+"""A model's exported file on a runtime, fed with batches of any size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bittrue.backends import backend_for
+from bittrue.backends.onnx import qnn
+from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
+from bittrue.capture.calls import BATCH, Call
+from bittrue.errors import QuantizationError, suggest
+from bittrue.simulation.model import QuantizedModel
+
+RUNTIMES = ("onnxruntime", "qnn-htp")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One run of the file. Rows after the first `rows` only fill up a fixed batch size."""
+
+    call: Call
+    rows: int | None
+    outputs: list[Tensor]
+
+
+class Runner:
+    def __init__(
+        self, qmodel: QuantizedModel, path: Path, runtime: str | None = None, unsigned: bool = False
+    ) -> None:
+        """With `unsigned`, the CPU's kernels are given int8 weights as uint8."""
+        if runtime not in (None, *RUNTIMES):
+            raise QuantizationError(
+                f"The runtime {runtime!r} is not available. {suggest(runtime, RUNTIMES)}"
+            )
+        self.qmodel, graph = qmodel, qmodel.simulation.graph
+        self.backend, self.program = backend_for(path.suffix), qmodel.program
+        self.session = session = self._open(path, runtime, unsigned)
+        self.runtime = RUNTIMES[session.emulated]
+        if FORM_KEY in session.metadata:
+            raise QuantizationError(
+                f"{str(path)!r} is a float graph for a vendor's tools to quantize, and computes no "
+                "integers here. Export the model without form, and verify that file."
+            )
+        if (len(session.inputs), len(session.outputs)) != (len(graph.inputs), len(graph.outputs)):
+            raise QuantizationError(
+                f"{str(path)!r} maps {session.inputs} to {session.outputs}, and this model "
+                f"{graph.inputs} to {graph.output_names}. Export this model, and verify that file."
+            )
+        self._axes = qmodel.simulation.axes
+        found = [
+            (name, shape, axis)
+            for name, shape, axes in zip(graph.inputs, session.shapes, self._axes, strict=True)
+            for axis in axes
+            if axes[axis] == BATCH and axis < len(shape)
+        ]
+        size = found[0][1][found[0][2]] if found else None
+        self.batch_size = size if isinstance(size, int) else None
+        self._symbol = graph[found[0][0]].sizes[found[0][2]] if found else None
+
+    def _open(self, path: Path, runtime: str | None, unsigned: bool) -> Run:
+        target = self.qmodel.target
+        if runtime == "qnn-htp" or (
+            not runtime and target.file.form == "qnn" and qnn.is_installed()
+        ):
+            try:
+                return self.backend.run(path, "htp")
+            except RuntimeFailure:
+                return self.backend.run(path, "newer htp", blame=True)
+        cpu: Mode = "unsigned" if unsigned else "kernels"
+        return self.backend.run(path, "literal" if target.abilities.compiled else cpu, blame=True)
+
+    def pieces(self, call: Call) -> Iterator[Piece]:
+        total, size = call.sizes(self._axes).get(BATCH), self.batch_size
+        if not (total and size) or total == size:
+            yield Piece(call, None, self.run(call))
+            return
+        for start in range(0, total, size):
+            rows = min(size, total - start)
+            tensors = list(call.tensors)
+            for index, axes in enumerate(self._axes):
+                for axis in (axis for axis, name in axes.items() if name == BATCH):
+                    tensors[index] = tensors[index].narrow(axis, start, rows)
+            part = call.with_tensors(tensors).resized(self._axes, {BATCH: size})
+            yield Piece(part, rows, self.run(part))
+
+    def run(self, call: Call) -> list[Tensor]:
+        return [torch.from_numpy(y) for y in self.session.run(call.arrays())]
+
+    def cropped(self, piece: Piece, outputs: list[Tensor]) -> list[Tensor]:
+        """The model's or the file's outputs for a piece, without the rows that fill it up."""
+        graph, results = self.qmodel.simulation.graph, []
+        for name, y in zip(graph.outputs, outputs, strict=True):
+            y, sizes = torch.as_tensor(y).cpu(), graph[name].sizes
+            if piece.rows and self._symbol in sizes and y.dim() == len(sizes):
+                y = y[(slice(None),) * sizes.index(self._symbol) + (slice(piece.rows),)]
+            results.append(y)
+        return results
+
+    def float_nodes(self, call: Call) -> list[tuple[str, str]]:
+        return self.backend.float_ops(self.session, self.program, call.arrays())
