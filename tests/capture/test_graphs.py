@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import random
 from collections import namedtuple
 
@@ -224,3 +225,17 @@ def test_dynamic_height_and_width():
     auto = torch.export.Dim.AUTO
     qmodel = calibrated(Lambda(forward, conv=conv()), dynamic_shapes=({2: auto, 3: auto},))
     assert_exact(qmodel, [torch.randn(2, 3, 12, 20), torch.randn(1, 3, 6, 4)])
+
+
+def test_len_keeps_the_batch_free_and_leaves_no_trace():
+    elsewhere, seen = {}, []
+    exec("def rows(x): return len(x)", elsewhere)
+
+    def forward(m, x):
+        seen.append(("len" in elsewhere, "len" in globals(), type(m.rnn)))
+        return m.rnn(x)[0].reshape(elsewhere["rows"](x), -1)
+
+    model = Lambda(forward, rnn=nn.GRU(3, 4, batch_first=True))
+    qmodel = calibrated(model, [torch.randn(4, 5, 3)])
+    assert "float32[batch, 4*length]" in str(qmodel.program)
+    assert set(seen) == {(False, False, nn.GRU)} and inspect.isbuiltin(len)

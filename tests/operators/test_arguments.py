@@ -93,6 +93,21 @@ def test_slopes_beside_sixteen_bits(tmp_path):
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [x]).max_steps <= 1
 
 
+def test_a_transposed_convolution_at_sixteen_bits(tmp_path):
+    model, x = nn.Sequential(nn.ConvTranspose2d(4, 4, 4, 2, 1)), torch.randn(3, 4, 5, 5)
+    qmodel = calibrated(model, [x], activation_bits=16)
+    (deployed,) = run_file(bt.export(qmodel, tmp_path / "m.onnx"), x)
+    assert sqnr(qmodel(x), deployed) > 80 and sqnr(model(x), deployed) > 35
+
+
+def test_a_grouped_transposed_convolution_needs_one_scale_in_a_standard_file(tmp_path):
+    model, x = nn.Sequential(nn.ConvTranspose1d(4, 6, 3, groups=2)), torch.randn(3, 4, 5)
+    with pytest.raises(bt.QuantizationError, match="per_channel"):
+        bt.export(calibrated(model, [x]), tmp_path / "m.onnx", form="float")
+    qmodel = calibrated(model, [x], overrides={"0": {"per_channel": False}})
+    assert sqnr(model(x), run_file(bt.export(qmodel, tmp_path / "m.onnx", form="float"), x)[0]) > 30
+
+
 def test_an_axis_that_is_fixed_in_one_place_is_named():
     model, side = after_conv(lambda m, y: y * torch.ones(5, 1)), Dim("side")
     with pytest.warns(bt.QuantizationWarning, match="fixes axis 2 of 'inputs_0' at 5"):

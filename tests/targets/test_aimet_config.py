@@ -1,6 +1,8 @@
 import copy
 import json
+from pathlib import Path
 
+import onnx
 import pytest
 from support import Lambda, Net, calibrated, images, verified
 from torch import nn
@@ -101,3 +103,8 @@ def test_nothing_is_rounded_inside_a_supergroup(tmp_path, chain):
 def test_a_wrong_file_names_the_key(tmp_path, changes, message):
     with pytest.raises(bt.QuantizationError, match=message):
         load(tmp_path, changes)
+
+
+def test_every_onnx_operator_is_a_known_name():
+    listed = (Path(bt.__file__).parent / "targets/data/aimet-operators.txt").read_text().split()
+    assert {schema.name for schema in onnx.defs.get_all_schemas()} <= set(listed)

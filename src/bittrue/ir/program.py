@@ -1,5 +1,6 @@
 """A program: operations in order, grouped by the layer that they belong to."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -51,8 +52,11 @@ class Program:
         return replace(self, stages=tuple(stages))
 
     def __repr__(self) -> str:
+        def named(size: int | str) -> str:
+            return re.sub(r"\w+", lambda word: self.axes.get(word[0], word[0]), str(size))
+
         def shown(value: Value) -> str:
-            shape = value.shape and tuple(self.axes.get(size, size) for size in value.shape)
+            shape = value.shape and tuple(map(named, value.shape))
             return f"{value.name}: {replace(value, shape=shape)}"
 
         lines = [f"{self.name}({', '.join(map(shown, self.inputs))}), as {self.arithmetic} rounds"]

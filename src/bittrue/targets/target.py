@@ -87,7 +87,7 @@ class File(Section):
     form: Form = "onnxruntime"
     opset: Annotated[int, Field(ge=17, le=21, strict=True)] = 21
     static_shapes: StrictBool = False
-    passes: tuple[Pass, ...] = ()  # they change no number, so eval() does without them
+    passes: tuple[Pass, ...] = ()  # eval() does without these
     side_files: tuple[Literal["encodings", "compile_options", "fix_positions"], ...] = ()
     compile_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
     clip_options: dict[str, StrictInt | Number | StrictStr] = Field(default_factory=dict)
