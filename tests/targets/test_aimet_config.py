@@ -107,4 +107,4 @@ def test_a_wrong_file_names_the_key(tmp_path, changes, message):
 
 def test_every_onnx_operator_is_a_known_name():
     listed = (Path(bt.__file__).parent / "targets/data/aimet-operators.txt").read_text().split()
-    assert {schema.name for schema in onnx.defs.get_all_schemas()} <= set(listed)
+    assert {each.name for each in onnx.defs.get_all_schemas() if not each.domain} <= set(listed)

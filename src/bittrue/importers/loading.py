@@ -153,7 +153,7 @@ def _claims(
     weights = weight_paths(graph) | {f"{name}.weight": name for name in plan.layers}
     parameters = {name for name, _ in qmodel.model.state_dict().items()}
     parameters |= {f"{name}.bias" for name in plan.layers}
-    steps, modules = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
+    steps, tensors = {step.name: step for step in plan.steps}, qmodel.encodings.modules()
     modules = dict(qmodel.model.named_modules(remove_duplicate=False))
     named = parameters | weights.keys()
     others = [e.name for e in entries if e.name not in (modules if e.slot else named)]
@@ -161,9 +161,9 @@ def _claims(
     claims = []
     for entry in entries:
         name, (scope, _, ending) = entry.name, entry.name.rpartition("/")
-        if entry.slot and (name in modules or nodes.get(name)):
+        if entry.slot and (name in tensors or nodes.get(name)):
             side, index = entry.slot
-            own = modules.get(name) or ModuleTensors(
+            own = tensors.get(name) or ModuleTensors(
                 data_inputs(graph[nodes[name]], graph), (), nodes[name], {}
             )
             found = (own.reads if side == "input" else [own.output])[index : index + 1]
@@ -183,7 +183,7 @@ def _claims(
             if step is None or ending == "output" or step.grid is None:
                 claims.append(_on_node(qmodel, entry, step.output if step else scope))
         elif strict:
-            known = [*modules] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
+            known = [*tensors] if entry.slot else [*weights, *(f"{s}/output" for s in steps)]
             plain = name.endswith(".weight") or (entry.slot and "module_" not in name)
             beside = "" if plain else " Keep its ONNX file beside it."
             raise QuantizationError(

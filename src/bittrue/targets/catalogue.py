@@ -1,6 +1,5 @@
 """Finding a target's file, and merging it with the files that it extends."""
 
-import operator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -81,14 +80,19 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
-    result = {key: value for key, value in parent.items() if key != "aliases"}
-    if any(key in child and child[key] != parent.get(key) for key in ("arithmetic", "form")):
-        result.pop("passes", None)  # they were for the parent's
-    for key, value in child.items():
-        both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
-        inner = merged if key == "file" else operator.or_
-        result[key] = inner(result[key], value) if both_tables else value
-    return result
+    """Tables are merged, and what they hold is replaced."""
+    tables = {
+        key: _replaced(parent[key], value)
+        for key, value in child.items()
+        if isinstance(value, dict) and isinstance(parent.get(key), dict)
+    }
+    return _replaced({key: parent[key] for key in parent if key != "aliases"}, child | tables)
+
+
+def _replaced(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Passes are for an arithmetic or a form, and do not outlive it."""
+    stale = any(key in child and child[key] != parent.get(key) for key in ("arithmetic", "form"))
+    return {key: value for key, value in parent.items() if not (stale and key == "passes")} | child
 
 
 def with_usual_passes(data: dict[str, Any]) -> dict[str, Any]:
