@@ -1,3 +1,4 @@
+import itertools
 from unittest import mock
 
 import pytest
@@ -107,6 +108,28 @@ def test_a_harmful_step_is_undone():
         qmodel = bt.quantize(model, data)
     step = next(s for s in qmodel.improvements if s.name == "tune_ranges")
     assert not step.kept and step.after < step.before and score(model, qmodel) > 30
+
+
+@pytest.mark.parametrize("tuned_is_better", [True, False])
+def test_tuning_that_loses_narrowly_is_judged_with_float_weights(tuned_is_better):
+    seen, calibrate = {}, recipe.apply_statistics
+
+    def too_wide(qmodel, *options):
+        calibrate(qmodel, *options)
+        qmodel.quantizers.ranges.mul_(4)
+
+    def tune(qmodel, *_):
+        seen[False] = qmodel.quantizers.ranges.clone()
+        seen[True] = qmodel.quantizers.ranges.mul_(1 / 4 if tuned_is_better else 4).clone()
+
+    with (
+        mock.patch.multiple(recipe, apply_statistics=too_wide, tune_ranges=tune),
+        # As if the weights' noise decided the score, and each step lost a little.
+        mock.patch.object(recipe.Judge, "__call__", side_effect=itertools.count(30, -0.1)),
+    ):
+        qmodel = bt.quantize(plain(), smooth(8))
+    assert [s.name for s in qmodel.improvements if s.kept] == ["tune_ranges"] * tuned_is_better
+    assert torch.equal(qmodel.quantizers.ranges, seen[tuned_is_better])
 
 
 @pytest.mark.parametrize("method", [bt.equalize, bt.adaround, bt.correct_bias])

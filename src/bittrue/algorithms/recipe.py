@@ -4,6 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch.distributed as dist
@@ -29,6 +30,7 @@ from bittrue.simulation.preparation import prepare, require_float_model
 from bittrue.simulation.qat.guard import is_distributed
 
 Effort = Literal["fast", "default", "best"]
+_NARROW_LOSS_DB = 1.0
 
 
 @dataclass(frozen=True)
@@ -124,16 +126,25 @@ def improve(
         judge = Judge(qmodel, held)
         score, tried = judge(), []
 
-        def attempt(name: str, change: Callable[[], None]) -> bool:
+        def attempt(
+            name: str, change: Callable[[], None], appeal: Callable[[], float] | None = None
+        ) -> bool:
+            """A change that loses narrowly is still kept if it raises the score of `appeal`."""
             nonlocal score
             saved = snapshot(qmodel)
             change()
-            tried.append(Improvement(name, (new := judge()) > score, score, new))
-            if tried[-1].kept:
+            kept = (new := judge()) > score
+            if appeal and not kept and new > score - _NARROW_LOSS_DB:
+                changed, with_change = snapshot(qmodel), appeal()
+                qmodel.quantizers.load_state_dict(saved)
+                kept = with_change > appeal()
+                qmodel.quantizers.load_state_dict(changed)
+            tried.append(Improvement(name, kept, score, new))
+            if kept:
                 score = new
             else:
                 qmodel.quantizers.load_state_dict(saved)
-            return tried[-1].kept
+            return kept
 
         rescaled: list[Statistics] = []
 
@@ -151,7 +162,9 @@ def improve(
         ):
             statistics = rescaled[0]
         if method == "auto":
-            attempt("tune_ranges", lambda: tune_ranges(qmodel, fitting, statistics, progress))
+            # The weights' noise, most of which rounding removes next, can hide what tuning gains.
+            tune = partial(tune_ranges, qmodel, fitting, statistics, progress)
+            attempt("tune_ranges", tune, judge.with_float_weights)
         rounded = attempt("round_weights", lambda: reconstruct(qmodel, fitting, QUICK, progress))
         if effort == "best":
             rounded |= attempt("adaround", lambda: reconstruct(qmodel, fitting, THOROUGH, progress))

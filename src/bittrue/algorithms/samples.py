@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.isolation import Errors, IsolatedRun
 from bittrue.capture.calls import BATCH
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
@@ -144,12 +145,19 @@ class Judge:
         self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
 
     def __call__(self) -> float:
-        q = self._qmodel
+        simulation = self._qmodel.simulation
+        return self._score(simulation.interpreter(s.graph).run(s.inputs) for s in self._samples)
+
+    def with_float_weights(self) -> float:
+        errors = Errors(self._qmodel)
+        amounts = {key: 1 for key in errors.keys if key[0] == "activation"}
+        return self._score(
+            IsolatedRun(errors, s.graph, s.inputs, amounts).run() for s in self._samples
+        )
+
+    def _score(self, outputs: Iterator[list[Any]]) -> float:
         energies: dict[str, Any] = {}
-        graphs = {id(sample.graph): sample.graph for sample in self._samples}
-        interpreters = {key: q.simulation.interpreter(graph) for key, graph in graphs.items()}
-        for sample, expected in zip(self._samples, self._expected, strict=True):
-            actual = interpreters[id(sample.graph)].run(sample.inputs)
+        for sample, expected, actual in zip(self._samples, self._expected, outputs, strict=True):
             for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
                 if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
                     pair = (

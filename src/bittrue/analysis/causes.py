@@ -3,7 +3,7 @@
 import glob
 from typing import Any
 
-from bittrue.analysis.isolation import Errors, Key
+from bittrue.algorithms.isolation import Errors, Key
 from bittrue.analysis.profiles import Profile
 from bittrue.errors import advice
 from bittrue.planning import Kind

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bittrue.algorithms.isolation import Errors, Key
 from bittrue.algorithms.samples import Sample, collect, decibels, undone_on_error
 from bittrue.analysis import causes, harm
-from bittrue.analysis.isolation import Errors, Key
 from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.isolation import Errors, IsolatedRun, Key
 from bittrue.algorithms.samples import Sample
-from bittrue.analysis.isolation import Errors, IsolatedRun, Key
 from bittrue.capture.execution import FloatRun
 from bittrue.terminal import progress as progress_bar
 

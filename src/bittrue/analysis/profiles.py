@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.isolation import Errors, Key
 from bittrue.algorithms.samples import Sample, decibels
-from bittrue.analysis.isolation import Errors, Key
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
 from bittrue.execution import Values
