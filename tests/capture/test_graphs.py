@@ -228,14 +228,21 @@ def test_dynamic_height_and_width():
 
 
 def test_len_keeps_the_batch_free_and_leaves_no_trace():
-    elsewhere, seen = {}, []
-    exec("def rows(x): return len(x)", elsewhere)
+    seen = []
 
-    def forward(m, x):
-        seen.append(("len" in elsewhere, "len" in globals(), type(m.rnn)))
-        return m.rnn(x)[0].reshape(elsewhere["rows"](x), -1)
+    class Rows(Lambda):
+        def forward(self, x):
+            seen.append(("len" in globals(), type(self.rnn)))
+            return self.rnn(x)[0].reshape(len(x), -1)
 
-    model = Lambda(forward, rnn=nn.GRU(3, 4, batch_first=True))
+    model = Rows(None, rnn=nn.GRU(3, 4, batch_first=True))
     qmodel = calibrated(model, [torch.randn(4, 5, 3)])
     assert "float32[batch, 4*length]" in str(qmodel.program)
-    assert set(seen) == {(False, False, nn.GRU)} and inspect.isbuiltin(len)
+    assert set(seen) == {(False, nn.GRU)} and inspect.isbuiltin(len)
+
+
+def test_len_outside_the_models_files_keeps_the_released_layer_names():
+    model = Lambda(lambda m, x: m.conv(x).reshape(len(x) * 2, -1) * 3, conv=conv())
+    qmodel = calibrated(model, images(rows=4))
+    assert [stage.name for stage in qmodel.program.stages if "mul" in stage.name] == ["mul"]
+    assert_faithful(model, qmodel, images(rows=3)[0])

@@ -49,16 +49,24 @@ def eval_copy(model: nn.Module) -> nn.Module:
     return scratch
 
 
-def _symbolic_len(x: Any, /, plain: Any = len) -> Any:
+def _symbolic_len(model: nn.Module) -> Any:
     """Python makes `len(x)` an int, which would fix the batch.
 
     PyTorch has no hook for this. It replaces `min` and `max` while it traces, and so does this.
+    Only the files of the model's classes see the change: a free size adds nodes, which would
+    rename the layers that stored states and overrides refer to.
     """
-    if issubclass(type(x), Tensor) and x.dim():
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if not caller.startswith("torch."):
-            return x.shape[0]
-    return plain(x)
+    plain, scopes = len, set()
+    for kind in {base for module in model.modules() for base in type(module).__mro__}:
+        if kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+            home = getattr(sys.modules.get(kind.__module__), "__dict__", None)
+            scopes.add(id(getattr(vars(kind).get("forward"), "__globals__", home)))
+
+    def length(x: Any, /) -> Any:
+        free = issubclass(type(x), Tensor) and id(sys._getframe(1).f_globals) in scopes
+        return x.shape[0] if free and x.dim() else plain(x)
+
+    return mock.patch("builtins.len", length)
 
 
 @contextlib.contextmanager
@@ -91,7 +99,7 @@ class _Flat(nn.Module):
         self.note = seen.update
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
-        with recurrences_as_nodes(self.model), mock.patch("builtins.len", _symbolic_len):
+        with recurrences_as_nodes(self.model), _symbolic_len(self.model):
             result = self.call(tensors).run(self.model)
         leaves, names, template = flatten(result, (Tensor, torch.SymInt))
         self.note(names=names, template=template)
