@@ -80,7 +80,8 @@ def _python(cpu):
     if ON_ARM:
         return [sys.executable]
     if cpu in X86:
-        return [qemu / "qemu-x86_64-static", "-cpu", cpu, sys.executable]
+        lacking = "-pcid,-x2apic,-tsc-deadline,-hle,-invpcid,-rtm"  # qemu would warn of each
+        return [qemu / "qemu-x86_64-static", "-cpu", f"{cpu},{lacking}", sys.executable]
     root = HOME / cpu
     settings = ["-cpu", cpu, "-L", root, "-E", f"PYTHONPATH={root / 'wheels'}"]
     return [qemu / "qemu-aarch64-static", *settings, root / "usr/bin/python3"]
