@@ -56,6 +56,17 @@ def test_an_input_after_none_is_not_dropped(tmp_path):
         bt.calibrate(qmodel, [(x, x, skip)])
 
 
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_loss_keeps_its_label_smoothing(tmp_path, soft):
+    def forward(m, x, labels):
+        return F.cross_entropy(m.a(x), labels, reduction="none", label_smoothing=0.3)
+
+    labels = torch.randn(6, 5).softmax(1) if soft else torch.arange(6) % 5
+    model, given = Lambda(forward, a=nn.Linear(4, 5)), (torch.randn(6, 4) * 3, labels)
+    path = bt.export(calibrated(model, [given]), tmp_path / "m.onnx")
+    assert sqnr(model(*given), run_file(path, *given)[0]) > 35
+
+
 def test_padding_that_crops(tmp_path):
     model = Lambda(lambda m, x: F.pad(m.a(x), (3, -2, -1, 2), "reflect"), a=nn.Conv2d(4, 4, 1))
     qmodel = calibrated(model, data := [torch.randn(2, 4, 5, 5)])

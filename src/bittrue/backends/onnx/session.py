@@ -17,7 +17,7 @@ from bittrue.backends.onnx import qnn
 from bittrue.backends.protocol import Mode, RuntimeFailure
 from bittrue.errors import QuantizationError, advice, first_line
 
-_NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(.+?)(?:'|\)| Output)")
+_NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(?![')])(.+?)(?:'|\)| Output)")
 _RESULTS = "/codes", "/output", "/output0"
 
 

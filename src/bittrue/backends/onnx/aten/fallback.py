@@ -13,6 +13,9 @@ from bittrue.backends.onnx.writer import Writer
 from bittrue.errors import QuantizationError, first_line
 from bittrue.ir.values import AtenCall, Value, map_refs, refs_in
 
+# The exporter's own form of these ignores an argument, such as `label_smoothing`.
+_TAKEN_APART = {"cross_entropy_loss"}
+
 
 class _Single(nn.Module):
     def __init__(self, call: AtenCall, sources: list[Value]) -> None:
@@ -54,14 +57,16 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
             tensors.append(torch.from_numpy(example))
             dynamic = [0] if is_size else [a for a, n in enumerate(x.sizes) if isinstance(n, str)]
             shapes.append(dict.fromkeys(dynamic, torch.export.Dim.AUTO))
+        single: Any = _Single(call, sources).eval()
+        given: dict[str, Any] = {
+            "args": (tensors,),
+            "dynamic_shapes": (shapes,) if tensors else None,
+        }
         with exclusion.tracing(), exclusion.quiet():
+            if call.op in _TAKEN_APART:
+                single = torch.export.export(single, **given).run_decompositions()
             program = torch.onnx.export(
-                _Single(call, sources).eval(),
-                (tensors,),
-                dynamic_shapes=(shapes,) if tensors else None,
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
+                single, **given, opset_version=OPSET, dynamo=True, verbose=False
             )
         assert program is not None
         return program.model.graph
