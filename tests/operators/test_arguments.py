@@ -67,6 +67,16 @@ def test_a_loss_keeps_its_label_smoothing(tmp_path, soft):
     assert sqnr(model(*given), run_file(path, *given)[0]) > 35
 
 
+def test_a_float_result_that_is_returned_and_padded_loads(tmp_path):
+    def forward(m, x):
+        y = m.a(x)
+        return y, F.avg_pool2d(y, 2, 2, 1, divisor_override=3)
+
+    model, x = Lambda(forward, a=nn.Conv2d(4, 4, 1)), torch.randn(2, 4, 6, 6)
+    path = bt.export(calibrated(model, [x], overrides={"*": "float"}), tmp_path / "m.onnx")
+    torch.testing.assert_close(tuple(run_file(path, x)), model(x))
+
+
 def test_padding_that_crops(tmp_path):
     model = Lambda(lambda m, x: F.pad(m.a(x), (3, -2, -1, 2), "reflect"), a=nn.Conv2d(4, 4, 1))
     qmodel = calibrated(model, data := [torch.randn(2, 4, 5, 5)])

@@ -111,6 +111,9 @@ def _returned(e: Dialect, output: Value, name: str) -> ir.Value:
         if sources.count(e.dequantized.get(output, output)) == 1:
             value.name = name
             return _typed(e, value, output)
+    if output.is_float and any(node.op_type == "Pad" for node in value.consumers()):
+        # ONNX Runtime would remove an Identity, and then lose the tensor as it fuses the Pad.
+        value = e.op("Sum", value)
     return _typed(e, _bound(e, value, name), output)
 
 
