@@ -175,13 +175,13 @@ def _free_axes(sample):
     return free
 
 
-def _apart(expected, actual, share, least=0.0):
+def _apart(expected, actual, share):
     """What is wrong, if a value is off by more than a share of its output's largest."""
     for index, (ours, theirs) in enumerate(
         zip(zip(*expected, strict=True), zip(*actual, strict=True), strict=True)
     ):
         finite = torch.cat([y.flatten().double().nan_to_num(0, 0, 0) for y in ours])
-        limit = max(share * float(finite.abs().max()) + 1e-5, least) if len(finite) else 0
+        limit = share * float(finite.abs().max()) + 1e-5 if len(finite) else 0
         for a, b in zip(ours, theirs, strict=True):
             if a.shape != b.shape or (
                 a.dtype != b.dtype and not (a.is_floating_point() and b.is_floating_point())
@@ -225,18 +225,6 @@ def _quantization_error(qmodel):
     return 0.12 if qmodel.target.name == "vitis-dpu" else 0.05
 
 
-def _against_pytorch(sample, qmodel, batches, share):
-    bt.calibrate(qmodel, lambda model: [model(*x) for x in batches], method="minmax")
-    simulated, count = [qmodel(*x) for x in batches], len(sample.inputs)
-    expected = [sample.results([x.clone() for x in y[:count]]) for y in simulated]
-    step = 0.0
-    if isinstance(sample.function, nn.LSTM) and count == 3 and qmodel.plan.grids:
-        # The hidden state's grid also holds the initial state, which may be far larger.
-        initial = torch.cat([y[1].flatten() for y in simulated])
-        step = float(initial.max() - initial.min()) / 255
-    return simulated, _apart(expected, [y[count:] for y in simulated], share, step)
-
-
 def _outcome(sample, way, path):
     axes = _free_axes(sample) if "dynamic" in way else set()
     if "dynamic" in way and not axes:
@@ -254,16 +242,11 @@ def _outcome(sample, way, path):
         qmodel = bt.prepare(sample, batches[0], dynamic_shapes={"inputs": shapes}, **options)
     if fixed := [str(w.message) for w in caught if "take only that size" in str(w.message)]:
         return "refused", fixed[0]
-    share = _quantization_error(qmodel)
-    simulated, coarse = _against_pytorch(sample, qmodel, batches, share)
-    if coarse:
-        # Attention's softmax magnifies rounding. That shrinks with the step, and a fault does not.
-        if options or not isinstance(sample.function, nn.MultiheadAttention):
-            return "wrong", f"eval() against PyTorch: {coarse}"
-        wide = {"activation_bits": 16, "weight_bits": 16, "dynamic_shapes": {"inputs": shapes}}
-        finer = bt.prepare(sample, batches[0], **wide)
-        if fault := _against_pytorch(sample, finer, batches, share / 32)[1]:
-            return "wrong", f"eval() against PyTorch: {coarse}, and at 16 bits {fault}"
+    bt.calibrate(qmodel, lambda model: [model(*x) for x in batches], method="minmax")
+    simulated, count = [qmodel(*x) for x in batches], len(sample.inputs)
+    expected = [sample.results([x.clone() for x in y[:count]]) for y in simulated]
+    if fault := _apart(expected, [y[count:] for y in simulated], _quantization_error(qmodel)):
+        return "wrong", f"eval() against PyTorch: {fault}"
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             bt.export(qmodel, path)
@@ -276,9 +259,9 @@ def _outcome(sample, way, path):
     unchecked = [str(w.message) for w in caught if "unchecked" in str(w.message)]
     if fault and fault.startswith("the file fails") and unchecked:
         return "refused", unchecked[0]
-    if fault:
-        return "wrong", f"the file against eval(): {fault}"
-    return "right", "".join(unchecked) + (f"rounding at 8 bits: {coarse}" if coarse else "")
+    return (
+        ("wrong", f"the file against eval(): {fault}") if fault else ("right", "".join(unchecked))
+    )
 
 
 def outcome(sample, way):
