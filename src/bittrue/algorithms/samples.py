@@ -146,7 +146,9 @@ class Judge:
 
     def __call__(self) -> float:
         simulation = self._qmodel.simulation
-        return self._score(simulation.interpreter(s.graph).run(s.inputs) for s in self._samples)
+        graphs = {id(sample.graph): sample.graph for sample in self._samples}
+        interpreters = {key: simulation.interpreter(graph) for key, graph in graphs.items()}
+        return self._score(interpreters[id(s.graph)].run(s.inputs) for s in self._samples)
 
     def with_float_weights(self) -> float:
         errors = Errors(self._qmodel)
