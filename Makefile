@@ -43,4 +43,5 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.other-cpus: $(VENV)/.dev
 	$(BIN)/python tests/other_cpus.py
+	$(BIN)/python tests/xir.py
 	touch $@

@@ -30,7 +30,7 @@ def is_available(cpu):
     return cpu in ARM if ON_ARM else (HOME / "installed").exists()
 
 
-def _unpack(architecture, packages, root):
+def unpack(architecture, packages, root):
     """Debian's packages and all that they depend on, by an apt that has its own empty state."""
     with tempfile.TemporaryDirectory() as folder:
         for part in ("lists/partial", "archives/partial"):
@@ -56,8 +56,8 @@ def _unpack(architecture, packages, root):
 def install():
     shutil.rmtree(HOME, ignore_errors=True)
     HOME.mkdir()
-    _unpack("amd64", ["qemu-user-static"], HOME / "qemu")
-    _unpack("arm64", ["python3", "libstdc++6"], HOME / "arm64")
+    unpack("amd64", ["qemu-user-static"], HOME / "qemu")
+    unpack("arm64", ["python3", "libstdc++6"], HOME / "arm64")
     python = (HOME / "arm64/usr/bin/python3").resolve().name.removeprefix("python")
     pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", "--no-deps"]
     where = [f"--target={HOME / 'arm64/wheels'}", f"--python-version={python}"]

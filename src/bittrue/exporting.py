@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from bittrue.backends import SUFFIXES, backend_for
+from bittrue.backends import FORMATS, format_of
 from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Request, Written
 from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
@@ -24,6 +24,7 @@ from bittrue.files import PathLike, as_path, staged
 from bittrue.ir.program import Stage
 from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.targets import Target
 from bittrue.verification.export_check import check_file
 
 _CLIP_BIAS_LIMIT = 2**15
@@ -40,38 +41,36 @@ def export(
     check: bool = True,
     metadata: Mapping[str, str] | None = None,
 ) -> Path:
-    """Write `.onnx`, a QDQ graph with float inputs and outputs, or `.safetensors`, its integers.
+    """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
+    `.xmodel`, the input of AMD's compiler; or `.safetensors`, the integers alone.
 
     The target's side files go beside an ONNX file. `form` "clip" writes TIDL's float graph with
     Clip nodes, and "float" a float graph with an encodings file. `batch_size` fixes every shape.
     `encodings` is the version of an encodings file to add. With `inputs`, one batch, a safetensors
     file also holds every layer's integer output. A path in `.encodings` gets the ranges by module.
 
-    An ONNX file is first run against `eval()`, unless `check` is false, and `metadata` adds entries
-    of your own to it.
+    A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
+    your own to it.
 
     Folders are created, and an earlier file survives any failure. Returns the path.
     """
     qmodel, file = unwrap(qmodel, "export"), as_path(path)
     suffix = file.suffix.lower()
-    if suffix not in (*SUFFIXES, ".encodings"):
-        raise QuantizationError(
-            f"Cannot tell the format of {str(file)!r}. End the name in .onnx or .safetensors, "
-            "or for AIMET in .encodings."
-        )
+    _check_suffix(file, qmodel.target)
     check_choice("form", form, get_args(FileForm))
     if encodings is not None:
         check_choice("encodings", encodings, get_args(Version))
-    for option, given, wanted in (
-        ("form", form != "qdq", ".onnx"),
-        ("batch_size", batch_size is not None, ".onnx"),
-        ("encodings", encodings is not None, ".onnx"),
-        ("metadata", metadata is not None, ".onnx"),
-        ("inputs", inputs is not None, ".safetensors"),
-    ):
-        if given and suffix != wanted:
+    for option, given in {
+        "form": form != "qdq",
+        "batch_size": batch_size is not None,
+        "encodings": encodings is not None,
+        "metadata": metadata is not None,
+        "inputs": inputs is not None,
+    }.items():
+        if given and suffix not in (wanted := [s for s in FORMATS if option in FORMATS[s].options]):
             raise QuantizationError(
-                f"{option} does not apply to {str(file)!r}. Leave it out, or write {wanted}."
+                f"{option} does not apply to {str(file)!r}. Leave it out, or write "
+                f"{' or '.join(wanted)}."
             )
     entries = {} if metadata is None else metadata
     if (
@@ -87,7 +86,7 @@ def export(
         program = qmodel.simulation.program(qmodel.simulation.graph, (), probes=True)
         codes = {} if inputs is None else _stored_codes(qmodel, inputs)
         with staged(file) as scratch:
-            backend_for(suffix).write(
+            FORMATS[suffix].backend.write(
                 program, scratch, Request(qmodel.target, str(file), codes=codes)
             )
         return file
@@ -96,11 +95,34 @@ def export(
         with staged(file) as scratch:
             scratch.write_text(text, "utf-8")
         return file
-    export_onnx(qmodel, file, form, batch_size, encodings, check, entries)
+    export_graph(qmodel, file, form, batch_size, encodings, check, entries)
     return file
 
 
-def export_onnx(
+def _check_suffix(file: Path, target: Target) -> None:
+    suffix, suiting = file.suffix.lower(), [s for s, fmt in FORMATS.items() if fmt.suits(target)]
+    choices = f"End the name in {' or '.join(suiting)}"
+    if suffix not in (*FORMATS, ".encodings"):
+        raise QuantizationError(
+            f"Cannot tell the format of {str(file)!r}. {choices}, or for AIMET in .encodings."
+        )
+    if suffix in FORMATS.keys() - suiting:
+        raise QuantizationError(
+            f"A model for the target {target.name!r} cannot be written as {suffix}. {choices}, or "
+            f'quantize for a target such as "{FORMATS[suffix].example}".'
+        )
+
+
+def device_batch(qmodel: QuantizedModel) -> int | None:
+    """The batch size to export at: one sample, where the target needs a fixed one."""
+    simulation = qmodel.simulation
+    main = simulation.setup.variants.main
+    single = simulation.example.filled(simulation.device).resized(main.axes, {BATCH: 1})
+    batched = BATCH in single.sizes(main.axes)
+    return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
+
+
+def export_graph(
     qmodel: QuantizedModel,
     file: Path,
     form: FileForm = "qdq",
@@ -112,12 +134,17 @@ def export_onnx(
     """Returns every file that was written."""
     if form == "clip":
         _check_clip_form(qmodel)
-    graph = _graph_to_write(qmodel, batch_size)
+    fmt = format_of(file.suffix)
+    if fmt.one_sample and batch_size is None:
+        batch_size = device_batch(qmodel)
+    graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
     request = Request(qmodel.target, repr(str(file)), form, metadata or {})
-    outdated, foreign = earlier_side_files(file)
+    has_side_files = "encodings" in fmt.options
+    outdated, foreign = earlier_side_files(file) if has_side_files else ([], [])
     with staged(file, outdated) as scratch:
         built = _write(qmodel, graph, scratch, request)
-        for ending, text in side_files(qmodel, built, form, encodings).items():
+        beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
+        for ending, text in beside.items():
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
         notes = _cpu_notes(qmodel, built) if form == "qdq" else []
@@ -136,7 +163,8 @@ def export_onnx(
 def _write(qmodel: QuantizedModel, graph: Graph, path: Path, request: Request) -> Written:
     # The reader of a float graph quantizes it, and makes it legal, itself.
     passes = (*qmodel.target.passes, *qmodel.target.file.passes) * (request.form == "qdq")
-    return backend_for(path.suffix).write(qmodel.simulation.program(graph, passes), path, request)
+    program = qmodel.simulation.program(graph, passes)
+    return format_of(path.suffix).backend.write(program, path, request)
 
 
 def _checked(
@@ -189,8 +217,8 @@ def _cpu_notes(qmodel: QuantizedModel, built: Written) -> list[str]:
     return notes
 
 
-def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None) -> Graph:
-    if batch_size is None and not qmodel.target.file.static_shapes:
+def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool) -> Graph:
+    if batch_size is None and not (static or qmodel.target.file.static_shapes):
         return qmodel.simulation.graph
     call, main = (
         qmodel.simulation.example.filled(qmodel.simulation.device),

@@ -47,16 +47,6 @@ class Verdict:
     cause: str | None
 
 
-def device_batch(qmodel: QuantizedModel) -> int | None:
-    """The batch size to export at: one sample, where the target needs a fixed one."""
-    main = qmodel.simulation.setup.variants.main
-    single = qmodel.simulation.example.filled(qmodel.simulation.device).resized(
-        main.axes, {BATCH: 1}
-    )
-    batched = BATCH in single.sizes(main.axes)
-    return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
-
-
 @torch.no_grad()
 def judge_file(
     qmodel: QuantizedModel,

@@ -1,14 +1,49 @@
 """One module for each file format. Each is imported when it is first used."""
 
 import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 from bittrue.backends.protocol import Backend
+from bittrue.targets import Target
 
-SUFFIXES = {".onnx": "onnx", ".safetensors": "safetensors"}
+
+@dataclass(frozen=True)
+class FileFormat:
+    module: str
+    options: tuple[str, ...]  # those of `export` that apply
+    suits: Callable[[Target], bool] = lambda target: True
+    example: str = "onnxruntime"  # a target that it suits
+    one_sample: bool = False  # its shapes are fixed, at a batch of 1 unless another is asked for
+    runtimes: tuple[str, ...] = ()  # those that `verify` can be asked for
+
+    @property
+    def backend(self) -> Backend:
+        return cast(Backend, importlib.import_module(f"{__name__}.{self.module}"))
 
 
-def backend_for(suffix: str) -> Backend:
+def _has_fix_positions(target: Target) -> bool:
+    activations = target.activations
+    formats = activations.scheme, activations.rounding, activations.bits, target.weights.bits
+    return (target.arithmetic, target.bias_bits, *formats, target.weights.scheme) == (
+        ("dpu", 8, "symmetric", "half_up", (8,), (8,), "symmetric")
+    )
+
+
+FORMATS = {
+    ".onnx": FileFormat(
+        "onnx",
+        ("form", "batch_size", "encodings", "metadata"),
+        runtimes=("onnxruntime", "qnn-htp"),
+    ),
+    ".xmodel": FileFormat(
+        "xmodel", ("batch_size", "metadata"), _has_fix_positions, "vitis-dpu", one_sample=True
+    ),
+    ".safetensors": FileFormat("safetensors", ("inputs",)),
+}
+
+
+def format_of(suffix: str) -> FileFormat:
     """A file of any other name is taken to be ONNX."""
-    name = SUFFIXES.get(suffix.lower(), "onnx")
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    return FORMATS.get(suffix.lower(), FORMATS[".onnx"])

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from torch import Tensor
 
-from bittrue.errors import QuantizationError
+from bittrue.errors import QuantizationError, advice
 from bittrue.ir.program import Program
 from bittrue.ir.types import Grid, QType
 from bittrue.targets import Target
@@ -49,7 +49,9 @@ class Run(Protocol):
 
     path: Path
     mode: Mode
+    runtime: str
     emulated: bool
+    not_run: str | None  # what a result on this runtime leaves untried
     inputs: list[str]
     shapes: list[list[int | str]]  # of the inputs
     outputs: list[str]
@@ -84,3 +86,25 @@ class RuntimeFailure(QuantizationError):
         failure = cls(f"{start} {reason}. {remedy}")
         failure.reason = reason
         return failure
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        writer = advice("bittrue.export", "bittrue quantize")
+        raise QuantizationError(f"{str(path)!r} does not exist. Write it with {writer} first.")
+
+
+def check_shapes(run: Run, inputs: Sequence[np.ndarray]) -> None:
+    for name, shape, x in zip(run.inputs, run.shapes, inputs, strict=True):
+        pairs = zip(shape, x.shape, strict=False)
+        if len(shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+            image = len(shape) == x.ndim == 4 and shape[2] == shape[3] != x.shape[3]
+            flag = f"--size {shape[-1]}" if image else "data of that shape"
+            raise QuantizationError(
+                f"{str(run.path)!r} takes {name!r} with the shape {tuple(shape)}, and the "
+                f"data has {x.shape}. "
+                + advice(
+                    "Give data of that shape; dynamic_shapes lets more axes vary.",
+                    f"Give {flag}, or quantize again for this one.",
+                )
+            )

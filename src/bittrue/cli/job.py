@@ -12,7 +12,8 @@ import torch
 import bittrue as bt
 from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
-from bittrue.analysis.verdict import Verdict, device_batch, judge_file
+from bittrue.analysis.verdict import Verdict, judge_file
+from bittrue.backends import FORMATS
 from bittrue.cli import notices
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.images import Preprocessing
@@ -21,7 +22,7 @@ from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
 from bittrue.errors import printable
-from bittrue.exporting import export_onnx
+from bittrue.exporting import device_batch, export_graph
 from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
 from bittrue.terminal import table
@@ -130,13 +131,14 @@ class Job:
         )
         record = self._preprocessing(calibration, scoring.samples)
         qmodel = bt.quantize(self.source.model, calibration, **options)
-        written = export_onnx(
+        written = export_graph(
             qmodel,
             self.out / MODEL,
             batch_size=device_batch(qmodel),
             metadata={KEY: json.dumps(record.fields)},
         )
         files = {"model": self.out / MODEL}
+        written += _xmodel(qmodel, (self.out / MODEL).with_suffix(".xmodel"))
         files |= {_role(file): file for file in written if file.name != MODEL}
         files |= {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
         bt.save(qmodel, files["checkpoint"])
@@ -244,6 +246,18 @@ class Job:
         if not (verdict.exact or verdict.rounding_only):
             return MISMATCH
         return BELOW_LIMIT if missed else OK
+
+
+def _xmodel(qmodel: bt.QuantizedModel, file: Path) -> list[Path]:
+    """A DPU's other hand-off. The ONNX file stands without it."""
+    try:
+        if FORMATS[file.suffix].suits(qmodel.target):
+            return [bt.export(qmodel, file)]
+    except bt.QuantizationError as error:
+        notices.warn(str(error))
+    if file.exists():
+        notices.warn(f"{str(file)!r} is from an earlier run. Move it away before you hand over.")
+    return []
 
 
 def _role(side_file: Path) -> str:

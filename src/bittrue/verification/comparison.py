@@ -48,6 +48,7 @@ class Verification:
     rounding_only: bool = False
     cause: str | None = None
     chip: str | None = None  # set if the emulator ran another than the one that eval() models
+    not_run: str | None = None  # set if the file's real runtime cannot be had here
 
     def __bool__(self) -> bool:
         return self.exact
@@ -62,6 +63,8 @@ class Verification:
             ("max steps", f"{self.max_steps:.3g}"),
             ("float ops", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()) or "none"),
         ]
+        if self.not_run:
+            rows.insert(1, ("not run", self.not_run))
         if layers:
             rows.append(
                 (
@@ -130,10 +133,11 @@ def compare(
         equal=equal,
         first_difference=found.layer if found else None,
         float_rounding_only=found is not None and found.cause in (Cause.FLOAT, Cause.ORDER),
-        runtime=runner.runtime,
+        runtime=runner.session.runtime,
         rounding_only=found is not None and found.cause.is_rounding,
         cause=str(found) if found else None,
         chip=qnn.NEWER_CHIP if runner.session.mode == "newer htp" else None,
+        not_run=runner.session.not_run,
     )
 
 

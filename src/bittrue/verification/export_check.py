@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from bittrue.backends import format_of
 from bittrue.backends.protocol import RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.checking import isolated
@@ -27,10 +28,11 @@ def check_file(
     `file` is the name that it is to take. With `unsigned`, int8 weights are run as uint8.
     """
     try:
-        runner = Runner(qmodel, scratch, "onnxruntime", unsigned)
+        on_cpu = next(iter(format_of(file.suffix).runtimes), None)
+        runner = Runner(qmodel, scratch, on_cpu, unsigned)
     except RuntimeFailure as failure:
         return [
-            f"{str(file)!r} is unchecked: ONNX Runtime cannot load it {failure.reason}. Replace "
+            f"{str(file)!r} is unchecked: its runtime cannot load it {failure.reason}. Replace "
             "that layer, or try the file on the runtime that it is for."
         ]
     with isolated(qmodel.simulation.device):

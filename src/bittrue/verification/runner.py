@@ -7,14 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bittrue.backends import backend_for
+from bittrue.backends import format_of
 from bittrue.backends.onnx import qnn
 from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.errors import QuantizationError, suggest
 from bittrue.simulation.model import QuantizedModel
-
-RUNTIMES = ("onnxruntime", "qnn-htp")
 
 
 @dataclass(frozen=True)
@@ -28,17 +26,22 @@ class Piece:
 
 class Runner:
     def __init__(
-        self, qmodel: QuantizedModel, path: Path, runtime: str | None = None, unsigned: bool = False
+        self,
+        qmodel: QuantizedModel,
+        path: Path,
+        runtime: str | None = None,
+        unsigned: bool = False,
     ) -> None:
         """With `unsigned`, the CPU's kernels are given int8 weights as uint8."""
-        if runtime not in (None, *RUNTIMES):
+        fmt = format_of(path.suffix)
+        if runtime not in (None, *fmt.runtimes):
+            remedy = suggest(runtime, fmt.runtimes) if fmt.runtimes else "Leave runtime out."
             raise QuantizationError(
-                f"The runtime {runtime!r} is not available. {suggest(runtime, RUNTIMES)}"
+                f"The runtime {runtime!r} is not available for {path.name!r}. {remedy}"
             )
         self.qmodel, graph = qmodel, qmodel.simulation.graph
-        self.backend, self.program = backend_for(path.suffix), qmodel.program
+        self.backend, self.program = fmt.backend, qmodel.program
         self.session = session = self._open(path, runtime, unsigned)
-        self.runtime = RUNTIMES[session.emulated]
         if FORM_KEY in session.metadata:
             raise QuantizationError(
                 f"{str(path)!r} is a float graph for a vendor's tools to quantize, and computes no "

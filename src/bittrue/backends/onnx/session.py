@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from bittrue.backends.onnx import qnn
-from bittrue.backends.protocol import Mode, RuntimeFailure
-from bittrue.errors import QuantizationError, advice, first_line
+from bittrue.backends.protocol import Mode, RuntimeFailure, check_shapes, require_file
+from bittrue.errors import advice, first_line
 
 _NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(?![')])(.+?)(?:'|\)| Output)")
 _RESULTS = "/codes", "/output", "/output0"
@@ -26,6 +26,8 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 class Session:
+    not_run: str | None = None
+
     def __init__(
         self,
         path: Path,
@@ -34,10 +36,9 @@ class Session:
         blame: bool = False,
         profile_to: str = "",
     ) -> None:
-        if not path.is_file():
-            writer = advice("bittrue.export", "bittrue quantize")
-            raise QuantizationError(f"{str(path)!r} does not exist. Write it with {writer} first.")
+        require_file(path)
         self.path, self.mode, self.emulated = path, mode, mode.endswith("htp")
+        self.runtime = "qnn-htp" if self.emulated else "onnxruntime"
         self._quietly = qnn.quietly if self.emulated else nullcontext
         options = self._options()
         options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
@@ -128,7 +129,7 @@ class Session:
         return layers[ends[first] - 1] if first < len(ends) else None
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        self._check_shapes(inputs)
+        check_shapes(self, inputs)
         try:
             with self._quietly():
                 return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
@@ -138,21 +139,6 @@ class Session:
                 self._reason(error),
                 "Give it inputs like those that it was made for, or export it again.",
             ) from error
-
-    def _check_shapes(self, inputs: Sequence[np.ndarray]) -> None:
-        for name, shape, x in zip(self.inputs, self.shapes, inputs, strict=True):
-            pairs = zip(shape, x.shape, strict=False)
-            if len(shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
-                image = len(shape) == x.ndim == 4 and shape[2] == shape[3] != x.shape[3]
-                flag = f"--size {shape[-1]}" if image else "data of that shape"
-                raise QuantizationError(
-                    f"{str(self.path)!r} takes {name!r} with the shape {tuple(shape)}, and the "
-                    f"data has {x.shape}. "
-                    + advice(
-                        "Give data of that shape; dynamic_shapes lets more axes vary.",
-                        f"Give {flag}, or quantize again for this one.",
-                    )
-                )
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
