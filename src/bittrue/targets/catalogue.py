@@ -1,5 +1,6 @@
 """Finding a target's file, and merging it with the files that it extends."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,11 +44,26 @@ def _locate(source: PathLike, folder: Path) -> Path:
         pass
     if isinstance(source, str) and (name := _spellings().get(_plain(source))):
         return built_in()[name]
-    escaped = not str(source).isprintable()
+    remedy = _remedy(str(source)) if str(source).isprintable() else BACKSLASHES
     raise QuantizationError(
-        f"{str(source)!r:.200} is neither a built-in target nor a file. "
-        f"{BACKSLASHES if escaped else suggest(source, built_in())}"
+        f"{str(source)!r:.200} is neither a built-in target nor a file. {remedy}"
     )
+
+
+def _remedy(name: str) -> str:
+    """Chips one letter apart have other limits, so the nearest name is no way out."""
+    if not (re.search(r"\d", name) or _plain(name).startswith("dpu")):
+        return suggest(name, [known for known in built_in() if not re.search(r"\d", known)])
+    return (
+        "Check the spelling against bittrue.Target.names(). A chip that is not among them needs a "
+        "target file of its own: see docs/targets.md."
+    )
+
+
+def earlier_keys(name: str) -> list[dict[str, Any]]:
+    """What turns a built-in target back into the one that an earlier release planned with."""
+    files = sorted((Path(__file__).parent / "data/earlier").glob("*.toml"))
+    return [read_toml(file, file.name) for file in files if name.startswith(file.stem)]
 
 
 def _plain(name: str) -> str:
