@@ -54,3 +54,17 @@ def depthwise():
     return nn.Sequential(
         nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 4, 1)
     )
+
+
+class _ChangedLimits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return self.c(F.gelu(self.b(self.a(x).tanh().relu()), approximate="tanh")).mean(3)
+
+
+def around_changed_limits():
+    """What TIDL runs of this differs from what the first release took it to."""
+    return _ChangedLimits().eval()

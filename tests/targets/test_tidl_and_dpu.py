@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import tidl_importer
 import torch
 import torch.nn.functional as F
 from edge_models import Decoder, Mobile, block
@@ -28,7 +29,11 @@ CHECKS = {
 def assert_bit_true(qmodel, x, folder):
     path = bt.export(qmodel, folder / "model.onnx", batch_size=len(x))
     CHECKS[qmodel.target.name](path)
-    values = integer_reference.run(path, x.numpy())
+    if qmodel.target.name == "vitis-dpu":
+        values = integer_reference.run(path, x.numpy())
+    else:
+        values, changed = tidl_importer.run(path, x.numpy(), qmodel.target.weights.per_channel)
+        assert not changed
     assert np.array_equal(values["output"], qmodel.eval()(x).numpy())
     return path, values
 
@@ -113,7 +118,8 @@ def test_a_fixed_batch_size_serves_batches_of_any_size(tmp_path):
 )
 def test_documented_grids(tmp_path, target, values, scale, codes):
     x = torch.tensor([values] * 2)
-    qmodel = calibrated(nn.Linear(len(values), 1), [x], target=target, method="minmax")
+    layer = nn.Linear(len(values), 1, bias=False)  # a narrow bias may need a coarser grid
+    qmodel = calibrated(layer, [x], target=target, method="minmax")
     found = safetensors.numpy.load_file(bt.export(qmodel, tmp_path / "q.safetensors", inputs=x))
     assert found["input.output"][0].tolist() == codes
     assert (found["input.output_scale"], found["input.output_zero_point"]) == (scale, 0)
@@ -252,7 +258,13 @@ def around(*layers):
         ("tidl-am68a", lambda: nn.AdaptiveAvgPool2d(1), "area at most 1024, and it has 1600"),
         ("tidl-am68a", lambda: nn.Upsample(scale_factor=3), "factor"),
         ("tidl-am67a", lambda: nn.Conv2d(8, 8, 3, 3), "stride 1 or 2"),
-        ("tidl-am62a", nn.Tanh, "no integer tanh"),
+        ("tidl-am62a", nn.Mish, "no integer mish"),
+        ("tidl-am68a", lambda: nn.GELU("tanh"), "mode none, and it has tanh"),
+        ("DPUCVDX8G_ISA3_C32B3", lambda: nn.Conv2d(8, 8, 3, 9), "stride at most 8"),
+        ("DPUCV2DX8G_ISA1_C20B14", lambda: nn.Conv2d(8, 8, 3, 17), "stride at most 16"),
+        ("DPUCAHX8H_ISA2", lambda: nn.Conv2d(8, 8, 3, groups=8), "depthwise conv needs groups 1"),
+        ("DPUCAHX8H_ISA2_DWC", lambda: nn.Conv2d(8, 8, 4, groups=8), "kernel 1 or 2 or 3 or 5"),
+        ("DPUCAHX8H_ISA2_DWC", lambda: nn.MaxPool2d(9), "kernel at most 8"),
     ],
 )
 def test_inspect_names_what_a_chip_cannot_run(target, layer, reason):
@@ -268,3 +280,10 @@ def test_channel_limits_follow_the_size_of_the_dpu():
     sizes = [512, 800, 1024, 1152, 1600, 2304, 3136, 4096]
     refused = [n for n in sizes if bt.inspect(model, x, target=f"DPUCZDX8G_ISA1_B{n}").findings]
     assert refused == [512, 1024]
+
+
+@pytest.mark.parametrize("name", ["DPUCVDX8H_ISA1_F2W2_8PE", "DPUCZDX8G_ISA0_B4096", "tidl-am62"])
+def test_no_other_chip_is_suggested(name):
+    with pytest.raises(bt.QuantizationError, match=r"Target\.names") as caught:
+        bt.Target.load(name)
+    assert not [n for n in bt.Target.names() if n in str(caught.value).replace(name, "")]

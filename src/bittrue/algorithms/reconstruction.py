@@ -5,7 +5,9 @@ for their errors.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +23,13 @@ from bittrue.numerics.formats import Levels
 from bittrue.planning import Step
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state import corrections
-from bittrue.simulation.state.deployment import deploy, integer_weight, numbers_of, smallest_scale
+from bittrue.simulation.state.deployment import (
+    deploy,
+    integer_weight,
+    numbers_of,
+    smallest_scale,
+    weight_levels,
+)
 from bittrue.simulation.state.layers import Layer, along
 from bittrue.terminal import progress as progress_bar
 
@@ -134,9 +142,10 @@ def reconstruct(
             weight = deployment.weight_of(step.name)
             if present and rounding and uses[step.weight] == 1:
                 floor = smallest_scale(layer, deployment.grids)
-                _round_weight(layer, present, rounding, floor)
+                levels = partial(weight_levels, layer, min_scale=floor, grids=deployment.grids)
+                _round_weight(layer, present, rounding, levels)
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
-                weight = integer_weight(layer, quantizers.current_clips(), floor)
+                weight = integer_weight(layer, quantizers.current_clips(), floor, deployment.grids)
             if present:
                 _correct_bias(layer, present, weight.real)
                 deployment.numbers[step.name] = numbers_of(
@@ -204,7 +213,9 @@ def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, T
     return covariance / count, (cross - sums.mT @ missed / count) / count, count
 
 
-def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floor: Tensor) -> None:
+def _round_weight(
+    layer: Layer, cursors: list[_Cursor], rounding: Rounding, levels_at: Callable[[Tensor], Levels]
+) -> None:
     quantizers, fmt, columns = layer.quantizers, layer.format, layer.weight.shape[1:].numel()
     moments = _moments(layer, cursors, rounding.patches) if columns <= MAX_COLUMNS else None
     if moments is None or moments[2] < 2:
@@ -240,7 +251,7 @@ def _round_weight(layer: Layer, cursors: list[_Cursor], rounding: Rounding, floo
     options, every = [], torch.ones_like(quantizers.weight_clip)
     for clip in clips:
         every[span] = clip
-        options.append(torch.stack(layer.levels(every, floor)).expand(3, len(layer.weight)))
+        options.append(torch.stack(levels_at(every)).expand(3, len(layer.weight)))
     # All candidate ranges are rounded at once, as further rows.
     stacked = torch.stack(options, 1).view(3, len(shares), len(weight), -1).transpose(1, 2)
     codes, loss = curvature.round(weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2)))

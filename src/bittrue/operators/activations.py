@@ -77,6 +77,9 @@ class Table(Unary):
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return "its options are tensors" if len(node.inputs) > 1 else None
 
+    def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
+        return {"mode": node.args.get("approximate", "none")}
+
     def window(self, node: Node) -> Bounds:
         return _WINDOWS.get(node.op, UNBOUNDED)
 

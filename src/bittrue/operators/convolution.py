@@ -123,7 +123,8 @@ class ChannelAffine(_Convolution):
         return "depthwise_conv"
 
     def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
-        return {"rank": 4, "output_blocks": math.ceil(node.example[1] / lanes)}
+        channels = node.example[1]
+        return {"rank": 4, "groups": channels, "output_blocks": math.ceil(channels / lanes)}
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return ops.ChannelScale

@@ -16,7 +16,7 @@ def _global_facts(node: Node, graph: Graph, axes: list[int]) -> dict[str, Any]:
     kernel = [source.example[axis] for axis in axes]
     counted = [axis - source.rank for axis in axes]
     whole = {"global": True, "kernel": kernel, "area": math.prod(kernel), "axis": counted}
-    return whole | {"rank": source.rank}
+    return whole | {"rank": source.rank, "axes": len(axes)}
 
 
 def _window_facts(node: Node, window: Window | None) -> dict[str, Any]:

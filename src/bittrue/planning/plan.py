@@ -12,7 +12,7 @@ from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.targets.abilities import ABILITIES, Abilities, Form
 from bittrue.targets.arithmetic import ArithmeticName
-from bittrue.targets.target import Shifts
+from bittrue.targets.target import BiasOverflow, Shifts
 from bittrue.terminal import table
 
 
@@ -115,6 +115,7 @@ class Hardware:
     # A table's scale is moved off rounding ties by 2 ** -first_stretch, and then by ever more.
     first_stretch: int = 20
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
+    bias_overflow: BiasOverflow = "coarsen_input"  # what gives way if a bias passes 16 bits
 
     @property
     def abilities(self) -> Abilities:
@@ -186,10 +187,16 @@ class Plan:
                 rows.append(Row(step.name, "activation", grid, step.grid or "", step.rule))
         return tuple(rows)
 
+    def bias_bits(self, layer: Step) -> int:
+        """A bias of 16 bits goes with 8-bit operands only."""
+        source = self.grids[self.producers[layer.operands[0]].grid or ""].format
+        wide = max(source.bits, self.weights[layer.weight or ""].format.bits) > 8
+        return 32 if wide and self.hardware.bias_bits == 16 else self.hardware.bias_bits
+
     def _bias_row(self, name: str, weight: Format) -> Row:
         if self.hardware.bias_bits == 8:
             return Row(f"{name}.bias", "bias", replace(weight, bits=8), "", "its own fix position")
-        wide = Format(32, "symmetric", weight.per_channel)
+        wide = Format(self.bias_bits(self.layers[name]), "symmetric", weight.per_channel)
         return Row(f"{name}.bias", "bias", wide, "", "input scale times weight scale")
 
     def __iter__(self) -> Iterator[Row]:

@@ -33,7 +33,8 @@ def make_plan(
             draft.put_cell_on_grid(node)
     _check_overrides(draft, options)
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
-    hardware = Hardware(target.arithmetic, target.bias_bits, target.file.form, target.shifts)
+    facts = target.arithmetic, target.bias_bits, target.file.form, target.shifts
+    hardware = Hardware(*facts, bias_overflow=target.bias_overflow)
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
     return narrowed(refine(plan, graph, target, draft.floating), target)
 

@@ -12,7 +12,9 @@ from pydantic import BaseModel, ConfigDict
 
 from bittrue.numerics.formats import Format
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
-from bittrue.targets.target import Shifts
+from bittrue.targets.abilities import Form
+from bittrue.targets.arithmetic import ArithmeticName
+from bittrue.targets.target import BiasOverflow, Shifts
 
 _Range = tuple[float, float]
 
@@ -72,12 +74,13 @@ class _Scaling(_Stored):
 
 
 class _Hardware(_Stored):
-    arithmetic: Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack"] = (
-        "onnxruntime"
-    )
+    """Its words are those of a target file."""
+
+    arithmetic: ArithmeticName = "onnxruntime"
+    form: Form = "onnxruntime"
+    shifts: Shifts | None = None
     bias_bits: int = 32
-    form: Literal["onnxruntime", "qdq", "qnn"] = "onnxruntime"
-    shifts: Shifts | None = None  # as a target file has them
+    bias_overflow: BiasOverflow = "coarsen_input"
     first_stretch: int = 14
     portable: bool = False
 

@@ -79,8 +79,15 @@ class Simulation:
     def planned(self, options: Options) -> Plan:
         return make_plan(self.graph, self.target, options, module_aliases(self.model))
 
-    def adopt(self, options: Options, plan: Plan, device: torch.device | None = None) -> None:
+    def adopt(
+        self,
+        options: Options,
+        plan: Plan,
+        device: torch.device | None = None,
+        target: Target | None = None,
+    ) -> None:
         """Take another plan, with quantizers that await calibration."""
+        self._owner.target = target or self.target
         self.setup.options, self.setup.plan, self.setup.cache = options, plan, {}
         device, training = device or self.device, self._owner.training
         self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)

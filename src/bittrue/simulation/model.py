@@ -16,6 +16,7 @@ from bittrue.errors import QuantizationError, check_choice
 from bittrue.ir.program import Program
 from bittrue.planning import Options, Plan
 from bittrue.simulation.core import Setup, Simulation
+from bittrue.simulation.earlier_states import follow_earlier_release
 from bittrue.simulation.edits import Edits
 from bittrue.simulation.encodings.editing import Encodings
 from bittrue.simulation.qat import delayed_checks
@@ -194,6 +195,7 @@ class QuantizedModel(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
+        follow_earlier_release(self.simulation, state_dict, complete=strict)
         check_state(self.state_dict(), state_dict, "This state_dict", complete=strict)
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -202,6 +204,7 @@ class QuantizedModel(nn.Module):
     ) -> None:
         mine = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if prefix:  # a parent module, such as DDP, is loading
+            follow_earlier_release(self.simulation, mine, complete=False)
             check_state(self.state_dict(), mine, "This state_dict", complete=False)
         self.simulation.reformat(*formats_of(mine, self.target, self.plan))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -32,7 +32,7 @@ Fact = Literal[
     "rank", "kernel", "stride", "dilation", "padding", "trailing_padding", "excess_padding",
     "output_padding", "square", "equal_strides", "groups", "taps", "input_blocks", "output_blocks",
     "dilated_blocks", "weight_depth", "global", "area", "even_windows", "axis", "step", "mode",
-    "factor", "equal_factors", "align_corners", "slope", "equal_padding",
+    "factor", "equal_factors", "align_corners", "slope", "equal_padding", "axes",
 ]  # fmt: skip
 
 

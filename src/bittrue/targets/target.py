@@ -23,6 +23,7 @@ from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
+BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "undilate",
     "reach_every_output", "pool_as_conv",
@@ -112,7 +113,8 @@ class Target(Section):
     passes: tuple[Pass, ...] = ()
     portable: StrictBool = False
     wide_outputs: StrictBool = True
-    bias_bits: Literal[8, 32] = 32
+    bias_bits: Literal[8, 16, 32] = 32
+    bias_overflow: BiasOverflow = "coarsen_input"
     channel_parallel: Annotated[int, Field(ge=1, strict=True)] = 1
     weights: Weights
     activations: Activations

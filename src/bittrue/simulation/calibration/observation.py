@@ -57,7 +57,7 @@ class Observer:
             if not layer.operator.weight(layer.node):
                 continue
             if quantized_weights:
-                real = integer_weight(layer, ones, MIN_SCALE).real
+                real = integer_weight(layer, ones, MIN_SCALE, {}).real
                 weight = torch.where(layer.gain.abs() > 1e-20, real / layer.gain, layer.raw)
                 self.weights[step.name] = layer.operator.native(layer.node, weight)
             if layer.node.op == "conv2d" and step.folded:

@@ -122,7 +122,7 @@ class Encodings:
             quantizers.weight_clip[span], quantizers.weight_gain[span] = 1, 0
             return
         index = quantizers.grid_index[step.grid or ""]
-        quantizers.ranges[index], quantizers.range_gain[index] = ends.flatten(), 0
+        quantizers.ranges[index], quantizers.range_gains[index] = ends.flatten(), 0
         quantizers.calibrated.fill_(float(quantizers.current_ranges().any(1).all()))
 
     def set_range(self, name: str, low: Any, high: Any) -> None:

@@ -26,7 +26,7 @@ def replan(simulation: Simulation, options: Options) -> None:
     had_ranges = bool(old.calibrated or old.ranges.any())
     new.calibrated.fill_(had_ranges and bool(new.current_ranges().any(1).all()))
     for name in ("range_gain", "weight_gain"):  # an optimizer may hold them
-        if getattr(old, name).shape == getattr(new, name).shape:
+        if getattr(old, name).numel() == getattr(new, name).numel():
             setattr(new, name, getattr(old, name).zero_())
 
 

@@ -20,6 +20,7 @@ from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import Format, Levels
 from bittrue.numerics.rounding import Rounding
 from bittrue.planning import Kind, Step
+from bittrue.simulation.qat.narrow_biases import NarrowBias, narrow_biases
 from bittrue.simulation.qat.program import TrainingProgram
 from bittrue.simulation.qat.weight_tables import weight_tables
 from bittrue.simulation.state.device_constants import indices
@@ -52,12 +53,19 @@ class TrainingRun(FloatRun):
         constants = Constants(program.main, model, self.device)
         self._shared = plan, program.main, quantizers, constants, self.flags
         self.layers = {name: Layer(step, *self._shared) for name, step in program.layers.items()}
-        self.weight_tables = weight_tables(list(self.layers.values()), quantizers)
+        every = quantizers.levels()
+        self._narrow: dict[str, NarrowBias] = {}
+        if plan.hardware.bias_bits == 16:
+            every, self._narrow = narrow_biases(self._shared, every)
+        floors = {name: each.floor for name, each in self._narrow.items()}
+        self.weight_tables = weight_tables(
+            list(self.layers.values()), quantizers, floors, every.scale
+        )
         self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
-        self.has_bias_offsets = plan.hardware.bias_bits == 8 or self.flags.has_bias_offsets
+        self.has_bias_offsets = plan.hardware.bias_bits < 32 or self.flags.has_bias_offsets
         bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
         rows = indices(program.grid_rows, self.device)
-        levels = Levels(*torch.stack(quantizers.levels()).index_select(1, rows))
+        levels = Levels(*torch.stack(every).index_select(1, rows))
         self.tables = level_table(levels, bounds).unbind(0)
         self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
         self.weight_reach: list[Tensor] = []
@@ -136,15 +144,18 @@ class TrainingRun(FloatRun):
         return y
 
     def _bias_change(self, step: Step) -> Tensor:
-        """What bias correction, and rounding to 8 bits, add to a layer's bias."""
+        """What bias correction, and rounding to fewer bits, add to a layer's bias."""
         plan, quantizers = self.program.plan, self.quantizers
         offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
-        if plan.hardware.bias_bits != 8:
+        if plan.bias_bits(step) == 32:
             return offset
         layer = self.layers.get(step.name) or Layer(step, *self._shared)
-        bias = layer.bias()
-        codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
-        error = (codes * scale - bias).to(offset)
+        if step.name in self._narrow:
+            error = self._narrow[step.name].error.to(offset)
+        else:
+            bias = layer.bias()
+            codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
+            error = (codes * scale - bias).to(offset)
         return offset + (error / layer.output_factors[0] if layer.output_factors else error)
 
     def result(self, node: Node, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The levels of every weight for one training step, in the units of the unfolded weight."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -8,13 +9,17 @@ from torch import Tensor
 from bittrue.numerics.fake_quant import level_table
 from bittrue.numerics.formats import MIN_SCALE, Format, Levels, fit
 from bittrue.numerics.ranges import row_extremes
+from bittrue.numerics.rounding import straight_through
+from bittrue.simulation.state import importer_rules
 from bittrue.simulation.state.device_constants import kept_on_device
 from bittrue.simulation.state.layers import Layer, float64_device
 from bittrue.simulation.state.quantizers import Quantizers
 
 
-def weight_tables(layers: list[Layer], quantizers: Quantizers) -> dict[str, Tensor]:
-    """Per layer, a `level_table` with a row for each output channel."""
+def weight_tables(
+    layers: list[Layer], quantizers: Quantizers, floors: Mapping[str, Tensor], grid_scales: Tensor
+) -> dict[str, Tensor]:
+    """Per layer, a `level_table` with a row for each output channel. No scale is below `floors`."""
     clips = quantizers.current_clips()
     by_format: dict[Format, list[Layer]] = defaultdict(list)
     for layer in layers:
@@ -31,7 +36,16 @@ def weight_tables(layers: list[Layer], quantizers: Quantizers) -> dict[str, Tens
             low = torch.zeros_like(clips).scatter_reduce_(0, rows, low, "amin")[rows]
             high = torch.zeros_like(clips).scatter_reduce_(0, rows, high, "amax")[rows]
         (low, high), clip = quantizers.covered(rows, low, high), clips.index_select(0, rows)
-        scale, first, last = fit(low * clip, high * clip, fmt)
+        floor: Tensor | float = MIN_SCALE
+        if floors:
+            none = clip.new_full((), MIN_SCALE)
+            floor = torch.cat([floors.get(x.step.name, none).expand(len(x.raw)) for x in group])
+        scale, first, last = fit(low * clip, high * clip, fmt, floor)
+        if any(keys := [importer_rules.multiplier_grids(layer) for layer in group]):
+            ends = tuple(tuple(quantizers.grid_index[k] for k in pair or ()) for pair in keys)
+            ends_of_rows = kept_on_device(_grid_rows, clips.device, ends, counts)
+            plain, peak = Levels(scale, first, last), torch.maximum(-low, high)
+            scale, first = _on_multipliers(plain, peak, grid_scales, ends_of_rows)
         # A channel that its gamma has switched off gives the same output for any weights. It
         # keeps a grid of its own, so that its statistics stay sound and gamma can recover.
         size = torch.maximum(-least, greatest)
@@ -42,6 +56,28 @@ def weight_tables(layers: list[Layer], quantizers: Quantizers) -> dict[str, Tens
         parts = level_table(Levels(scale, first, last)).split(counts)
         tables |= {layer.step.name: part for layer, part in zip(group, parts, strict=True)}
     return tables
+
+
+def _grid_rows(ends: tuple[tuple[int, ...], ...], counts: tuple[int, ...]) -> Tensor:
+    """(2, rows): the grids before and after each row's layer, or -1 if they do not matter."""
+    pairs = torch.tensor([pair or (-1, -1) for pair in ends])
+    return pairs.repeat_interleave(torch.tensor(counts), 0).T
+
+
+def _on_multipliers(
+    levels: Levels, peak: Tensor, grid_scales: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The scale, straight through, and the first code that the deployed weight will have."""
+    with torch.no_grad():
+        device, (source, out) = float64_device(peak.device), grid_scales[ends]
+        unit = out.to(device).double() / source.to(device).double()
+        moved = Levels(*(part.to(device) for part in levels))
+        moved = importer_rules.on_multipliers(moved, peak.to(device), MIN_SCALE, unit)
+    scale, first = (
+        torch.where(ends[0] < 0, old.detach(), new.to(old.device))
+        for old, new in zip(levels[:2], moved[:2], strict=True)
+    )
+    return straight_through(scale, levels.scale), first
 
 
 def _ones(count: int) -> Tensor:

@@ -14,9 +14,9 @@ from bittrue.errors import QuantizationError
 from bittrue.ir.types import Grid, Weight, grid_of, weight_type
 from bittrue.lowering.deployment import Deployment, Numbers
 from bittrue.numerics import kernels
-from bittrue.numerics.formats import MIN_SCALE, as_float32, position_of
+from bittrue.numerics.formats import MIN_SCALE, Levels, as_float32, position_of
 from bittrue.planning import Kind, Plan, Step
-from bittrue.simulation.state import fix_positions, portability
+from bittrue.simulation.state import fix_positions, importer_rules, portability
 from bittrue.simulation.state.layers import Layer, along
 from bittrue.simulation.state.quantizers import Quantizers
 from bittrue.targets.arithmetic import ARITHMETIC, integer
@@ -87,19 +87,44 @@ def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str
     return grids
 
 
-def integer_weight(layer: Layer, clips: Tensor, min_scale: Tensor | float) -> Weight:
-    scale, low, high = layer.levels(clips, min_scale)
+def _multiplier_unit(layer: Layer, grids: Mapping[str, Grid]) -> float | None:
+    """The weight scale that gives a multiplier of 1, if the layer's must be short ones."""
+    keys = importer_rules.multiplier_grids(layer) if grids else None
+    return keys and grids[keys[1]].scale / grids[keys[0]].scale
+
+
+def weight_levels(
+    layer: Layer, clips: Tensor, min_scale: Tensor | float, grids: Mapping[str, Grid]
+) -> Levels:
+    levels = layer.levels(clips, min_scale)
+    if (unit := _multiplier_unit(layer, grids)) is None:
+        return levels
+    peak = layer.weight.reshape(len(levels.scale), -1).abs().amax(1)
+    return importer_rules.on_multipliers(levels, peak, min_scale, unit)
+
+
+def integer_weight(
+    layer: Layer, clips: Tensor, min_scale: Tensor | float, grids: Mapping[str, Grid]
+) -> Weight:
+    """With no `grids`, it is rounded as if the layer stood alone."""
+    scale, low, high = weight_levels(layer, clips, min_scale, grids)
     kind = weight_type(scale, int(low[0]), int(high[0]), layer.format)
-    return Weight.of(layer.key, layer.adjusted, kind)
+    if _multiplier_unit(layer, grids) is None:
+        return Weight.of(layer.key, layer.adjusted, kind)
+    is_first = layer.plan.weights[layer.key].step == layer.step.name
+    name = layer.key if is_first else f"{layer.step.name}.weight"
+    return importer_rules.with_full_peaks(Weight.of(name, layer.adjusted, kind))
 
 
 def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
-    """The finest weight scale at which the bias fits its 32 bits, and the shifts their limits."""
+    """The finest weight scale at which the bias fits its bits, and the shifts their limits."""
     step, plan = layer.step, layer.plan
     grid = grids[plan.producers[step.operands[0]].grid or ""]
     if plan.hardware.abilities.one_width and step.grid and grids[step.grid].storage_bits == 16:
         grid = grid.widened()  # as the file will
     source, limit = grid.scale, ARITHMETIC[plan.hardware.arithmetic].bias_limit(grid)
+    if plan.bias_bits(step) == 16 and plan.hardware.bias_overflow != "saturate":
+        limit = float(importer_rules.largest_narrow_bias(grid.signed))
     floor = (layer.bias().cpu().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
     if plan.hardware.shifts and step.grid:
         positions = position_of(source), position_of(grids[step.grid].scale)
@@ -119,7 +144,10 @@ def numbers_of(
         if plan.hardware.bias_bits == 8:
             codes, scale = fix_positions.short_bias(real, unit, layer.format)
             real, bias_shift = codes * scale, -position_of(float(scale / unit))
-        bias = (real / unit).round().int().to(weight.scale.device)
+        steps = real / unit
+        if plan.bias_bits(step) == 16:
+            steps = importer_rules.narrow_bias(steps, source.signed, layer.format.per_channel)
+        bias = steps.round().int().to(weight.scale.device)
     by_channel = plan.hardware.clamps_by_channel and step.clamps
     if layer and layer.output_factors and step.grid and by_channel:
         output, (gain, shift) = grids[step.grid], layer.output_factors
@@ -144,6 +172,11 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
         for layer in every.values():
             _check_folding(layer)
         grids = fix_positions.repair(plan, graph, grids, every, clips)
+    for step in plan.layers.values() if plan.hardware.bias_bits == 16 else ():
+        if key := importer_rules.grid_that_gives_way(step, plan):
+            _check_folding(layer := Layer(step, *shared))
+            finest = float(importer_rules.finest_input(layer, grids[key].signed))
+            grids[key] = replace(grids[key], scale=max(grids[key].scale, finest))
     users: dict[str | None, list[Step]] = defaultdict(list)
     for step in plan.steps:
         if step.kind is not Kind.FLOAT:
@@ -158,8 +191,10 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
                 _check_folding(layer)
                 if layer.step.operands:
                     floor = torch.maximum(floor, smallest_scale(layer, grids))
-            weight = integer_weight(layers[steps[0].name], clips, floor)
+            weight = integer_weight(layers[steps[0].name], clips, floor, grids)
         for step in steps:
+            if step is not steps[0] and layers and _multiplier_unit(layers[step.name], grids):
+                weight = integer_weight(layers[step.name], clips, floor, grids)  # its own scales
             numbers[step.name] = numbers_of(step, plan, grids, layers.get(step.name), weight)
     smoothing = {
         step.name: factors

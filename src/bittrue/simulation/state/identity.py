@@ -51,7 +51,7 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
     return module
 
 
-def _facts(keys: Any) -> dict[str, str]:
+def facts_in(keys: Any) -> dict[str, str]:
     return dict(
         key.removeprefix(_PREFIX).split("=", 1)
         for key in keys
@@ -65,7 +65,7 @@ def formats_of(given: Mapping[str, Any], target: Target, plan: Plan) -> tuple[Ta
     The fact "portable" has a bit for each weight that keeps -128. A state without it was made
     with no regard for Arm64.
     """
-    facts = _facts(given)
+    facts = facts_in(given)
     if "plan" not in facts or not plan.hardware.is_onnx_runtime:
         return target, plan
     try:
@@ -86,7 +86,7 @@ def check_state(
     def refuse(difference: str, remedy: str) -> QuantizationError:
         return QuantizationError(f"{source} {difference}. Nothing was loaded. {remedy}.")
 
-    ours, theirs = _facts(own), _facts(given)
+    ours, theirs = facts_in(own), facts_in(given)
     for fact in ("target", "weight_bits", "activation_bits"):
         if theirs.get(fact, ours[fact]) != ours[fact]:
             raise refuse(

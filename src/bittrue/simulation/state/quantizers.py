@@ -172,8 +172,22 @@ class Quantizers(nn.Module):
             and len(offset) != len(self.weight_offset)
         ):
             self.weight_offset = self.weight_offset.new_zeros(len(offset))
+        if (
+            gain := state_dict.get(f"{prefix}range_gain")
+        ) is not None and self.range_gain.dim() == 1:
+            state_dict[f"{prefix}range_gain"] = gain.flatten()
         self._has_trained = False
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.range_gain.dim() == 1:
+            destination[f"{prefix}range_gain"] = destination[f"{prefix}range_gain"].view(-1, 2)
+
+    @property
+    def range_gains(self) -> Tensor:
+        """(grids, 2). The parameter itself may be flat, since some scripts index it as a vector."""
+        return self.range_gain.view(-1, 2)
 
     def _factor(self, gain: Tensor) -> Tensor:
         # Buffers enter autograd as copies: the next forward pass may change them before backward.
@@ -184,7 +198,7 @@ class Quantizers(nn.Module):
         return bounded.exp() if bounded.is_mps else bounded.double().exp().float()
 
     def current_ranges(self) -> Tensor:
-        gain = self.range_gain if self.frozen is None else self.range_gain * (1 - self.frozen)
+        gain = self.range_gains if self.frozen is None else self.range_gains * (1 - self.frozen)
         ranges = self.ranges.clone() * self._factor(gain)
         if self._any_fixed:
             ranges = torch.where(self.fixed.any(1, keepdim=True), self.fixed, ranges)
@@ -279,7 +293,7 @@ class Quantizers(nn.Module):
         rate = (1 / self.batches).clamp(_EXTENT_RATE, 1)
         self.extent.copy_(torch.where(seen, self.extent.lerp(reach, rate), self.extent))
         signs = indices([-1, 1], reach.device)
-        factor = self._factor(self.range_gain)
+        factor = self._factor(self.range_gains)
         size = self.ranges * signs * factor
         wanted = size.lerp(reach, TRACKING_RATE * self.tracking)
         widest = 8 * self.extent.amax(1, keepdim=True)

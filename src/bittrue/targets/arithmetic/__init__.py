@@ -7,8 +7,9 @@ from bittrue.targets.arithmetic.dpu import Dpu
 from bittrue.targets.arithmetic.hexagon import Hexagon
 from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
+from bittrue.targets.arithmetic.tidl import Tidl
 
-ArithmeticName = Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack"]
+ArithmeticName = Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack", "tidl"]
 ARITHMETIC: dict[str, Arithmetic] = {
     "onnxruntime": OnnxRuntime(),
     "exact": Arithmetic(),
@@ -16,6 +17,7 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "hexagon": Hexagon(),
     "fbgemm": Fbgemm(),
     "qnnpack": Qnnpack(),
+    "tidl": Tidl(),
 }
 
 __all__ = ["ARITHMETIC", "Arithmetic", "ArithmeticName"]

@@ -69,6 +69,8 @@ class Arithmetic:
 
     # Whether `x * sigmoid(x)` comes from one table, so that the sigmoid is never rounded.
     fuses_silu = False
+    # Whether weights' scales must give multipliers of 8 bits, and each a largest code of 127.
+    short_multipliers = False
 
     def usable_scale(self, scale: float) -> float:
         """The nearest activation scale that the device handles exactly."""
