@@ -44,7 +44,13 @@ def integers(data):
 def attribute(data):
     ((number, (value,)),) = fields(data).items()
     if number in (4, 5, 9, 11):
-        return struct.unpack("f", value)[0] if number == 9 else value.decode() if number == 11 else value
+        return (
+            struct.unpack("f", value)[0]
+            if number == 9
+            else value.decode()
+            if number == 11
+            else value
+        )
     (inner,) = fields(value)[1]
     return inner if number == 12 else integers(inner) if number == 14 else np.frombuffer(inner, "f")
 
@@ -159,7 +165,9 @@ def compute(kind, given, a):
             unit = Fraction(2) ** -a["fix_point"]
             if isinstance(x, Exact):
                 ratio = x.unit / unit
-                codes = (2 * x.codes * ratio.numerator + ratio.denominator) // (2 * ratio.denominator)
+                codes = (2 * x.codes * ratio.numerator + ratio.denominator) // (
+                    2 * ratio.denominator
+                )
             else:
                 codes = np.floor(x.astype(float) / float(unit) + 0.5).astype(np.int64)
             return Exact(codes.clip(-128, 127), unit)
@@ -217,7 +225,9 @@ def run(path, *inputs):
     ops, values, inputs = load(path), {}, list(inputs)
     for op in ops:
         given = {key: [values[name] for name in names] for key, names in op.arguments.items()}
-        values[op.name] = inputs.pop(0) if op.kind == "data" else compute(op.kind, given, op.attributes)
+        values[op.name] = (
+            inputs.pop(0) if op.kind == "data" else compute(op.kind, given, op.attributes)
+        )
         assert list(real(values[op.name]).shape) == op.shape, op.name
     read = {name for op in ops for names in op.arguments.values() for name in names}
     return values, [real(values[op.name]) for op in ops if op.name not in read]

@@ -1,9 +1,8 @@
 """`export`: writing a quantized model to a file, which is checked before it takes its name."""
 
-import json
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -20,14 +19,14 @@ from bittrue.errors import QuantizationError, QuantizationWarning, advice, and_m
 from bittrue.execution import Values
 from bittrue.exporters.encodings import Version, module_document
 from bittrue.exporters.side_files import earlier_side_files, side_files
-from bittrue.files import PathLike, as_path, staged
+from bittrue.files import PathLike, as_path, staged, write_json
+from bittrue.ir import ops
 from bittrue.ir.program import Stage
 from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.state import importer_rules
 from bittrue.targets import Target
 from bittrue.verification.export_check import check_file
-
-_CLIP_BIAS_LIMIT = 2**15
 
 
 def export(
@@ -40,6 +39,8 @@ def export(
     inputs: Any = None,
     check: bool = True,
     metadata: Mapping[str, str] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> Path:
     """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
     `.xmodel`, the input of AMD's compiler; or `.safetensors`, the integers alone.
@@ -50,7 +51,7 @@ def export(
     file also holds every layer's integer output. A path in `.encodings` gets the ranges by module.
 
     A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
-    your own to it.
+    your own to it. `input_names` and `output_names` replace the model's own, from the first on.
 
     Folders are created, and an earlier file survives any failure. Returns the path.
     """
@@ -66,6 +67,8 @@ def export(
         "encodings": encodings is not None,
         "metadata": metadata is not None,
         "inputs": inputs is not None,
+        "input_names": input_names is not None,
+        "output_names": output_names is not None,
     }.items():
         if given and suffix not in (wanted := [s for s in FORMATS if option in FORMATS[s].options]):
             raise QuantizationError(
@@ -91,12 +94,39 @@ def export(
             )
         return file
     if suffix == ".encodings":
-        text = json.dumps(module_document(qmodel), indent=2) + "\n"
-        with staged(file) as scratch:
-            scratch.write_text(text, "utf-8")
+        write_json(file, module_document(qmodel))
         return file
-    export_graph(qmodel, file, form, batch_size, encodings, check, entries)
+    names = checked_names(qmodel, input_names, output_names)
+    export_graph(qmodel, file, batch_size, encodings, check, form=form, metadata=entries, **names)
     return file
+
+
+def checked_names(qmodel: QuantizedModel, inputs: Any, outputs: Any) -> dict[str, Any]:
+    """The fields of a `Request` that give the file's inputs and outputs these names."""
+    graph, found = qmodel.simulation.graph, {}
+    for option, given, own in (
+        ("input_names", inputs, graph.inputs),
+        ("output_names", outputs, graph.output_names),
+    ):
+        names = [] if given is None else [given] if isinstance(given, str) else given
+        if not (
+            isinstance(names, list | tuple)
+            and len(names) <= len(own)
+            and all(isinstance(name, str) and name and name.isprintable() for name in names)
+        ):
+            raise QuantizationError(
+                f"{option}={given!r:.200} does not fit. Give a list with a name for each of {own}."
+            )
+        found[option] = [*names, *own[len(names) :]] if names else []
+    every = [
+        *(found["input_names"] or graph.inputs),
+        *(found["output_names"] or graph.output_names),
+    ]
+    if any(found.values()) and (twice := [name for name in every if every.count(name) > 1]):
+        raise QuantizationError(
+            f"Two of the file's inputs and outputs would be called {twice[0]!r}. Rename one."
+        )
+    return found
 
 
 def _check_suffix(file: Path, target: Target) -> None:
@@ -125,20 +155,20 @@ def device_batch(qmodel: QuantizedModel) -> int | None:
 def export_graph(
     qmodel: QuantizedModel,
     file: Path,
-    form: FileForm = "qdq",
     batch_size: int | None = None,
     encodings: Version | None = None,
     check: bool = True,
-    metadata: Mapping[str, str] | None = None,
+    **details: Any,
 ) -> list[Path]:
-    """Returns every file that was written."""
+    """`details` are fields of the `Request`. Returns every file that was written."""
+    request = replace(Request(qmodel.target, repr(str(file))), **details)
+    form = request.form
     if form == "clip":
         _check_clip_form(qmodel)
     fmt = format_of(file.suffix)
     if fmt.one_sample and batch_size is None:
         batch_size = device_batch(qmodel)
     graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
-    request = Request(qmodel.target, repr(str(file)), form, metadata or {})
     has_side_files = "encodings" in fmt.options
     outdated, foreign = earlier_side_files(file) if has_side_files else ([], [])
     with staged(file, outdated) as scratch:
@@ -148,6 +178,7 @@ def export_graph(
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
         notes = _cpu_notes(qmodel, built) if form == "qdq" else []
+        notes += _importer_notes(qmodel) if form != "float" else []
         notes += _checked(qmodel, graph, built, request, scratch, file) if check else []
         notes += [
             f"{str(other)!r} was not written with {file.name!r}, and may describe another model. "
@@ -179,7 +210,9 @@ def _checked(
         # A float graph computes no integers, so the same layers are checked between Q and DQ nodes.
         if request.form != "qdq":
             scratch = Path(folder) / "model.onnx"
-            built = _write(qmodel, graph, scratch, replace(request, form="qdq"))
+            built = _write(
+                qmodel, graph, scratch, replace(request, form="qdq", target=qmodel.target)
+            )
         # Such a file is right on the CPUs that it is for, and this need not be one of them.
         unsigned = bool(built.overflowing) or not qmodel.target.weights.avoid_saturation
         return check_file(qmodel, graph, scratch, file, unsigned)
@@ -243,12 +276,26 @@ def _check_clip_form(qmodel: QuantizedModel) -> None:
             f'The target {target.name!r} does not take form="clip", which can only give symmetric '
             'power-of-two ranges. Leave form out, or quantize for target="tidl-tda4vm".'
         )
-    numbers = qmodel.simulation.deployment().numbers.items()
-    large = [n for n, e in numbers if e.bias is not None and e.bias.abs().max() >= _CLIP_BIAS_LIMIT]
-    if large:
+    layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
+    if lost := [op.call.name for op in layers if importer_rules.loses_bias_in_clip_form(op)]:
         warnings.warn(
-            f"The bias of {and_more(large)} needs "
-            "over 16 bits, and TIDL may clip it when it imports this form. The QDQ form has 32.",
+            f"From this form TIDL gives the weights of {and_more(lost)} a finer scale, at which "
+            "the bias passes 16 bits and saturates. Write the QDQ form, or quantize again for "
+            'target="tidl-tda4vm" without constrain_bias.',
             QuantizationWarning,
             stacklevel=4,
         )
+
+
+def _importer_notes(qmodel: QuantizedModel) -> list[str]:
+    """Earlier releases did not know what TI's importer changes, and a user can turn that off."""
+    target = qmodel.target
+    imported = target.file.compile_options.get("advanced_options:prequantized_model")
+    if not imported or target.bias_bits == 16 or target.arithmetic == "tidl":
+        return []
+    changed = "weights and multipliers" if target.weights.per_channel else "biases"
+    return [
+        f"TI's importer will round this file's {changed} again, which eval() does not follow, so "
+        "the device can differ. Quantize the float model again for a built-in TIDL target, and "
+        "leave out constrain_bias=0."
+    ]

@@ -167,6 +167,6 @@ def test_refusals_leave_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(bt.QuantizationError, match=r"the operation group_norm, at 'layer'"):
         bt.export(calibrated(layer(nn.GroupNorm(2, 8)), target="vitis-dpu"), path)
     monkeypatch.setattr(layers, "sides", lambda before, after: [0, 2 * before[0]] * 2)
-    with pytest.raises(bt.QuantizationError, match="differs from eval.. first at 'conv1'"):
+    with pytest.raises(bt.QuantizationError, match=r"differs from eval\(\) first at 'conv1'"):
         bt.export(calibrated(target="vitis-dpu"), path)
     assert path.read_text() == "earlier" and len(list(tmp_path.iterdir())) == 1

@@ -129,7 +129,7 @@ def diagnose(
         noise, measured = harm.output_noise(errors, samples, progress)
         shapes = profiles(errors, samples)
         drops = harm.metric_drops(errors, metric, progress) if metric else {}
-    places, total = _places(qmodel.plan), sum(noise.values()) + 1e-30
+    places, total = places_of(qmodel.plan), sum(noise.values()) + 1e-30
     layers, overrides = [], dict(qmodel.simulation.setup.options.overrides)
     for key in sorted(shapes, key=lambda key: (-drops.get(key, 0), -noise[key])):
         profile, alone = shapes[key], decibels(1, noise[key])
@@ -165,7 +165,7 @@ def diagnose(
     return Analysis(name, qmodel.target.name, layers, overrides, found, problem, qmodel.plan)
 
 
-def _places(plan: Plan) -> dict[Key, tuple[str, int]]:
+def places_of(plan: Plan) -> dict[Key, tuple[str, int]]:
     """The layer that each tensor belongs to, and the tensor's position."""
     places: dict[Key, tuple[str, int]] = {}
     for step in plan.steps:

@@ -34,7 +34,7 @@ def _has_fix_positions(target: Target) -> bool:
 FORMATS = {
     ".onnx": FileFormat(
         "onnx",
-        ("form", "batch_size", "encodings", "metadata"),
+        ("form", "batch_size", "encodings", "metadata", "input_names", "output_names"),
         runtimes=("onnxruntime", "qnn-htp"),
     ),
     ".xmodel": FileFormat(

@@ -32,6 +32,8 @@ class Request:
     form: FileForm = "qdq"
     metadata: Mapping[str, str] = field(default_factory=dict)
     codes: Mapping[str, Tensor] = field(default_factory=dict)  # each stage's, for one batch
+    input_names: Sequence[str] = ()  # in place of the program's own
+    output_names: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Written:
     parameters: dict[str, tuple[QType, int]] = field(default_factory=dict)  # and the channel axis
     float_nodes: list[str] = field(default_factory=list)  # of the layers that stay float
     overflowing: list[str] = field(default_factory=list)  # layers that Arm64 may get wrong
+    inputs: list[str] = field(default_factory=list)
 
 
 class Run(Protocol):

@@ -193,7 +193,7 @@ def _(op: ops.Concat, arithmetic: Arithmetic) -> Kernel:
 
 
 def _mean(op: ops.Op, k: Tensor, axes: list[int], keep: bool, arithmetic: Arithmetic) -> Tensor:
-    kernel, total = [k.shape[axis] for axis in axes], k.int().sum(axes, keepdim=keep)
+    kernel, total = [int(k.shape[axis]) for axis in axes], k.int().sum(axes, keepdim=keep)
     return arithmetic.global_average(total, kernel, op.inputs[0].grid, op.output.grid)
 
 

@@ -143,7 +143,8 @@ def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
     if qmodel.quantizers.is_scaled():
         raise QuantizationError(
             "The model's channels are equalized or smoothed, so its encodings do not fit the "
-            'original modules. Export .onnx with encodings="1.0.0", or use effort="fast".'
+            'original modules. Nothing was written. Export .onnx with encodings="1.0.0", use '
+            'effort="fast", or equalize the float model with AIMET\'s call, equalize_model.'
         )
     tensors, activations, parameters = qmodel.encodings, {}, {}
     listed: list[str | None] = []

@@ -27,9 +27,10 @@ def side_files(
         options = dict(rules.clip_options if form == "clip" else rules.compile_options)
         if written.float_nodes:  # they have no ranges, so the accelerator must not be given them
             options["deny_list:layer_name"] = ",".join(written.float_nodes)
+            options.setdefault("max_num_subgraphs", 16)  # the most; later releases default to 1
         documents[".compile_options.json"] = options
     if "fix_positions" in rules.side_files:
-        documents[".fix_positions.json"] = _fix_positions(qmodel, found)
+        documents[".fix_positions.json"] = _fix_positions(qmodel, found, written.inputs)
     return {ending: json.dumps(data, indent=2) + "\n" for ending, data in documents.items()}
 
 
@@ -65,11 +66,12 @@ def _tensors_in(file: Path) -> set[str] | None:
         return set()
 
 
-def _fix_positions(qmodel: QuantizedModel, found: FileEncodings) -> dict[str, Any]:
+def _fix_positions(
+    qmodel: QuantizedModel, found: FileEncodings, inputs: list[str]
+) -> dict[str, Any]:
     def pairs(encodings: dict[str, Encoding]) -> dict[str, list[list[int]]]:
         return {name: [[e.bits, position_of(e.scale[0])]] for name, e in encodings.items()}
 
-    inputs = qmodel.simulation.graph.inputs
     return {
         "target": qmodel.target.name,
         "input": pairs({n: e for n, e in found.activations.items() if n in inputs}),

@@ -1,4 +1,4 @@
-"""Parsing AIMET's `.encodings` files, versions 0.4.0 to 2.0.0."""
+"""Parsing AIMET's `.encodings` files, versions 0.4.0 to 2.1.0."""
 
 import math
 import re
@@ -62,7 +62,7 @@ class _Linear(Section):
 
 
 class _Header(Section):
-    version: Annotated[str, Field(pattern=r"^(0\.[456]|1\.0|2\.0)(\.\d+)?$")] = "0.4.0"
+    version: Annotated[str, Field(pattern=r"^(0\.[456]|1\.0|2\.[01])(\.\d+)?$")] = "0.4.0"
     activation_encodings: dict[str, Any] | list[Any] | None = None
     param_encodings: dict[str, Any] | list[Any] | None = None
     function_encodings: dict[str, Any] = Field(default_factory=dict)
@@ -168,6 +168,10 @@ def _from_linear(section: list[Any], place: str) -> Iterator[Entry]:
         here = _place_of(item, index, place)
         if isinstance(item, dict) and "block_size" in item:
             raise QuantizationError(f"{here} has a 'block_size'. {_NO_BLOCKS}")
+        if isinstance(item, dict) and isinstance(item.get("y_scale"), dict):
+            raise QuantizationError(
+                f"{here} has a 'y_scale' that is itself quantized. {_NO_BLOCKS}"
+            )
         entry = validated(_Linear, item, here)
         signed, bits = entry.output_dtype[0] == "i", int(entry.output_dtype.lstrip("uint"))
         zero_point = _one(set(map(round, entry.y_zero_point)), "y_zero_point", here)

@@ -66,12 +66,19 @@ class TensorNames:
             model = onnx.load(file, format="protobuf", load_external_data=False)
         except (DecodeError, OSError):
             return  # the names themselves may be enough
-        if model.producer_name == "bittrue":
-            return
-        graph, counts = model.graph, Counter[tuple[str, str]]()
+        graph = model.graph
         constants = {tensor.name for tensor in graph.initializer}
         inputs = [value.name for value in graph.input if value.name not in constants]
-        located = []
+        if model.producer_name != "bittrue":
+            self._locate(graph, constants)
+        if (len(inputs), len(graph.output)) == (len(self._graph.inputs), len(self._graph.outputs)):
+            self._known |= dict(zip(inputs, self._graph.inputs, strict=True))
+            self._known |= {
+                v.name: n for v, n in zip(graph.output, self._graph.outputs, strict=True)
+            }
+
+    def _locate(self, graph: onnx.GraphProto, constants: set[str]) -> None:
+        located, counts = [], Counter[tuple[str, str]]()
         for node in graph.node:
             if constants.issuperset(filter(None, node.input)):
                 constants.update(node.output)
@@ -89,11 +96,6 @@ class TensorNames:
                 self._known[node.output[0]] = found
             counts[module, node.op_type] += 1
         self._known |= dict.fromkeys(constants, CONSTANT)
-        if (len(inputs), len(graph.output)) == (len(self._graph.inputs), len(self._graph.outputs)):
-            self._known |= dict(zip(inputs, self._graph.inputs, strict=True))
-            self._known |= {
-                v.name: n for v, n in zip(graph.output, self._graph.outputs, strict=True)
-            }
 
     def resolve(self, names: Sequence[str]) -> dict[str, str]:
         """The node for each tensor, or module from `prepare_model`, that has one."""

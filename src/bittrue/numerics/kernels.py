@@ -41,7 +41,8 @@ def available() -> bool:
 
 
 def usable(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and available()
+    plain = x.is_cpu and x.dtype == torch.float32 and not torch.jit.is_tracing()
+    return plain and x.numel() > 0 and available()
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

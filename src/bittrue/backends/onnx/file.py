@@ -53,13 +53,26 @@ def write(program: Program, path: Path, request: Request) -> Written:
     )
     model.metadata_props.update(request.metadata)
     RemoveUnusedNodesPass()(model)
+    given = zip(inputs, request.input_names, strict=False)
+    _rename(graph, dict([*given, *zip(outputs, request.output_names, strict=False)]))
     _save(model, path, request.place)
     return Written(
         {f"{value.name}": grid for value, grid in e.activations.items()},
         {f"{value.name}": found for value, found in e.parameters.items() if value.uses()},
         float_nodes,
         e.overflowing if isinstance(e, Fused) else [],
+        [f"{value.name}" for value in inputs],
     )
+
+
+def _rename(graph: ir.Graph, names: dict[ir.Value, str]) -> None:
+    every = *graph.inputs, *graph.initializers.values(), *(y for n in graph for y in n.outputs)
+    if taken := {value.name for value in every if value not in names} & set(names.values()):
+        raise QuantizationError(
+            f"The name {taken.pop()!r} is that of another tensor of the file. Choose another."
+        )
+    for value, name in names.items():
+        value.name = name
 
 
 def _typed(e: Dialect, value: ir.Value, like: Value) -> ir.Value:

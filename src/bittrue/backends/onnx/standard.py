@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from bittrue.backends.onnx.aten import translate
 from bittrue.backends.onnx.aten.layers import conv_options, transposed_ending
 from bittrue.backends.onnx.dialect import Dialect
+from bittrue.backends.onnx.opsets import EXPANDED_BEFORE
 from bittrue.errors import QuantizationError
 from bittrue.ir import ops
 from bittrue.ir.geometry import padded, swapped_channels
@@ -29,7 +30,9 @@ class Standard(Dialect):
     standard = True
 
     def __init__(self, program: Program, target: Target) -> None:
-        super().__init__(program, target.file.opset)
+        # Written out in opset 17, Mish would need a Softplus, which TIDL lacks.
+        has_mish = any(isinstance(op, ops.Table) and op.call.op == "mish" for op in program)
+        super().__init__(program, max(target.file.opset, EXPANDED_BEFORE["Mish"] * has_mish))
         self.signs_constants, self._clips = target.abilities.signed_types, target.abilities.clips
 
     def integer(self, op: ops.Op) -> Any:

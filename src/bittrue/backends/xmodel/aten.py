@@ -1,4 +1,4 @@
-"""ATen calls as XIR operators. Between two `fix` operators these are the DPU's, and else the CPU's."""
+"""ATen calls as XIR operators. Those between two `fix` operators are the DPU's."""
 
 import math
 from collections.abc import Callable
@@ -258,7 +258,9 @@ def _pad(e: Writer, call: AtenCall) -> Held:
         raise Unwritable(f"{mode} padding of {max(flat)}")
     pairs = [(flat[2 * axis], flat[2 * axis + 1]) for axis in reversed(range(call.rank))]
     mode, value = mode.replace("replicate", "symmetric").upper(), _known(call, "value") or 0
-    x = _padded(e, e.read(call.first), [(max(a, 0), max(b, 0)) for a, b in pairs], mode, value * 1.0)
+    x = _padded(
+        e, e.read(call.first), [(max(a, 0), max(b, 0)) for a, b in pairs], mode, value * 1.0
+    )
     cut = {i: range(max(-a, 0), x.shape[i] + min(b, 0)) for i, (a, b) in enumerate(pairs)}
     return _sliced(e, x, cut) if min(flat) < 0 else x
 

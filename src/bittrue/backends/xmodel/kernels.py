@@ -113,7 +113,7 @@ KERNELS: dict[str, Kernel] = {
 }
 KERNELS |= {name: _in_float32(getattr(torch, name)) for name in ("sigmoid", "tanh", "exp", "neg")}
 KERNELS |= {
-    name: lambda *inputs, name=name: reduce(getattr(torch, name), inputs)  # type: ignore[misc]
+    name: lambda *inputs, name=name: reduce(getattr(torch, name), inputs)
     for name in ("add", "sub", "mul", "div", "min", "max")
 }
 KERNELS |= {

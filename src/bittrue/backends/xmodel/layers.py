@@ -100,7 +100,10 @@ def linear(e: Writer, x: Held, given: Parameters) -> Held:
 
 def scale(e: Writer, x: Held, given: Parameters) -> Held:
     rank = len(x.shape)
-    x, (gain, bias) = e.arranged(x, (0, *range(2, rank), 1)), given.written(e, given.weight.flatten())
+    x, (gain, bias) = (
+        e.arranged(x, (0, *range(2, rank), 1)),
+        given.written(e, given.weight.flatten()),
+    )
     arguments = {"scale": gain, "bias": bias}
     return e.op("scale", [x], name=e.scope, arguments=arguments, attributes={"axis": rank - 1})
 

@@ -26,7 +26,9 @@ class Reader:
     """It takes and gives tensors in the model's own layout."""
 
     runtime, emulated = "bittrue's xmodel reader", False
-    not_run: str | None = "AMD's compiler and a DPU; the reader follows XIR's definition of each operator"
+    not_run: str | None = (
+        "AMD's compiler and a DPU; the reader follows XIR's definition of each operator"
+    )
 
     def __init__(
         self, path: Path, mode: Mode = "literal", expose: Sequence[str] = (), blame: bool = False
@@ -39,7 +41,9 @@ class Reader:
             index = json.loads(self.metadata.pop(schema.INDEX_KEY))
             self._inputs, self._inner = index["inputs"], index["inner"]
             self.layers: dict[str, str] = index["layers"]
-            self._outputs = index["outputs"] | {n: self._inner[n] for n in expose if n in self._inner}
+            self._outputs = index["outputs"] | {
+                n: self._inner[n] for n in expose if n in self._inner
+            }
             self.shapes = [shape for _, shape, _ in self._inputs.values()]
         except (OSError, DecodeError, ValueError, LookupError, TypeError) as error:
             reason = f"({first_line(error)})"
@@ -78,7 +82,7 @@ class Reader:
             y, position = found[op]
             y = y.float().reshape([shape[a] for a in order]).permute(np.argsort(order).tolist())
             as_codes = position is not None and name in self._inner and name.endswith("/codes")
-            results.append((y * 2.0**position if as_codes else y).contiguous().numpy())
+            results.append((y * 2.0 ** (position or 0) if as_codes else y).contiguous().numpy())
         return results
 
 
