@@ -44,8 +44,6 @@ def test_the_calibration_records_its_target(tmp_path):
         torch_quantizer("test", model, x, target="DPUCZDX8G_ISA1_B4096")
     with pytest.raises(bt.QuantizationError, match=r"'conv1\.weight' is not the one"):
         torch_quantizer("test", Net(), x)
-    with pytest.raises(bt.QuantizationError, match=r"AMD's compiler.*export_onnx_model"):
-        second.export_xmodel(deploy_check=False)
     with pytest.raises(bt.QuantizationError, match="without fast_finetune"):
         second.load_ft_param()
 
@@ -160,8 +158,20 @@ def test_calibration_needs_no_labels_and_keeps_batch_norm():
 
 
 @pytest.mark.parametrize(
-    "options", [{"total_epochs": 0}, {"constrain_bias": 2}, {"quantize_in": False}]
+    "options", [{"total_epochs": -1}, {"constrain_bias": 3}, {"quantize_in": False}]
 )
 def test_edgeai_options_that_cannot_be_honoured(options):
     with pytest.raises(bt.QuantizationError, match=next(iter(options))):
         QuantTrainModule(Net(), images()[0], **{"total_epochs": 2} | options)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_tis_earlier_guide(dynamo):
+    model = QuantTrainModule(Net(), dummy_input=(x := images()[0]))
+    for _ in range(3):
+        train_steps(model.train(), torch.optim.SGD(model.parameters(), 0.01), [x])
+    assert model.module.bn1.num_batches_tracked == 3
+    with pytest.raises(Exception, match=r'bittrue\.export\(model, "model\.onnx"\)'):
+        torch.onnx.export(model.eval().module, (x,), "model.onnx", dynamo=dynamo, verbose=False)
+    check_tidl(bt.export(model, "model.onnx"), symmetric=True)

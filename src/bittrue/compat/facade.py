@@ -9,11 +9,20 @@ from torch import nn
 import bittrue as bt
 from bittrue import torch_private
 from bittrue.compat.recording import Recording
+from bittrue.compat.unknown_names import Foreign, UnknownName
 
 _ADDED = {"bittrue_ranges": "quantizers", "bittrue_built_for": "built_for"}
 
 
-class Facade(nn.Module):
+def refuse_tracing() -> None:
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        raise bt.QuantizationError(
+            "PyTorch's exporters cannot trace a quantized model. In place of that call, write "
+            'bittrue.export(model, "model.onnx"), which stores integer weights.'
+        )
+
+
+class Facade(Foreign, nn.Module):
     """Its modules and parameters have their original names. bittrue's functions all take it.
 
     While it has a `recording`, calls are kept there and computed in float.
@@ -42,7 +51,12 @@ class Facade(nn.Module):
         if "qmodel" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
         found = self._modules | self._parameters | self._buffers
-        return found[name] if name in found else getattr(self.qmodel, name)
+        try:
+            return found[name] if name in found else getattr(self.qmodel, name)
+        except AttributeError as error:
+            if hasattr(self.qmodel.model, name) and not name.startswith("_"):  # a float method
+                raise UnknownName(str(error)) from None
+            raise self._lacks(name) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -56,11 +70,7 @@ class Facade(nn.Module):
         return self.qmodel.model[index]  # type: ignore[index]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            raise bt.QuantizationError(
-                "PyTorch's exporters cannot trace a quantized model. Use bittrue.export(model, "
-                '"model.onnx"), which writes integer weights.'
-            )
+        refuse_tracing()
         if self.recording is None:
             return self.qmodel(*args, **kwargs)
         self.recording.add(args, kwargs)

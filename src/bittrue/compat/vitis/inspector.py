@@ -8,6 +8,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.compat.refusals import refuse
+from bittrue.compat.unknown_names import Foreign
 from bittrue.files import staged
 
 
@@ -17,7 +18,7 @@ def dpu_target(caller: str, option: str, name: Any) -> bt.Target:
     return bt.Target.load(name)
 
 
-class Inspector:
+class Inspector(Foreign):
     def __init__(self, name_or_fingerprint: Any) -> None:
         self._target = dpu_target("Inspector", "name_or_fingerprint", name_or_fingerprint)
 

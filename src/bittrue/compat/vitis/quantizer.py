@@ -1,37 +1,40 @@
 """`torch_quantizer`."""
 
 import copy
-import json
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import nn
 
 import bittrue as bt
-from bittrue.compat.facade import Facade
 from bittrue.compat.recording import Recording
 from bittrue.compat.refusals import only_defaults, refuse
 from bittrue.compat.vitis.config import read_recipe
+from bittrue.compat.vitis.exports import Exports
 from bittrue.compat.vitis.inspector import dpu_target
-from bittrue.files import staged
+from bittrue.compat.vitis.model import QuantModel, restore, store
+from bittrue.errors import check_choice
 
-CHECKPOINT, _FINETUNED, _NAME = "bittrue.safetensors", "fast_finetuned", "torch_quantizer"
+_NAME = "torch_quantizer"
+_FORMATS = {
+    "xmodel": "export_xmodel",
+    "onnx": "export_onnx_model",
+    "torch_script": "export_torch_script",
+}
 _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "state_dict_file": ((None,), "Load the weights into the module first"),
     "mix_bit": ((False,), "Use bittrue.mix_precision"),
     "lstm": ((False,), "Use bittrue.quantize, which takes recurrent layers as they are"),
     "app_deploy": (("CV",), "Use bittrue.quantize, which takes recurrent layers as they are"),
-    "qat_proc": ((False,), "Use bittrue.prepare, and train the result"),
+    "qat_proc": ((False,), "Use QatProcessor"),
     "custom_quant_ops": ((None, []), "bittrue.inspect lists what stays float"),
     "dynamo": ((False, True), ""),
 }
 
 
-class torch_quantizer:
+class torch_quantizer(Exports):
     """In `calib` mode `quant_model` computes in float and keeps its inputs, until
     `export_quant_config` quantizes it. In `test` mode it gives the device's values.
     """
@@ -73,18 +76,14 @@ class torch_quantizer:
             )
         if self._mode == "calib":
             qmodel = bt.prepare(self._module, self._example, **self._options)
-            self.quant_model = Facade(qmodel.eval(), Recording())
+            self.quant_model = QuantModel(qmodel.eval(), Recording())
         else:
-            self.quant_model = Facade(self._load(asked or None).eval())
+            self.quant_model = QuantModel(self._load(asked or None).eval())
+        Exports.latest = self
 
     def _load(self, asked: bt.Target | None) -> bt.QuantizedModel:
-        path = self._folder / CHECKPOINT
-        if not path.is_file():
-            raise bt.QuantizationError(
-                f"{str(self._folder)!r} holds no calibration of bittrue's. Run with "
-                'quant_mode="calib" and the same output_dir first, and call export_quant_config().'
-            )
-        qmodel = bt.load(path, self._module)
+        remedy = 'First call export_quant_config() with quant_mode="calib" and the same output_dir'
+        qmodel, self._finetuned = restore(self._folder, self._module, remedy)
         if asked is not None and asked != qmodel.target:
             other = " with other settings" * (asked.name == qmodel.target.name)
             raise bt.QuantizationError(
@@ -99,8 +98,6 @@ class torch_quantizer:
                     f"The module's {key!r} is not the one that {str(self._folder)!r} was "
                     "calibrated with. Load the same weights, or calibrate again."
                 )
-        with safetensors.safe_open(path, "pt") as file:
-            self._finetuned = file.metadata().get(_FINETUNED) == "True"
         return qmodel
 
     def _require(self, mode: str, method: str) -> None:
@@ -155,56 +152,34 @@ class torch_quantizer:
                 raise bt.QuantizationError(
                     "export_quant_config has seen no data. Run batches through quant_model first."
                 )
-            Facade.__init__(self.quant_model, self._quantize(recording).eval())
-        qmodel = self.quant_model.qmodel
-        bt.save(qmodel, self._folder / CHECKPOINT, metadata={_FINETUNED: str(self._finetuned)})
-        info: dict[str, Any] = {"param": {}, "output": {}, "input": {}}
-        for row in qmodel.plan:
-            if row.format and row.kind != "bias" and (found := qmodel.encodings.get(row.name)):
-                steps = [
-                    -round(math.log2(s)) if row.format.power_of_two else s for s in found.scale
-                ]
-                side = "input" if row.rule == "model input" else "output"
-                section = info["param" if row.kind == "weight" else side]
-                section[row.name] = [[found.bits, step] for step in steps]
-        info |= {"target": qmodel.target.name, _FINETUNED: self._finetuned}
-        with staged(self._folder / "quant_info.json") as scratch:
-            scratch.write_text(json.dumps(info, indent=2) + "\n", "utf-8")
+            QuantModel.__init__(self.quant_model, self._quantize(recording).eval())
+        store(self.quant_model.qmodel, self._folder, self._finetuned)
 
-    def export_onnx_model(
-        self,
-        output_dir: Any = None,
-        verbose: bool = False,
-        dynamic_batch: bool = False,
-        opset_version: int | None = None,
-    ) -> Path:
-        """Write CLASS_int.onnx, and beside it a DPU's fix positions."""
-        self._require("test", "export_onnx_model")
-        qmodel, name = self.quant_model.qmodel, "export_onnx_model"
-        rules = qmodel.target.file
-        if dynamic_batch and rules.static_shapes:
-            raise refuse(name, "dynamic_batch", True, "The target takes fixed shapes only")
-        if opset_version not in (None, rules.opset):
-            raise refuse(name, "opset_version", opset_version, f"The target's is {rules.opset}")
-        if verbose:
-            print(qmodel.plan)
-        path = Path(output_dir or self._folder) / f"{type(self._module).__name__}_int.onnx"
-        example = self._example
-        first = example if torch.is_tensor(example) else None
-        if isinstance(example, tuple | list | dict):
-            first = next(iter(example.values() if isinstance(example, dict) else example), None)
-        fixed = rules.static_shapes and torch.is_tensor(first) and first.dim()
-        return bt.export(qmodel, path, batch_size=len(first) if fixed else None)  # type: ignore[arg-type]
+    def quantize(
+        self, run_fn: Callable[..., Any], run_args: Sequence[Any], ft_run_args: Any = None
+    ) -> None:
+        """Calibrate on what `run_fn(*run_args)` passes through `quant_model`."""
+        self._require("calib", "quantize")
+        self.quant_model.recording = Recording()
+        if ft_run_args is not None:
+            self.fast_finetune(run_fn, ft_run_args)
+        run_fn(*run_args)
+        self.export_quant_config()
 
-    def export_xmodel(self, *_: Any, **__: Any) -> None:
-        raise bt.QuantizationError(
-            "export_xmodel needs AMD's compiler, which is closed, so bittrue cannot write an "
-            "xmodel. Call export_onnx_model(), and give that QDQ file to ONNX Runtime's "
-            "VitisAIExecutionProvider."
-        )
+    def test(self, run_fn: Callable[..., Any], run_args: Sequence[Any]) -> Any:
+        """A quantizer that has calibrated goes on in test mode."""
+        if self.quant_model.recording is not None:
+            QuantModel.__init__(self.quant_model, self._load(None).eval())
+        self._mode = "test"
+        return run_fn(*run_args)
 
-    def export_torch_script(self, *_: Any, **__: Any) -> None:
-        raise bt.QuantizationError(
-            "export_torch_script is not offered: TorchScript would hold float weights. Call "
-            "export_onnx_model()."
-        )
+    def deploy(
+        self, run_fn: Callable[..., Any], run_args: Sequence[Any], fmt: str = "xmodel"
+    ) -> Any:
+        check_choice("fmt", fmt, list(_FORMATS))
+        self.test(run_fn, run_args)
+        return getattr(self, _FORMATS[fmt])()
+
+    def _deployed(self, caller: str) -> QuantModel:
+        self._require("test", caller)
+        return self.quant_model

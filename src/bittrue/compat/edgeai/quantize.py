@@ -8,22 +8,29 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.compat.facade import Facade
+from bittrue.compat.first_batch import FirstBatch
 from bittrue.compat.recording import Recording
 from bittrue.compat.refusals import only_defaults, refuse
+from bittrue.compat.unknown_names import Foreign, lacking
 
-__all__ = ["QuantCalibrateModule", "QuantTrainModule"]
-
+__getattr__ = lacking(__name__)
+# What the target becomes, by `constrain_bias`. By default the input's grid gives way.
+_BIASES: dict[Any, dict[str, Any]] = {
+    None: {},
+    0: {"bias_bits": 32},
+    1: {"bias_overflow": "saturate"},
+    2: {"bias_overflow": "coarsen_weight"},
+}
 _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "constrain_weights": ((None,), "Each weight's range is the one of least error"),
     "range_shrink_weights": ((None, 0), "Each weight's range is the one of least error"),
-    "constrain_bias": ((None, 0), "The QDQ file has 32-bit biases, which need no constraint"),
     "quantize_in": ((True,), "TIDL takes integers only"),
     "quantize_out": ((True,), "TIDL gives integers only"),
     "lr_calib": ((0.05,), "Biases are corrected in one step, which has no rate"),
 }
 
 
-class _QuantModule(nn.Module):
+class _QuantModule(Foreign, nn.Module):
     def __init__(
         self,
         module: nn.Module,
@@ -37,6 +44,7 @@ class _QuantModule(nn.Module):
         range_shrink_activations: float | None = None,
         power2_weight_range: bool | None = None,
         power2_activation_range: bool | None = None,
+        constrain_bias: int | None = None,
         total_epochs: int = 0,
         target: Any = "tidl-tda4vm",
         **options: Any,
@@ -46,6 +54,9 @@ class _QuantModule(nn.Module):
         only_defaults(name, options, _OPTIONS)
         if per_channel_q not in (False, True, "all"):
             raise refuse(name, "per_channel_q", per_channel_q, 'Give False, True or "all"')
+        if constrain_bias not in list(_BIASES):
+            remedy = "Give 0 for no limit, 1 to saturate, or 2 to coarsen the weights"
+            raise refuse(name, "constrain_bias", constrain_bias, remedy)
         shrink = range_shrink_activations
         if shrink and not (histogram_range and 0 < shrink < 50):
             remedy = "It needs histogram_range, and a percentage below 50"
@@ -67,6 +78,7 @@ class _QuantModule(nn.Module):
             others = ["conv_transpose", "linear", *["conv"] * (per_channel_q != "all")]
             weights |= {"per_channel": True, "per_tensor_ops": others}
         chip = bt.Target.load(target)
+        chip = chip.changed(**_BIASES[constrain_bias]) if chip.bias_bits == 16 else chip
         file: dict[str, Any] = (
             {"opset": 21} if max(bitwidth_weights, bitwidth_activations) > 8 else {}
         )
@@ -97,21 +109,22 @@ class QuantTrainModule(_QuantModule):
     """The first training batch sets the ranges, which then follow the batches.
 
     Each call of `train()` starts an epoch. Counting from 0, batch norm is frozen from epoch
-    `total_epochs // 2 - 1` on, and the ranges from `total_epochs // 2 + 1`.
+    `total_epochs // 2 - 1` on, and the ranges from `total_epochs // 2 + 1`. Without
+    `total_epochs` nothing is frozen.
     """
 
     def __init__(self, module: nn.Module, dummy_input: Any, **options: Any) -> None:
-        if not (isinstance(epochs := options.get("total_epochs", 0), int) and epochs > 0):
+        if not (isinstance(epochs := options.get("total_epochs") or 0, int) and epochs >= 0):
             remedy = "Give the number of epochs, which sets the freezing schedule"
             raise refuse("QuantTrainModule", "total_epochs", epochs, remedy)
         super().__init__(module, dummy_input, **options)
         self.epoch = -1
-        self._provisional = False  # whether the ranges come from an evaluation batch
+        self._first_batch = FirstBatch()
         self.module.qmodel.configure_training(ranges="tracked")
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            self.epoch += 1
+        self.epoch += bool(mode)
+        if mode and self.total_epochs:
             self.module.qmodel.configure_training(
                 freeze_batch_norm=self.epoch >= self.total_epochs // 2 - 1,
                 ranges="frozen" if self.epoch >= self.total_epochs // 2 + 1 else "tracked",
@@ -119,10 +132,7 @@ class QuantTrainModule(_QuantModule):
         return super().train(mode)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.module.qmodel.calibrated or (self._provisional and self.training):
-            (batch := Recording()).add(args, kwargs)
-            self._calibrate(batch)
-            self._provisional = not self.training
+        self._first_batch.see(self.module, self._calibrate, args, kwargs)
         return super().forward(*args, **kwargs)
 
 
