@@ -231,7 +231,7 @@ def test_checkpoints_and_copies(tmp_path):
     with pytest.raises(bt.QuantizationError, match=r"load_checkpoint\(file_path, model\)"):
         aimet.load_checkpoint(tmp_path / "sim.pth")
     for twin in (aimet.load_checkpoint(tmp_path / "sim.pth", chain()), copy.deepcopy(sim)):
-        assert torch.equal(twin.model(x), sim.model(x)) and twin._scheme is sim._scheme
+        assert torch.equal(twin.model(x), sim.model(x)) and twin.model._scheme is sim.model._scheme
         assert twin.model[2].output_quantizers[0].is_encoding_frozen
         twin.model[4].output_quantizers[0].set_range(-9, 9)
         assert not torch.equal(twin.model(x), sim.model(x))

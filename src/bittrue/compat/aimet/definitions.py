@@ -54,6 +54,26 @@ class QcQuantizeOpMode(Enum):
     ACTIVE = 3
     LEARN_ENCODINGS = 4
 
+    @classmethod
+    def of(cls, caller: str, mode: Any) -> "QcQuantizeOpMode":
+        if (name := getattr(mode, "name", "")) not in cls.__members__:
+            raise refuse(caller, "mode", mode, "Give a QcQuantizeOpMode")
+        return cls[name]
+
+
+# AIMET 1.x passed its options on to a C++ library through these.
+MAP_QUANT_SCHEME_TO_PYMO = {scheme: scheme for scheme in QuantScheme}
+MAP_ROUND_MODE_TO_PYMO = {mode: mode for mode in ("nearest", "stochastic")}
+
+
+@dataclass
+class QuantParams:
+    weight_bw: int = 8
+    act_bw: int = 8
+    round_mode: str = "nearest"
+    quant_scheme: QuantScheme | str = QuantScheme.post_training_tf_enhanced
+    config_file: Any = None
+
 
 @dataclass
 class TfEncoding:
@@ -72,11 +92,16 @@ class TfEncoding:
             self._changed()
 
 
-def configure(caller: str, qmodel: bt.QuantizedModel, scheme: QuantScheme, rounding: Any) -> None:
+def check_rounding(caller: str, rounding: Any) -> str:
     if rounding not in ("nearest", "stochastic", None):
         remedy = 'Give "nearest" or "stochastic" there, and the widths by keyword'
         raise refuse(caller, "rounding_mode", rounding, remedy)
-    qmodel.configure_training(ranges=scheme.ranges, stochastic_rounding=rounding == "stochastic")
+    return rounding or "nearest"
+
+
+def configure(caller: str, qmodel: bt.QuantizedModel, scheme: QuantScheme, rounding: Any) -> None:
+    random = check_rounding(caller, rounding) == "stochastic"
+    qmodel.configure_training(ranges=scheme.ranges, stochastic_rounding=random)
 
 
 def require_integers(caller: str, option: str, data_type: Any) -> None:

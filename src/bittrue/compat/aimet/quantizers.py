@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 import bittrue as bt
-from bittrue.compat.aimet.definitions import TfEncoding
+from bittrue.compat.aimet.bias_quantizer import BiasQuantizer
+from bittrue.compat.aimet.definitions import QuantScheme, TfEncoding
 from bittrue.compat.refusals import refuse
+from bittrue.compat.unknown_names import Foreign
 
 _SETTABLE = {
     "enabled",
@@ -21,20 +23,28 @@ _SETTABLE = {
 }
 
 
-class Quantizer:
+class Quantizer(Foreign):
     """It has the members of both of AIMET's APIs, and is false while it is disabled."""
 
     def __init__(
-        self, qmodel: bt.QuantizedModel, place: str, names: Sequence[str], output: bool = False
+        self,
+        qmodel: bt.QuantizedModel,
+        scheme: QuantScheme,
+        place: str,
+        names: Sequence[str],
+        output: bool = False,
     ) -> None:
         """`names` are its tensors. An `output` is disabled if it only keeps its input's grid."""
         self._qmodel, self._place, self._names, self._output = qmodel, place, names, output
+        self._scheme = scheme
         self._before: list[tuple[int, bt.Encoding | None]] = []  # what it was until disabled
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Quantizer":
         # Capture copies the float model alone, which must not take the quantized one with it.
         qmodel = memo.get(id(self._qmodel), self._qmodel)
-        twin = memo[id(self)] = Quantizer(qmodel, self._place, self._names, self._output)
+        twin = memo[id(self)] = Quantizer(
+            qmodel, self._scheme, self._place, self._names, self._output
+        )
         twin._before = list(self._before)
         return twin
 
@@ -48,6 +58,15 @@ class Quantizer:
 
     def __repr__(self) -> str:
         return f"Quantizer({self._format if self.enabled else 'disabled'})"
+
+    @property
+    def quant_scheme(self) -> QuantScheme:
+        return self._scheme
+
+    @property
+    def round_mode(self) -> str:
+        random = self._qmodel.simulation.setup.settings.stochastic_rounding
+        return "stochastic" if random else "nearest"
 
     @property
     def _format(self) -> Any:
@@ -179,9 +198,8 @@ class Quantizer:
 
 def _replace(old: Quantizer, new: Any) -> None:
     if new is not None:
-        raise refuse(
-            old._place, "a quantizer object", new, "Set its members, or None to disable it"
-        )
+        place = getattr(old, "_place", "A bias's quantizer")
+        raise refuse(place, "a quantizer object", new, "Set its members, or None to disable it")
     old.enabled = False
 
 
@@ -199,21 +217,24 @@ class QuantizerDict(dict[str, Quantizer]):
 
 
 def recurrent_quantizers(
-    qmodel: bt.QuantizedModel, path: str, module: nn.RNNBase
+    qmodel: bt.QuantizedModel, scheme: QuantScheme, path: str, module: nn.RNNBase
 ) -> dict[str, Mapping[str, Any]]:
     """The four dictionaries of AIMET's recurrent wrapper."""
-    parameters: dict[str, Quantizer] = {}
-    inputs, outputs, groups = {}, {}, {}
+    parameters: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    inputs, outputs = {}, {}
     prefix = f"{path}." if path else ""
 
     def made(group: str, names: list[str]) -> Quantizer:
-        groups[group] = Quantizer(qmodel, f"The quantizer {prefix + group!r}", names)
+        groups[group] = Quantizer(qmodel, scheme, f"The quantizer {prefix + group!r}", names)
         return groups[group]
 
     for k in range(module.num_layers):
         ends = [f"l{k}", f"l{k}_reverse"][: 1 + module.bidirectional]
         reads = qmodel.plan.layers[f"{prefix}ih_l{k}"].operands
-        inputs[f"input_l{k}"] = Quantizer(qmodel, f"The quantizer '{prefix}input_l{k}'", reads)
+        inputs[f"input_l{k}"] = Quantizer(
+            qmodel, scheme, f"The quantizer '{prefix}input_l{k}'", reads
+        )
         for state in ("hidden", "cell")[: 1 + (module.mode == "LSTM")]:
             shared = made(f"{state}_l{k}", [f"{prefix}{state}_{end}" for end in ends])
             inputs[f"initial_{state[0]}_l{k}"] = outputs[f"{state[0]}_l{k}"] = shared
@@ -224,8 +245,9 @@ def recurrent_quantizers(
             shared = made(f"{group}_l{k}", [f"{prefix}{part}_{end}.weight" for end in ends])
             parameters |= {f"weight_{part}_{end}": shared for end in ends}
         if module.bias:
-            shared = made(f"bias_l{k}", [])
-            parameters |= {f"bias_{part}_{end}": shared for part in ("ih", "hh") for end in ends}
+            parts = [f"{part}_{end}" for part in ("ih", "hh") for end in ends]
+            groups[f"bias_l{k}"] = BiasQuantizer(qmodel, [prefix + p for p in parts], scheme)
+            parameters |= {f"bias_{part}": groups[f"bias_l{k}"] for part in parts}
     return {
         "input_quantizers": QuantizerDict(inputs),
         "output_quantizers": QuantizerDict(outputs),
@@ -234,22 +256,26 @@ def recurrent_quantizers(
     }
 
 
-def attach_quantizers(qmodel: bt.QuantizedModel) -> None:
+def attach_quantizers(qmodel: bt.QuantizedModel, scheme: QuantScheme) -> None:
     """Give each module without children the three collections that AIMET's wrappers have."""
     for path, held in qmodel.encodings.modules().items():
         module = qmodel.model.get_submodule(path)
         if isinstance(module, nn.RNNBase):
             if f"{path}.hh_l0".lstrip(".") in qmodel.plan.layers:
-                vars(module).update(recurrent_quantizers(qmodel, path, module))
+                vars(module).update(recurrent_quantizers(qmodel, scheme, path, module))
             continue
 
         def made(role: str, name: str | None, path: str = path) -> Quantizer:
             place = f"The {role} quantizer of {path!r}"
-            return Quantizer(qmodel, place, [name] if name else [], role == "output")
+            return Quantizer(qmodel, scheme, place, [name] if name else [], role == "output")
 
         own = dict(module.named_parameters(recurse=False))
+        inputs = QuantizerList(made("input", name) for name in held.inputs)
+        outputs = QuantizerList([made("output", held.output)])
         vars(module).update(
-            input_quantizers=QuantizerList(made("input", name) for name in held.inputs),
-            output_quantizers=QuantizerList([made("output", held.output)]),
+            input_quantizers=inputs,
+            output_quantizers=outputs,
             param_quantizers=QuantizerDict({key: made(key, held.weights.get(key)) for key in own}),
+            input_quantizer=inputs[0] if inputs else made("input", None),
+            output_quantizer=outputs[0],
         )

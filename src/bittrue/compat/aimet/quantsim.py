@@ -1,7 +1,6 @@
 """`QuantizationSimModel` and its checkpoints."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,18 @@ from torch import nn
 
 import bittrue as bt
 from bittrue import torch_private
-from bittrue.compat.aimet.definitions import QuantScheme, configure, require_integers
-from bittrue.compat.aimet.quantizers import attach_quantizers
-from bittrue.compat.facade import Facade
+from bittrue.compat.aimet.configurations import prepared
+from bittrue.compat.aimet.definitions import QuantParams, QuantScheme, configure, require_integers
+from bittrue.compat.aimet.exports import OnnxExportApiArgs, exportable, write_graphs
+from bittrue.compat.aimet.model import SimModel
 from bittrue.compat.refusals import only_defaults, refuse
+from bittrue.compat.unknown_names import Foreign, checked, lacking
+from bittrue.exporters.encodings import module_document
+from bittrue.files import PathLike, all_or_nothing, as_path, write_json
 
-PathLike = str | os.PathLike[str]
+__all__ = ["OnnxExportApiArgs", "QuantParams", "QuantScheme", "QuantizationSimModel"]
+__getattr__ = lacking(__name__)
 _NAME, _SETTINGS, _NOT_GIVEN = "QuantizationSimModel", "bittrue.compat.aimet", object()
-_CONFIGS = {None: "aimet", "default": "aimet"}
-_CONFIGS |= {f"htp_v{version}": "qualcomm-htp" for version in (68, 69, 73, 75, 79, 81, 85)}
 _EXPORT_OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "propagate_encodings": ((False,), "Every rounded tensor has an entry already"),
     "export_to_torchscript": ((False,), "Only ONNX is written"),
@@ -34,10 +36,22 @@ def _shapes(inputs: Any) -> list[list[int]]:
     return [list(x.shape[1:]) for x in torch_private.tree_leaves(inputs) if torch.is_tensor(x)]
 
 
-class QuantizationSimModel:
+class _Onnx(Foreign):
+    def __init__(self, sim: "QuantizationSimModel") -> None:
+        self._sim = sim
+
+    def export(
+        self, args: Any, f: PathLike, *, encoding_version: Any = None, **options: Any
+    ) -> None:
+        """Write `f` with integer weights and STEM_float.onnx, each with its .encodings."""
+        self._sim._check_example(args)
+        write_graphs(exportable(self._sim.model), as_path(f), encoding_version, options, True)
+
+
+class QuantizationSimModel(Foreign):
     """`model` is the quantized model: call it, train it, or give it to bittrue's functions."""
 
-    model: Facade
+    model: SimModel
 
     def __init__(
         self,
@@ -53,36 +67,21 @@ class QuantizationSimModel:
     ) -> None:
         scheme = QuantScheme.of(quant_scheme or "tf_enhanced")
         require_integers(_NAME, "default_data_type", default_data_type)
-        named = config_file is None or isinstance(config_file, str)
-        target = bt.Target.load(_CONFIGS.get(config_file, config_file) if named else config_file)  # type: ignore[arg-type]
-        for option, bits, allowed in (
-            ("default_output_bw", default_output_bw, target.activations.bits),
-            ("default_param_bw", default_param_bw, target.weights.bits),
-        ):
-            if bits not in allowed:
-                raise refuse(_NAME, option, bits, f"Choose from: {', '.join(map(str, allowed))}")
-        widths = {"weight_bits": default_param_bw, "activation_bits": default_output_bw}
-        qmodel = bt.prepare(model, dummy_input, target=target, **widths)  # type: ignore[arg-type]
+        widths = default_param_bw, default_output_bw
+        qmodel = prepared(_NAME, model, dummy_input, config_file, *widths)
         configure(_NAME, qmodel, scheme, rounding_mode)
-        self._wrap(qmodel, scheme, 100.0, _shapes(dummy_input))
+        self.model, self._shapes = SimModel(qmodel, scheme, 100.0), _shapes(dummy_input)
         if in_place:
             self.model = self.model.take_over(model)
-
-    def _wrap(
-        self, qmodel: bt.QuantizedModel, scheme: QuantScheme, percentile: float, shapes: Any
-    ) -> None:
-        attach_quantizers(qmodel)
-        self.model = Facade(qmodel)
-        self._scheme, self._percentile, self._shapes = scheme, percentile, shapes
 
     def __str__(self) -> str:
         return str(self.model.qmodel.plan)
 
     def set_percentile_value(self, percentile_value: float) -> None:
-        if self._scheme.method != "percentile" or not 50 < percentile_value <= 100:
+        if self.model._scheme.method != "percentile" or not 50 < percentile_value <= 100:
             remedy = 'It needs quant_scheme="percentile", and a number above 50, up to 100'
             raise refuse(_NAME, "percentile_value", percentile_value, remedy)
-        self._percentile = percentile_value
+        self.model._percentile = percentile_value
 
     def compute_encodings(
         self,
@@ -90,19 +89,16 @@ class QuantizationSimModel:
         forward_pass_callback_args: Any = _NOT_GIVEN,
     ) -> None:
         args = [] if forward_pass_callback_args is _NOT_GIVEN else [forward_pass_callback_args]
-        training = self.model.training
-        self.model.training = False
-        try:
-            bt.calibrate(
-                self.model.qmodel,
-                lambda _: forward_pass_callback(self.model, *args),
-                method=self._scheme.method,
-                percentile=self._percentile,
-                distributed=False,
-                quantized_weights=True,
-            )
-        finally:
-            self.model.training = training
+        self.model._calibrate(lambda model: forward_pass_callback(model, *args))
+
+    @property
+    def onnx(self) -> _Onnx:
+        return _Onnx(self)
+
+    def _check_example(self, dummy_input: Any) -> None:
+        if dummy_input is not None and _shapes(dummy_input) != self._shapes:
+            remedy = f"Only the batch size may differ from the first dummy_input's {self._shapes}"
+            raise refuse("export", "dummy_input", _shapes(dummy_input), remedy)
 
     def export(
         self,
@@ -119,22 +115,16 @@ class QuantizationSimModel:
         its .encodings, and PREFIX_torch.encodings.
         """
         only_defaults("export", options, _EXPORT_OPTIONS)
-        if onnx_export_args:
-            remedy = "The names are those of forward(), and the opset is the target's"
-            raise refuse("export", "onnx_export_args", onnx_export_args, remedy)
-        if dummy_input is not None and _shapes(dummy_input) != self._shapes:
-            remedy = f"Only the batch size may differ from the first dummy_input's {self._shapes}"
-            raise refuse("export", "dummy_input", _shapes(dummy_input), remedy)
-        version: Any = encoding_version or os.environ.get("AIMET_ENCODING_VERSION", "1.0.0")
-        qmodel, stem = self.model.qmodel, Path(path) / filename_prefix
-        bt.export(qmodel, f"{stem}.onnx", encodings=version)
-        if not use_embedded_encodings:
-            bt.export(qmodel, f"{stem}_float.onnx", form="float", encodings=version)
-        bt.export(qmodel, f"{stem}_torch.encodings")
+        self._check_example(dummy_input)
+        qmodel, stem = exportable(self.model), as_path(path) / filename_prefix
+        with all_or_nothing():
+            bt.export(qmodel, f"{stem}_torch.encodings")
+            file, with_float = as_path(f"{stem}.onnx"), not use_embedded_encodings
+            write_graphs(qmodel, file, encoding_version, onnx_export_args, with_float)
 
     def save_encodings_to_json(self, path: PathLike, filename_prefix: str) -> None:
-        scratch = bt.export(self.model.qmodel, Path(path) / f".{filename_prefix}.encodings")
-        scratch.replace(Path(path) / f"{filename_prefix}.json")
+        (qmodel := exportable(self.model)).simulation.require_calibration("Export")
+        write_json(as_path(path) / f"{filename_prefix}.json", module_document(qmodel))
 
     def load_encodings(
         self,
@@ -145,7 +135,7 @@ class QuantizationSimModel:
         allow_overwrite: bool | None = True,
     ) -> None:
         freeze = allow_overwrite is False
-        if requires_grad not in (None, self._scheme.ranges == "learned" and not freeze):
+        if requires_grad not in (None, self.model._scheme.ranges == "learned" and not freeze):
             remedy = (
                 "Ranges learn under a range-learning quant_scheme, unless allow_overwrite=False"
             )
@@ -155,7 +145,8 @@ class QuantizationSimModel:
         if not partial:
             groups = {qmodel.encodings.group(name) for name in loaded}
             for quantizer in [q for q in self._quantizers() if q and not q.is_encoding_frozen]:
-                if quantizer and qmodel.encodings.group(quantizer._names[0]) not in groups:
+                names = getattr(quantizer, "_names", ())  # a bias's has no entry in a file
+                if quantizer and not (names and qmodel.encodings.group(names[0]) in groups):
                     quantizer.enabled = False
 
     def load_and_freeze_encodings(
@@ -173,6 +164,13 @@ class QuantizationSimModel:
 
     named_qmodules = quant_wrappers
 
+    def qmodules(self) -> Iterator[nn.Module]:
+        return (module for _, module in self.quant_wrappers())
+
+    def quantizers(self) -> Iterator[Any]:
+        """The enabled ones, each once."""
+        return iter({id(each): each for each in self._quantizers() if each}.values())
+
     def _quantizers(self, modules: Iterable[nn.Module] | None = None) -> Iterator[Any]:
         for module in (m for _, m in self.quant_wrappers()) if modules is None else modules:
             for key in ("param_quantizers", "output_quantizers", "input_quantizers"):
@@ -187,12 +185,14 @@ class QuantizationSimModel:
             quantizer.enabled = False
 
 
+@checked
 def save_checkpoint(quant_sim_model: QuantizationSimModel, file_path: PathLike) -> None:
     sim = quant_sim_model
-    settings = json.dumps([sim._scheme.name, sim._percentile, sim._shapes])
+    settings = json.dumps([sim.model._scheme.name, sim.model._percentile, sim._shapes])
     bt.save(sim.model.qmodel, file_path, metadata={_SETTINGS: settings})
 
 
+@checked
 def load_checkpoint(file_path: PathLike, model: nn.Module | None = None) -> QuantizationSimModel:
     """`model` is the float architecture; its weights do not matter."""
     if model is None:
@@ -209,10 +209,11 @@ def load_checkpoint(file_path: PathLike, model: nn.Module | None = None) -> Quan
         raise bt.QuantizationError(
             f"{str(file_path)!r} was not written by save_checkpoint. Open it with bittrue.load."
         ) from None
-    sim._wrap(qmodel, QuantScheme.of(scheme), percentile, shapes)
+    sim.model, sim._shapes = SimModel(qmodel, QuantScheme.of(scheme), percentile), shapes
     return sim
 
 
+@checked
 def load_encodings_to_sim(
     quant_sim_model: QuantizationSimModel, pytorch_encoding_path: PathLike
 ) -> None:

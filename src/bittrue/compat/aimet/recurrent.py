@@ -17,6 +17,7 @@ from bittrue.compat.aimet.definitions import (
 from bittrue.compat.aimet.quantizers import recurrent_quantizers
 from bittrue.compat.recording import Recording
 from bittrue.compat.refusals import refuse
+from bittrue.compat.unknown_names import Foreign
 
 _NAME = "QcQuantizeRecurrent"
 
@@ -35,7 +36,7 @@ class _Padded(nn.Module):
         return pad_packed_sequence(y, batch_first=True, total_length=x.shape[1])[0], last
 
 
-class QcQuantizeRecurrent(nn.Module):
+class QcQuantizeRecurrent(Foreign, nn.Module):
     """Owns copies of the layer's parameters, under their own names.
 
     It starts in ANALYSIS mode, where it computes in float and keeps its inputs for
@@ -76,18 +77,21 @@ class QcQuantizeRecurrent(nn.Module):
             weights=scheme | {"per_channel": False}, activations=scheme
         )
         x = rnn.get_parameter("weight_ih_l0").new_zeros(2, 3, rnn.input_size)
+        in_float = weight_bw == activation_bw == 32
         self.simulation = bt.prepare(
             _Padded(rnn).train(rnn.training),
             (x, torch.tensor([3, 2]), *self._states(x, None)),
             target=target,
-            weight_bits=weight_bw,
-            activation_bits=activation_bw,
+            weight_bits=8 if in_float else weight_bw,
+            activation_bits=8 if in_float else activation_bw,
         )
         configure(_NAME, self.simulation, self._scheme, round_mode)
         self._copy.dropout = 0.0  # as in AIMET
         for name, parameter in self._copy.named_parameters():
             self.register_parameter(name, parameter)
-        vars(self).update(recurrent_quantizers(self.simulation, "rnn", self._copy))
+        vars(self).update(recurrent_quantizers(self.simulation, self._scheme, "rnn", self._copy))
+        for quantizer in (*self.grouped_quantizers.values(), *self.input_quantizers.values()):
+            quantizer.enabled &= not in_float
         self.train(rnn.training)
 
     @property
@@ -126,10 +130,7 @@ class QcQuantizeRecurrent(nn.Module):
         return y.transpose(0, batch_axis), last
 
     def set_mode(self, mode: QcQuantizeOpMode) -> None:
-        name = getattr(mode, "name", "")
-        if name not in QcQuantizeOpMode.__members__:
-            raise refuse(_NAME, "mode", mode, "Give a QcQuantizeOpMode")
-        self._mode = QcQuantizeOpMode[name]
+        self._mode = QcQuantizeOpMode.of(_NAME, mode)
 
     def compute_encoding(self) -> None:
         """Set the ranges from the calls in ANALYSIS mode since `reset_encodings`."""
