@@ -13,6 +13,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.compat.aimet import QuantizationSimModel
+from bittrue.compat.aimet.configurations import target_for
 
 aimet_torch = pytest.importorskip("aimet_torch")
 custom = pytest.importorskip("aimet_torch.nn.modules.custom")
@@ -204,3 +205,18 @@ def test_aimet_takes_our_file_for_a_model_with_functions(tmp_path):
     theirs.load_encodings(str(tmp_path / "m_torch.encodings"), strict=True)
     scale = theirs.model.fc.output_quantizers[0].get_scale().item()
     assert scale == pytest.approx(ours.model.qmodel.encodings.get("fc").scale[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("per_tensor", "default_config.json"),
+        ("htp_v66", "htp_quantsim_config_v66.json"),
+        ("enpu_v6", "enpu_quantsim_config_v6.json"),
+        ("enpu_v7", "enpu_quantsim_config_v7.json"),
+    ],
+)
+def test_a_named_configuration_is_the_shipped_one(name, file):
+    ours, theirs = target_for(name), bt.Target.load(FOLDER / file)
+    labels = {"name", "description", "sources"}
+    assert ours.model_dump(exclude=labels) == theirs.model_dump(exclude=labels)

@@ -6,9 +6,10 @@ import warnings
 
 import onnx
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
-from support import Lambda, Net, images, same_state, sqnr, state_of
+from support import TESTS, Lambda, Net, images, same_state, sqnr, state_of
 from torch import nn
 
 import bittrue as bt
@@ -262,3 +263,15 @@ def test_names_and_opsets(tmp_path, config):
         assert torch.equal(twin.model(data[0]), sim.model(data[0]))
     with pytest.raises(bt.QuantizationError, match="axis 1 of 'x'"):
         sim.export(tmp_path, "d", onnx_export_args={"dynamic_axes": {"x": {1: "channels"}}})
+
+
+@pytest.mark.parametrize("config", ["htp_v68", "htp_v73"])
+def test_a_state_dict_from_when_these_names_had_one_target(config):
+    stored = safetensors.torch.load_file(TESTS / "data/state-htp.safetensors")
+    x, expected = stored.pop("x"), stored.pop("y")
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 3)).eval()
+    sim = QuantizationSimModel(model, x, config_file=config)
+    assert sim.model.plan["2.weight"].format.per_channel == (config != "htp_v68")
+    with pytest.warns(bt.QuantizationWarning, match="earlier description"):
+        sim.model.load_state_dict(stored)
+    assert torch.equal(sim.model(x), expected)

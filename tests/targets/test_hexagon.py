@@ -16,8 +16,11 @@ from bittrue.backends.onnx import qnn
 emulator = pytest.mark.skipif(not qnn.is_installed(), reason="needs onnxruntime-qnn")
 
 
-def on_emulator(model, data, folder, **options):
-    qmodel = calibrated(model.eval(), data, target="qualcomm-htp", **options)
+both_chips = pytest.mark.parametrize("target", ["qualcomm-htp", "qualcomm-htp-v73"])
+
+
+def on_emulator(model, data, folder, target="qualcomm-htp", **options):
+    qmodel = calibrated(model.eval(), data, target=target, **options)
     result = bt.verify(qmodel, bt.export(qmodel, folder / "model.onnx"), data, runtime="qnn-htp")
     assert result.runtime == "qnn-htp"
     # Agreement means nothing if both are far from the model, or constant.
@@ -35,6 +38,11 @@ def after_conv(*layers):
 def with_dead_channel(conv):
     conv.weight.data[0] *= 1e-6
     return conv
+
+
+def with_slopes(prelu):
+    prelu.weight.data.normal_(0, 0.4)
+    return prelu
 
 
 EXACT = {
@@ -80,6 +88,17 @@ EXACT = {
     ),
     "long rows": lambda: after_conv(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(72, 4000)),
     "upsample": lambda: after_conv(nn.UpsamplingNearest2d(scale_factor=2), nn.ZeroPad2d(1)),
+    "multiply": lambda: Lambda(
+        lambda m, x: (y := m.a(x)) * m.b(y).sigmoid() + y.relu() * m.b(y),
+        a=block(3, 8, 3, nn.Identity()),
+        b=nn.Conv2d(8, 8, 1),
+    ),
+    "prelu": lambda: after_conv(with_slopes(nn.PReLU(8)), nn.Linear(24, 9), nn.LeakyReLU(0.3)),
+    "bilinear": lambda: after_conv(
+        *(nn.Upsample(scale_factor=factor, mode="bilinear") for factor in (0.5, 1.5, 2))
+    ),
+    "halving": lambda: after_conv(nn.Conv2d(8, 8, 1), nn.AvgPool2d(2)),
+    "decoder": Decoder,
 }
 
 
@@ -87,8 +106,10 @@ EXACT = {
 @pytest.mark.parametrize(
     ("name", "weight_bits"), [*((name, 8) for name in EXACT), ("residual", 4), ("relu6", 4)]
 )
-def test_eval_equals_the_emulator(tmp_path, name, weight_bits):
-    result = on_emulator(EXACT[name](), images(side=24), tmp_path, weight_bits=weight_bits)
+@both_chips
+def test_eval_equals_the_emulator(tmp_path, name, weight_bits, target):
+    result = on_emulator(EXACT[name](), images(side=24), tmp_path, target, weight_bits=weight_bits)
+    assert result.chip is None
     # A few values in 100,000 differ, where the emulator's float arithmetic rounds its own way.
     share = 0.997 if name == "read with and without relu" else 0.9999
     assert result.equal >= share * result.values and result.max_steps <= 1, result
@@ -108,7 +129,6 @@ WIDE = {"activation_bits": 16}
 # The model, its options, the least share of equal outputs, and the most steps between them.
 CLOSE = {
     "mobile": (Mobile, {}, 0.85, 1),
-    "decoder": (Decoder, {}, 0.85, 2),
     "softmax": (lambda: after_conv(nn.PReLU(8), nn.Conv2d(8, 4, 1), nn.Softmax(-1)), {}, 0.97, 1),
     "float norm": (lambda: after_conv(nn.LayerNorm(24), nn.Linear(24, 3)), {}, 0.6, 4),
     "16 bits": (Mobile, WIDE, 0.5, 16),
@@ -128,9 +148,10 @@ def test_other_kernels_stay_within_a_step(tmp_path, name):
 
 
 @emulator
-def test_sixteen_bit_layers_are_modelled(tmp_path):
+@both_chips
+def test_sixteen_bit_layers_are_modelled(tmp_path, target):
     model = Lambda(lambda m, x: m.a(x) + m.b(x), a=nn.Conv2d(3, 32, 3), b=nn.Conv2d(3, 32, 3))
-    result = on_emulator(model, images(side=16), tmp_path, activation_bits=16)
+    result = on_emulator(model, images(side=16), tmp_path, target, activation_bits=16)
     # Rounding the true value would be some 20 steps off, and equal on one value in ten.
     assert result.equal >= 0.96 * result.values and result.max_steps <= 2, result
 
@@ -141,6 +162,12 @@ def test_sixteen_bit_layers_are_modelled(tmp_path):
 def test_windows_that_the_emulator_cannot_do_are_listed(pool):
     result = bt.inspect(after_conv(pool), images(1, side=16)[0], target="qualcomm-htp")
     assert [finding.layer for finding in result.findings] == ["1"]
+
+
+def test_the_two_chips_differ():
+    qmodel = calibrated(after_conv(), data := images(), target="qualcomm-htp-v73")
+    older = bt.Target.load("qualcomm-htp-v73").changed(arithmetic="hexagon")
+    assert not torch.equal(calibrated(qmodel.model, data, target=older)(data[0]), qmodel(data[0]))
 
 
 @emulator

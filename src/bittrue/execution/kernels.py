@@ -66,16 +66,14 @@ def _table(source: Value, exact: Callable[[Tensor], Tensor], out: Grid, by: Arit
     return lambda values: integer.look_up(table, [values[source]], [source.grid])
 
 
+def _exact(op: ops.Op, values: Values) -> Tensor:
+    return _called(op, values, lambda v: values[v].double() * v.grid.scale if v.type else values[v])
+
+
 @singledispatch
 def _kernel(op: ops.Op, arithmetic: Arithmetic) -> Kernel:
     """By default, the true result of its call, rounded once."""
-
-    def exact(values: Values) -> Tensor:
-        return _called(
-            op, values, lambda v: values[v].double() * v.grid.scale if v.type else values[v]
-        )
-
-    return _rounded(op, exact, arithmetic)
+    return _rounded(op, partial(_exact, op), arithmetic)
 
 
 @_kernel.register
@@ -118,7 +116,7 @@ def _(op: ops.Rescale, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
-def _(op: ops.Clamp, arithmetic: Arithmetic) -> Kernel:
+def _(op: ops.Clamp | ops.Fence, arithmetic: Arithmetic) -> Kernel:
     return _of_inputs(op, lambda k: k.clamp(op.output.grid.low, op.output.grid.high))
 
 
@@ -156,10 +154,13 @@ def _(op: ops.Table, arithmetic: Arithmetic) -> Kernel:
 
 @_kernel.register
 def _(op: ops.PRelu, arithmetic: Arithmetic) -> Kernel:
-    slopes, scale, out = op.slopes.real.double(), op.inputs[0].grid.scale, op.output.grid
-    return _of_inputs(
-        op, lambda k: arithmetic.tabulate(torch.where(k < 0, slopes, 1.0) * k * scale, out)
-    )
+    source, out = op.inputs[0].grid, op.output.grid
+    return _of_inputs(op, lambda k: arithmetic.prelu(k, op.slopes, source, out))
+
+
+@_kernel.register
+def _(op: ops.Resize, arithmetic: Arithmetic) -> Kernel:
+    return lambda values: arithmetic.interpolated(_exact(op, values), op.output.grid)
 
 
 @_kernel.register

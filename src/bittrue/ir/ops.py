@@ -180,6 +180,10 @@ class Clamp(Op):
     """Narrows the range of codes, on the same grid."""
 
 
+class Fence(Op):
+    """Changes nothing, and keeps a compiler from fusing its two sides."""
+
+
 class Move(Op):
     """Its call, on the codes themselves: it only rearranges them, or picks some."""
 

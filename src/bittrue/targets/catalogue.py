@@ -115,8 +115,9 @@ def with_usual_passes(data: dict[str, Any]) -> dict[str, Any]:
     """A target with Hexagon's arithmetic or QNN's form that names no passes gets the HTP's."""
     file = data.get("file")
     is_qnn = isinstance(file, dict) and file.get("form") == "qnn"
-    if not is_qnn and data.get("arithmetic") != "hexagon":
+    is_hexagon = str(data.get("arithmetic")).startswith("hexagon")
+    if not (is_qnn or is_hexagon):
         return data
     htp = read("qualcomm-htp")[0]
-    data = {"passes": htp["passes"] * (data.get("arithmetic") == "hexagon")} | data
+    data = {"passes": htp["passes"] * is_hexagon} | data
     return data | {"file": {"passes": htp["file"]["passes"]} | data["file"]} if is_qnn else data

@@ -25,7 +25,7 @@ Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
 Pass = Literal[
-    "widen_layers", "widen", "widen_large_outputs", "regrid_first", "undilate",
+    "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv",
 ]  # fmt: skip
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.backends.onnx import qnn
 from bittrue.files import PathLike, as_path
 from bittrue.planning import Kind
 from bittrue.simulation import batches
@@ -136,7 +135,7 @@ def compare(
         runtime=runner.session.runtime,
         rounding_only=found is not None and found.cause.is_rounding,
         cause=str(found) if found else None,
-        chip=qnn.NEWER_CHIP if runner.session.mode == "newer htp" else None,
+        chip=runner.other_chip,
         not_run=runner.session.not_run,
     )
 

@@ -1,6 +1,7 @@
 """A model's exported file on a runtime, fed with batches of any size."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class Piece:
 
 
 class Runner:
+    other_chip: str | None = None  # the one that is emulated, if it is not the target's
+
     def __init__(
         self,
         qmodel: QuantizedModel,
@@ -68,10 +71,11 @@ class Runner:
         if runtime == "qnn-htp" or (
             not runtime and target.file.form == "qnn" and qnn.is_installed()
         ):
-            try:
-                return self.backend.run(path, "htp")
-            except RuntimeFailure:
-                return self.backend.run(path, "newer htp", blame=True)
+            if target.arithmetic != "hexagon-v73":
+                with suppress(RuntimeFailure):
+                    return self.backend.run(path, "htp")
+                self.other_chip = qnn.NEWER_CHIP
+            return self.backend.run(path, "newer htp", blame=True)
         cpu: Mode = "unsigned" if unsigned else "kernels"
         return self.backend.run(path, "literal" if target.abilities.compiled else cpu, blame=True)
 

@@ -113,6 +113,13 @@ def _(op: ops.Move | ops.Clamp, e: Standard) -> ir.Value:
 
 
 @_standard.register
+def _(op: ops.Fence, e: Standard) -> ir.Value:
+    grid = op.output.grid
+    least = e.dequantize(e.constant([grid.low + grid.stored_zero], grid.dtype), grid)
+    return e.quantize_linear(e.op("Max", e.read(op.inputs[0]), least), grid)
+
+
+@_standard.register
 def _(op: ops.Lookup, e: Standard) -> ir.Value:
     return e.op("Gather", e.weight(op.weight), e.read(op.inputs[0]), main=True)
 

@@ -10,6 +10,7 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "widen": widening.widen,
     "widen_large_outputs": widening.widen_large_outputs,
     "regrid_first": regridding.regrid_first,
+    "fence_activations": regridding.fence_activations,
     "undilate": kernels.undilate,
     "reach_every_output": kernels.reach_every_output,
     "pool_as_conv": kernels.pool_as_conv,

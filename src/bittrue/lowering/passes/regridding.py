@@ -1,6 +1,4 @@
-"""Unless an operand is moved to the grid of a concat or a clamp first, the HTP computes the layer
-before it again, on that grid.
-"""
+"""Keeping the HTP from computing a layer on another grid than its own."""
 
 from dataclasses import replace
 
@@ -9,6 +7,7 @@ from bittrue.ir.program import Program
 
 
 def regrid_first(program: Program) -> Program:
+    """Unless an operand of a concat or a clamp is moved first, its layer is computed again."""
     entered = set()  # moving a tensor that was just quantized would make it skip its first grid
     for op in program:
         if isinstance(op, ops.Quantize) or (
@@ -27,5 +26,19 @@ def regrid_first(program: Program) -> Program:
         }
         before = [ops.Convert(inputs=(x,), output=y) for x, y in moved.items()]
         return [*before, op.reading(*(moved.get(x, x) for x in op.inputs))]
+
+    return program.rewritten(rewrite)
+
+
+def fence_activations(program: Program) -> Program:
+    """From v73 on, a layer takes in these activations, and its own rounding is lost."""
+    layers = {op.output for op in program if isinstance(op, ops.Weighted)}
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        is_table = isinstance(op, ops.Table) and op.call.op in ("hardswish", "leaky_relu")
+        if not (is_table or isinstance(op, ops.PRelu)) or (x := op.inputs[0]) not in layers:
+            return [op]
+        fenced = replace(x, name=f"{op.call.name}/fenced")
+        return [ops.Fence(inputs=(x,), output=fenced), op.reading(fenced)]
 
     return program.rewritten(rewrite)

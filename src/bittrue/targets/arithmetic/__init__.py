@@ -4,17 +4,20 @@ from typing import Literal
 
 from bittrue.targets.arithmetic.base import Arithmetic
 from bittrue.targets.arithmetic.dpu import Dpu
-from bittrue.targets.arithmetic.hexagon import Hexagon
+from bittrue.targets.arithmetic.hexagon import Hexagon, HexagonV73
 from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
 from bittrue.targets.arithmetic.tidl import Tidl
 
-ArithmeticName = Literal["onnxruntime", "exact", "dpu", "hexagon", "fbgemm", "qnnpack", "tidl"]
+ArithmeticName = Literal[
+    "onnxruntime", "exact", "dpu", "hexagon", "hexagon-v73", "fbgemm", "qnnpack", "tidl"
+]
 ARITHMETIC: dict[str, Arithmetic] = {
     "onnxruntime": OnnxRuntime(),
     "exact": Arithmetic(),
     "dpu": Dpu(),
     "hexagon": Hexagon(),
+    "hexagon-v73": HexagonV73(),
     "fbgemm": Fbgemm(),
     "qnnpack": Qnnpack(),
     "tidl": Tidl(),

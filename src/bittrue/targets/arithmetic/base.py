@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bittrue.ir.ops import Approximation
-from bittrue.ir.types import Grid
+from bittrue.ir.types import Grid, Weight
 from bittrue.ir.values import AtenCall
 from bittrue.targets.arithmetic import integer
 
@@ -119,6 +119,13 @@ class Arithmetic:
 
     def multiply(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         return self.tabulate(ka.double() * kb * (a.scale * b.scale), out)
+
+    def prelu(self, k: Tensor, slopes: Weight, source: Grid, out: Grid) -> Tensor:
+        return self.tabulate(torch.where(k < 0, slopes.real.double(), 1.0) * k * source.scale, out)
+
+    def interpolated(self, exact: Tensor, out: Grid) -> Tensor:
+        """The codes of a linear resizing's float64 values."""
+        return self.tabulate(exact, out)
 
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         return self.tabulate(acc.double() * (a.scale * b.scale), out)

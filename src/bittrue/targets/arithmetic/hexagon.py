@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bittrue.ir.types import Grid
+from bittrue.ir.types import Grid, Weight
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.targets.arithmetic.base import (
     Arithmetic,
@@ -21,6 +21,7 @@ from bittrue.targets.arithmetic.base import (
     Pooling,
     Sums,
     Window,
+    divided,
     product_ratio,
 )
 
@@ -59,6 +60,11 @@ def pools_by_convolution(kernel: Sequence[int], strides: Sequence[int], padded: 
     return padded or halved
 
 
+def _layer_ratio(sums: Sums, out: Grid) -> Tensor:
+    widest = sums.weight_scale.amax(0, keepdim=True)
+    return sums.weight_scale / widest * replace(sums, weight_scale=widest).ratio(out)
+
+
 def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
     """Which kernel a layer gets. The plain one rounds the true value."""
     spans, strides = map(list, sums.depthwise or ((), ()))
@@ -90,8 +96,7 @@ class Hexagon(Arithmetic):
         return round_to_integer(steps, "half_away").clamp_(out.low, out.high)
 
     def requantizer(self, sums: Sums, out: Grid) -> Function:
-        widest = sums.weight_scale.amax(0, keepdim=True)
-        ratio = sums.weight_scale / widest * replace(sums, weight_scale=widest).ratio(out)
+        ratio = _layer_ratio(sums, out)
         if (unit := _unit(sums, ratio)) == "plain":
             return super().requantizer(sums, out)
         # The zero point is added to the sum, and so is multiplied with it.
@@ -132,7 +137,31 @@ class Hexagon(Arithmetic):
     def multiply(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         if _wide(a, b, out):
             return super().multiply(ka, kb, a, b, out)
-        return _codes(ka.double() * kb * _vector_ratio(product_ratio(a, b, out)), out)
+        products, ratio = ka.double() * kb, product_ratio(a, b, out)
+        # Products are centred, to fit 16 bits, and the centre joins the zero point in 16 more.
+        centre = 256 * math.floor((255 - 2 * a.zero_point) * (255 - 2 * b.zero_point) / 512 + 0.5)
+        for shift in range(min(-math.frexp(ratio)[1], 7), 0, -1):
+            factor = math.floor(ratio * 2 ** (shift + _VECTOR_BITS) + 0.5) / 2**_VECTOR_BITS
+            if (
+                abs((offset := math.floor(centre * factor + 0.5)) + (out.zero_point << shift))
+                < 2**15
+            ):
+                return _codes((((products - centre) * factor).floor_() + offset) / 2**shift, out)
+        return _codes(products * _vector_ratio(ratio), out)
+
+    def prelu(self, k: Tensor, slopes: Weight, source: Grid, out: Grid) -> Tensor:
+        if _wide(source, out):
+            return super().prelu(k, slopes, source, out)
+        mantissa, exponent = math.frexp(_vector_ratio(_ratio(source, out)))
+        unit = 2.0 ** (math.frexp(float(slopes.scale))[1] - 8)
+        rounded = _half_up(slopes.codes.double() * (float(slopes.scale) / unit)) * unit
+        negative = (rounded * (mantissa * 2**_VECTOR_BITS)).floor_() / 2**_VECTOR_BITS
+        steps = _half_up(torch.where(k < 0, negative, mantissa) * k * 128)
+        return _codes(steps * 2.0 ** (exponent - 7), out)
+
+    def interpolated(self, exact: Tensor, out: Grid) -> Tensor:
+        # Its weights are whole numbers, so a tie is one whatever float64 makes of it.
+        return _codes(divided(exact, out.scale) + 1e-6, out)
 
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         if _wide(a, b, out):
@@ -172,6 +201,37 @@ class Hexagon(Arithmetic):
             len(set(pooling.kernel)) == 1 and area % 2 and max(pooling.strides) == 1
         ):  # a convolution with weights of 128
             return self._without_bias(total * 128, source, 1 / area / 128, out)
-        steps = total * _vector_ratio(_ratio(source, out) / area)
-        halving = list(pooling.kernel) == list(pooling.strides) == [2, 2]
+        steps = total * (ratio := _vector_ratio(_ratio(source, out) / area))
+        halving = list(pooling.kernel) == list(pooling.strides) == [2, 2] and ratio < 0.5
         return _codes(_half_up(steps * 16) / 16 if halving else steps, out)
+
+
+class HexagonV73(Hexagon):
+    """From v73 on, the matrix unit takes the middle of the bits that it drops, its multiplier is
+    longer, and the zero point is added afterwards.
+    """
+
+    def requantizer(self, sums: Sums, out: Grid) -> Function:
+        ratio, strides = _layer_ratio(sums, out), list((sums.depthwise or ((), ()))[1])
+        if (unit := _unit(sums, ratio)) == "vector" or (unit == "plain" and strides != [2, 2]):
+            return super().requantizer(sums, out)
+        bias = _truncated_bias(sums)
+        if _wide(out):
+            stored = sums.weight_sums * sums.source.zero_point
+            offset = (bias / 256).trunc_() - round_to_integer(stored / 256, "half_away")
+            factor = _shortened(ratio, 2 * _MATRIX_BITS) * 256
+            middle = torch.frexp(factor).mantissa / 256
+            return lambda acc: _codes(
+                (acc + stored).div_(256).floor_().add_(offset).mul_(factor).add_(middle), out
+            )
+        dropped = (torch.frexp(ratio).mantissa / ratio / 8).double()
+        kept, factor = 1 / dropped, _shortened(ratio, _MATRIX_BITS + 1) * dropped
+        return lambda acc: _codes((acc + bias).mul_(kept).floor_().add_(0.5).mul_(factor), out)
+
+
+def _truncated_bias(sums: Sums) -> Tensor:
+    """It goes through float32 and a grid of 28 bits, and can come back one nearer to zero."""
+    unit = sums.unit.amax(0, keepdim=True)
+    real = sums.bias.float() * unit
+    step = (real.abs().amax(0, keepdim=True) * 2.0**-28).clamp(min=2.0**-126)
+    return ((real * (torch.ones_like(step) / step)).round() * step / unit).trunc().double()
