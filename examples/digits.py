@@ -1,4 +1,4 @@
-"""A small network and scikit-learn's digits, for the three migration examples."""
+"""A small network and scikit-learn's digits, for the migration examples."""
 
 import torch
 import torch.nn.functional as F

@@ -4,7 +4,7 @@ import digits
 
 from bittrue.compat.edgeai import QuantTrainModule
 
-model = QuantTrainModule(digits.pretrained(), digits.EXAMPLE, total_epochs=4)
+model = QuantTrainModule(digits.pretrained(), dummy_input=digits.EXAMPLE, total_epochs=4)
 digits.train(model, 4, 1e-4)
 model.export("out/digits.onnx")
 

@@ -20,5 +20,8 @@ if mode == "calib":
 else:
     quantizer = torch_quantizer(mode, model, digits.EXAMPLE)  # the calibration knows its target
     quantizer.load_ft_param()
+    quantizer.quant_model(digits.EXAMPLE)
+    quantizer.export_torch_script()
     quantizer.export_onnx_model()
+    quantizer.export_xmodel(deploy_check=True)
 print("accuracy", digits.accuracy(quantizer.quant_model))

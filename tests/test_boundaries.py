@@ -45,6 +45,7 @@ def test_every_released_name_and_argument_is_still_there():
         assert name in now
         by_position = [each for each in released.split() if each[0] != "*"]
         assert now[name].split()[: len(by_position)] == by_position, name
+        released = re.sub(r"\b_+\b", "", released)  # of a method that only raised, whatever it got
         assert set(re.findall(r"\w+", released)) <= set(re.findall(r"\w+", now[name])), name
 
 

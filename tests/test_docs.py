@@ -62,7 +62,9 @@ def test_the_split_example_writes_one_file_from_two_processes(tmp_path):
     ("script", "runs", "file"),
     [
         ("from_aimet.py", [[]], "out/digits.encodings"),
-        ("from_vitis.py", [["calib"], ["test"]], "quantize_result/Sequential_int.onnx"),
+        ("from_aimet_methods.py", [[]], "analysis/per_layer_quant_enabled.json"),
+        ("from_vitis.py", [["calib"], ["test"]], "quantize_result/Sequential_int.xmodel"),
+        ("from_vitis_qat.py", [[]], "qat_result/Sequential_int.xmodel"),
         ("from_edgeai.py", [[]], "out/digits.onnx"),
     ],
 )

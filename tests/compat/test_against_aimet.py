@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from support import images, verified
 from torch import nn
 
 import bittrue as bt
-from bittrue.compat.aimet import QuantizationSimModel
+from bittrue.compat.aimet import QuantizationSimModel, fold_all_batch_norms
 from bittrue.compat.aimet.configurations import target_for
 
 aimet_torch = pytest.importorskip("aimet_torch")
@@ -196,6 +197,46 @@ def test_encodings_of_a_prepared_model_load_into_the_original(tmp_path):
     (tmp_path / "m.onnx").unlink()
     with pytest.raises(bt.QuantizationError, match=r"module_add_1.*ONNX file beside"):
         ours.load_encodings(tmp_path / "m_torch.encodings")
+
+
+@torch.no_grad()
+def test_a_deep_model_differs_by_rounding_alone(tmp_path):
+    """AIMET's biases and sums are float. The few codes that this moves spread with each layer."""
+    from aimet_torch.model_preparer import prepare_model
+
+    data, model = images(1, side=32), torchvision.models.resnet18(num_classes=10)
+    for _ in range(30):
+        model(data[0])
+    fold_all_batch_norms(model.eval(), data[0].shape)
+    theirs = aimet_torch.QuantizationSimModel(prepare_model(model), data[0], "tf")
+    calibrate(theirs, data)
+    theirs.export(str(tmp_path), "m", data[0])
+    ours = QuantizationSimModel(model, data[0])
+    ours.load_encodings(tmp_path / "m.encodings")
+    simulation, found, apart = ours.model.simulation, {}, []
+
+    def keep(stage, values):
+        if grid := stage.output.type:
+            found[grid.scale, stage.name] = values.real(stage.output)
+
+    def compare_and_go_on_from_ours(module, inputs, y):
+        step, y = float(module.output_quantizers[0].get_scale()), y.dequantize()
+        alike = [
+            x for (s, _), x in found.items() if x.shape == y.shape and abs(s / step - 1) < 1e-4
+        ]
+        if not alike:  # the pool of one position
+            return y
+        nearest = min(alike, key=lambda x: (x - y).norm())
+        apart.append(((nearest - y) / step).abs().round())
+        return nearest
+
+    simulation.interpreter(simulation.graph).run(data, keep)
+    for module in theirs.qmodules():
+        if any(module.output_quantizers):
+            module.register_forward_hook(compare_and_go_on_from_ours)
+    theirs.model(data[0])
+    assert len(apart) >= 29 and all(steps.max() <= 1 for steps in apart)
+    assert torch.cat([steps.flatten() for steps in apart]).mean() < 0.002
 
 
 def test_aimet_takes_our_file_for_a_model_with_functions(tmp_path):

@@ -12,7 +12,7 @@ import torch
 from bittrue.errors import QuantizationError, QuantizationWarning, suggest
 from bittrue.files import PathLike, as_path
 from bittrue.importers.encodings_file import Entry, parse
-from bittrue.importers.tensor_names import CONSTANT, TensorNames
+from bittrue.importers.tensor_names import CONSTANT, DROPPED, TensorNames
 from bittrue.operators import Role, operator_for
 from bittrue.planning import Kind
 from bittrue.schema import read_json
@@ -176,6 +176,8 @@ def _claims(
         elif name in (modules if entry.slot else parameters):
             derived = entry.encoding and entry.encoding.bits == 32  # a bias follows from the rest
             claims += [] if derived else [_Claim(entry, None)]
+        elif nodes.get(name) == DROPPED:
+            claims.append(_Claim(entry, None))
         elif name in nodes:
             claims += [] if nodes[name] == CONSTANT else [_on_node(qmodel, entry, nodes[name])]
         elif scope in steps or scope in graph.nodes:

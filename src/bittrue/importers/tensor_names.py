@@ -22,6 +22,7 @@ _OPS = {
 _TRACED = re.compile(r"/(?P<scope>.*?)/?(?P<op>[A-Z]\w*?)(_(?P<ordinal>\d+))?(_output_\d+)?")
 _TRACED_INPUT = re.compile(r"(t|input|tensor|x)(\.\d+)?|onnx::\w+_0")
 CONSTANT = ""  # stands for a tensor of the file that is no activation
+DROPPED = "/"  # and this for the result of a pool over one position, which capture leaves out
 
 
 def _module_path(scope: str) -> str:
@@ -94,6 +95,8 @@ class TensorNames:
         for node, module in located:
             if found := self._node(module, node.op_type, counts[module, node.op_type]):
                 self._known[node.output[0]] = found
+            elif node.op_type == "GlobalAveragePool" and module not in self._by_module:
+                self._known[node.output[0]] = DROPPED
             counts[module, node.op_type] += 1
         self._known |= dict.fromkeys(constants, CONSTANT)
 

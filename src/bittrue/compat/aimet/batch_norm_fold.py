@@ -7,11 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import bittrue as bt
-from bittrue import torch_private
-from bittrue.capture.calls import Call
 from bittrue.compat.aimet.baking import Baker, example_for, replace_module
 from bittrue.compat.unknown_names import checked, lacking
-from bittrue.simulation import batches
 from bittrue.simulation.state.layers import Layer, rows_like
 
 __getattr__ = lacking(__name__)
@@ -31,19 +28,15 @@ def fold_all_batch_norms(
 
 def require_foldable(caller: str, qmodel: bt.QuantizedModel, example: Any) -> None:
     """A subclass of a layer may not use the bias that it is given, so a copy is tried first."""
-    simulation, before = qmodel.simulation, copy.deepcopy(qmodel.model).eval()
-    bake(qmodel, after := copy.deepcopy(before))
-    call: Call = batches.call_for(simulation.example, example, "dummy_input").to(simulation.device)
-    args, kwargs = call.arguments()
-    with torch.no_grad():
-        results = [torch_private.tree_leaves(m(*args, **kwargs)) for m in (before, after)]
-    for old, new in zip(*results, strict=True):
-        comparable = isinstance(old, Tensor) and old.is_floating_point() and old.shape == new.shape
-        if comparable and (new - old).norm() > 0.01 * old.norm():
+    bake(qmodel, trial := copy.deepcopy(qmodel.model))
+    baker = Baker(bt.prepare(trial, example, target="aimet"), trial)
+    for layer in baker.layers:
+        has_bias = (module := baker.module(layer)) is not None and module.bias is not None
+        if has_bias and layer.operator.bias(layer.node) is None:
             raise bt.QuantizationError(
-                f"{caller} would change this model's outputs, so a layer of it must use its "
-                "weight or bias in a way of its own. Nothing was changed. Leave the call out: "
-                "QuantizationSimModel folds batch norm itself."
+                f"{caller} would give {layer.step.name!r} a bias, which its forward() does not "
+                "use. Nothing was changed. Leave the call out: QuantizationSimModel folds batch "
+                "norm itself."
             )
 
 
