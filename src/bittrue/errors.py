@@ -19,6 +19,10 @@ class QuantizationError(Exception):
         return printable(super().__str__())
 
 
+class Unwritable(Exception):
+    """A format has no operator for this. The text finishes the sentence "It cannot hold ..."."""
+
+
 class QuantizationWarning(UserWarning):
     """Work went on, but not in the way that the caller may expect."""
 

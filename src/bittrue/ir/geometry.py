@@ -167,3 +167,18 @@ def clamp_bounds(call: AtenCall) -> Bounds:
         return 0.0, 6.0 if call.op == "relu6" else math.inf
     low, high = (call.args.get(key, call.args.get(f"{key}_val")) for key in ("min", "max"))
     return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+
+
+def pad_amounts(call: AtenCall) -> list[tuple[int, int]]:
+    """Before and after each axis. A negative amount cuts."""
+    flat = [*call.args["pad"], *[0] * 2 * call.rank]
+    return [(flat[2 * axis], flat[2 * axis + 1]) for axis in reversed(range(call.rank))]
+
+
+def folded_norm(call: AtenCall) -> tuple[Tensor, Tensor]:
+    """A batch norm's gain and shift."""
+    weight, bias, mean, variance = map(
+        call.known, ("weight", "bias", "running_mean", "running_var")
+    )
+    gain = (1 if weight is None else weight) / (variance + call.args["eps"]).sqrt()
+    return gain, (0 if bias is None else bias) - mean * gain

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from bittrue.errors import Unwritable
 from bittrue.ir.recurrence import RECUR, recur
 from bittrue.ir.types import Grid
 
@@ -127,6 +128,12 @@ class AtenCall(Shaped):
     @property
     def place(self) -> str:
         return f"{self.name!r} ({self.source})" if self.source else repr(self.name)
+
+    def known(self, key: str) -> Any:
+        """An argument of a program's call that has to be a constant."""
+        if isinstance(value := self.args[key], Value) and not value.is_constant:
+            raise Unwritable(f"a {self.op} whose {key} depends on the input")
+        return value.data if isinstance(value, Value) else value
 
     def apply(self, args: dict[str, Any], device: torch.device | None = None) -> Any:
         """The operation on these values in place of its arguments. New tensors go on `device`."""

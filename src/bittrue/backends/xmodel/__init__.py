@@ -2,6 +2,6 @@
 
 from bittrue.backends.xmodel.file import write
 from bittrue.backends.xmodel.reader import Reader as run
-from bittrue.backends.xmodel.reader import float_ops
+from bittrue.backends.xmodel.reader import float_ops, metadata
 
-__all__ = ["float_ops", "run", "write"]
+__all__ = ["float_ops", "metadata", "run", "write"]

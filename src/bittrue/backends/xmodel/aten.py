@@ -8,17 +8,21 @@ from typing import Any
 import torch
 
 from bittrue.backends.xmodel import layers
-from bittrue.backends.xmodel.writer import NHWC, Held, Unwritable, Writer, plain
+from bittrue.backends.xmodel.writer import Held, Writer
+from bittrue.errors import Unwritable
 from bittrue.ir.geometry import (
     Convolution,
     Window,
     clamp_bounds,
+    folded_norm,
+    pad_amounts,
     per_axis,
     pooling_window,
     pools_everything,
     reduced_axes,
     swapped_channels,
 )
+from bittrue.ir.layout import NHWC, TRANSPOSES, plain
 from bittrue.ir.values import AtenCall, Value
 from bittrue.numerics.formats import Bounds
 
@@ -39,12 +43,6 @@ def _translates(names: str) -> Callable[[Translation], Translation]:
         return function
 
     return register
-
-
-def _known(call: AtenCall, key: str) -> Any:
-    if isinstance(value := call.args[key], Value) and not value.is_constant:
-        raise Unwritable(f"a {call.op} whose {key} depends on the input")
-    return value.data if isinstance(value, Value) else value
 
 
 def combined(e: Writer, kind: str, *operands: Any) -> Held:
@@ -100,13 +98,13 @@ def _hardswish(e: Writer, call: AtenCall) -> Held:
 
 @_translates("leaky_relu")
 def _leaky_relu(e: Writer, call: AtenCall) -> Held:
-    slope = float(_known(call, "negative_slope"))
+    slope = float(call.known("negative_slope"))
     return e.op("leaky-relu", [e.read(call.first)], attributes={"alpha": slope})
 
 
 @_translates("prelu")
 def _prelu(e: Writer, call: AtenCall) -> Held:
-    x, slopes = e.read(call.first), _known(call, "weight").view(-1, *[1] * (call.rank - 2))
+    x, slopes = e.read(call.first), call.known("weight").view(-1, *[1] * (call.rank - 2))
     below = combined(e, "mul", combined(e, "min", x, 0.0), slopes)
     return combined(e, "add", e.op("relu", [x]), below)
 
@@ -129,18 +127,18 @@ def _softmax(e: Writer, call: AtenCall) -> Held:
 
 @_translates("conv1d conv2d conv_transpose1d conv_transpose2d")
 def _convolution(e: Writer, call: AtenCall) -> Held:
-    weight, transposed = _known(call, "weight"), "transpose" in call.op
+    weight, transposed = call.known("weight"), "transpose" in call.op
     if call.rank != weight.dim():
         raise Unwritable("a convolution with no batch axis")
     geometry = Convolution.of(call, weight.shape[2:])
     weight = swapped_channels(weight, geometry.groups) if transposed else weight
-    given = layers.Parameters(weight, _known(call, "bias"))
+    given = layers.Parameters(weight, call.known("bias"))
     return layers.convolution(e, e.read(call.first), given, geometry, call.example, transposed)
 
 
 @_translates("linear")
 def _linear(e: Writer, call: AtenCall) -> Held:
-    given = layers.Parameters(_known(call, "weight"), _known(call, "bias"))
+    given = layers.Parameters(call.known("weight"), call.known("bias"))
     if given.weight.dim() != 2:
         raise Unwritable("a linear layer whose weight is no matrix")
     return layers.linear(e, e.read(call.first), given)
@@ -159,12 +157,7 @@ def _matmul(e: Writer, call: AtenCall) -> Held:
 def _batch_norm(e: Writer, call: AtenCall) -> Held:
     if call.args["training"]:
         raise Unwritable("a batch norm that has no running statistics")
-    weight, bias, mean, variance = (
-        _known(call, key) for key in ("weight", "bias", "running_mean", "running_var")
-    )
-    gain = (1 if weight is None else weight) / (variance + call.args["eps"]).sqrt()
-    given = layers.Parameters(gain, (0 if bias is None else bias) - mean * gain)
-    return layers.scale(e, e.read(call.first), given)
+    return layers.scale(e, e.read(call.first), layers.Parameters(*folded_norm(call)))
 
 
 def pooled(e: Writer, kind: str, x: Held, window: Window, shape: tuple[int, ...]) -> Held:
@@ -212,12 +205,10 @@ def _reshape(e: Writer, call: AtenCall) -> Held:
     return layers.flattened(e, e.read(call.first), call.example)
 
 
-@_translates("permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT")
+@_translates(TRANSPOSES)
 def _transpose(e: Writer, call: AtenCall) -> Held:
-    """Nothing moves: the same stored numbers have another order."""
-    x, probe = e.read(call.first), torch.empty(tuple(range(2, call.rank + 2)), device="meta")
-    sources = [size - 2 for size in call.of(probe).shape]
-    return replace(x, shape=call.example, order=tuple(map(sources.index, x.order)), image=None)
+    x = e.read(call.first)
+    return replace(x, shape=call.example, order=x.order_after(call), image=None)
 
 
 def _sliced(e: Writer, x: Held, kept: dict[int, range]) -> Held:
@@ -237,9 +228,9 @@ def _slice(e: Writer, call: AtenCall) -> Held:
     x, axis = e.read(call.first), call.args["dim"] % call.first.rank
     indices = range(x.shape[axis])
     if call.op == "slice":
-        kept = indices[slice(*(_known(call, key) for key in ("start", "end", "step")))]
+        kept = indices[slice(*(call.known(key) for key in ("start", "end", "step")))]
         return _sliced(e, x, {axis: kept})
-    start = indices[int(_known(call, "index" if call.op == "select" else "start"))]
+    start = indices[int(call.known("index" if call.op == "select" else "start"))]
     kept = range(start, start + call.args.get("length", 1))
     return e.reshaped(_sliced(e, x, {axis: kept}), call.example)
 
@@ -253,11 +244,11 @@ def _padded(e: Writer, x: Held, amounts: list[tuple[int, int]], mode: str, value
 
 @_translates("pad constant_pad_nd")
 def _pad(e: Writer, call: AtenCall) -> Held:
-    flat, mode = [*call.args["pad"], *[0] * 2 * call.rank], call.args.get("mode", "constant")
+    flat, mode = call.args["pad"], call.args.get("mode", "constant")
     if mode == "circular" or (mode == "replicate" and max(flat) > 1):
         raise Unwritable(f"{mode} padding of {max(flat)}")
-    pairs = [(flat[2 * axis], flat[2 * axis + 1]) for axis in reversed(range(call.rank))]
-    mode, value = mode.replace("replicate", "symmetric").upper(), _known(call, "value") or 0
+    pairs = pad_amounts(call)
+    mode, value = mode.replace("replicate", "symmetric").upper(), call.known("value") or 0
     x = _padded(
         e, e.read(call.first), [(max(a, 0), max(b, 0)) for a, b in pairs], mode, value * 1.0
     )

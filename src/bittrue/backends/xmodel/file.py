@@ -7,8 +7,9 @@ from pathlib import Path
 from bittrue.backends.protocol import TARGET_KEY, Request, Written, result_name
 from bittrue.backends.xmodel import schema
 from bittrue.backends.xmodel.operations import written
-from bittrue.backends.xmodel.writer import NHWC, Held, Unwritable, Writer, plain
-from bittrue.errors import QuantizationError
+from bittrue.backends.xmodel.writer import Held, Writer
+from bittrue.errors import QuantizationError, Unwritable
+from bittrue.ir.layout import NHWC, plain
 from bittrue.ir.program import Program
 
 

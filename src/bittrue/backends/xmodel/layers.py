@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from bittrue.backends.xmodel.writer import NHWC, Held, Unwritable, Writer, plain
+from bittrue.backends.xmodel.writer import Held, Writer
+from bittrue.errors import Unwritable
 from bittrue.ir.geometry import Convolution
+from bittrue.ir.layout import NHWC, plain
 
 
 @dataclass(frozen=True)

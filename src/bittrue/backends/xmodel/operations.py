@@ -5,7 +5,8 @@ from functools import singledispatch
 import torch
 
 from bittrue.backends.xmodel import aten, layers
-from bittrue.backends.xmodel.writer import Held, Unwritable, Writer
+from bittrue.backends.xmodel.writer import Held, Writer
+from bittrue.errors import Unwritable
 from bittrue.ir import ops
 from bittrue.ir.geometry import Window
 from bittrue.ir.values import AtenCall

@@ -106,3 +106,7 @@ def float_ops(run: Reader, program: Program, inputs: Sequence[np.ndarray]) -> li
         for name, kind in kinds.items()
         if kind not in _NO_ARITHMETIC and layers[name] in in_float
     ]
+
+
+def metadata(path: Path) -> dict[str, str]:
+    return dict(Reader(path).metadata)

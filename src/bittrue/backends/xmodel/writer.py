@@ -6,35 +6,18 @@ from typing import Any
 
 import torch
 
+from bittrue.errors import Unwritable
+from bittrue.ir.layout import NHWC, Laid, Order, plain
 from bittrue.ir.values import Value
-
-Order = tuple[int, ...]
-NHWC: Order = (0, 2, 3, 1)
-
-
-class Unwritable(Exception):
-    """XIR has no operator for this. The text finishes the sentence "An xmodel cannot hold ..."."""
 
 
 @dataclass(frozen=True)
-class Held:
-    """An operator's result. `shape` is PyTorch's, and the file has `permute(order)` of it."""
+class Held(Laid):
+    """An operator's result."""
 
     op: str
-    shape: tuple[int, ...]
-    order: Order
     position: int | None = None  # set if it comes from a `fix`
     image: "Held | None" = None  # what it is the flattening of
-
-    @property
-    def stored_shape(self) -> list[int]:
-        return [self.shape[axis] for axis in self.order] or [1]
-
-    def by_stored_axis(self, items: Sequence[Any]) -> list[Any]:
-        return [items[axis] for axis in self.order]
-
-    def axis(self, dim: int) -> int:
-        return self.order.index(dim % len(self.shape))
 
 
 @dataclass
@@ -44,10 +27,6 @@ class Node:
     shape: list[int]
     arguments: dict[str, list[str]]
     attributes: dict[str, Any]
-
-
-def plain(rank: int) -> Order:
-    return tuple(range(rank))
 
 
 @dataclass
@@ -71,7 +50,7 @@ class Writer:
         """The shape and the order default to those of the first input."""
         name = self.unused(name or f"{self.scope}/{kind}")
         shape = inputs[0].shape if shape is None else tuple(shape)
-        result = Held(name, shape, inputs[0].order if order is None else order)
+        result = Held(shape, inputs[0].order if order is None else order, name)
         if 0 in shape:
             raise Unwritable("an empty tensor")
         read = {key: [x.op] for key, x in (arguments or {}).items() if x}
@@ -125,7 +104,7 @@ class Writer:
     def arranged(self, x: Held, order: Order) -> Held:
         """The same tensor, stored in another order."""
         moved = replace(x, order=order)
-        if [a for a in x.order if x.shape[a] > 1] == [a for a in order if x.shape[a] > 1]:
+        if x.lies_as(order):
             return self.recut(x, x.shape, order)
         if (key := (x.op, tuple(map(x.axis, order)))) not in self._moved:
             y = self.op("transpose", [x], None, order, attributes={"order": list(key[1])})
@@ -134,7 +113,7 @@ class Writer:
 
     def recut(self, x: Held, shape: Sequence[int], order: Order, anew: bool = False) -> Held:
         """The same stored numbers as a tensor of another shape."""
-        y = Held(x.op, tuple(shape), order, x.position)
+        y = Held(tuple(shape), order, x.op, x.position)
         if y.stored_shape == x.stored_shape and not anew:
             return y
         y = self.op("reshape", [x], shape, order, attributes={"shape": y.stored_shape})
