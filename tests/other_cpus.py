@@ -1,8 +1,8 @@
-"""Running ONNX files on CPUs that this machine is not, under qemu.
+"""Running ONNX and LiteRT files on CPUs that this machine is not, under qemu.
 
     python tests/other_cpus.py
 
-installs qemu and an Arm64 Python with ONNX Runtime into the virtual environment. That needs
+installs qemu and an Arm64 Python with those runtimes into the virtual environment. That needs
 Debian's apt, but not root. An Arm64 machine installs nothing, and stands in for the Arm CPUs.
 """
 
@@ -62,7 +62,7 @@ def install():
     pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", "--no-deps"]
     where = [f"--target={HOME / 'arm64/wheels'}", f"--python-version={python}"]
     tags = [f"--platform=manylinux_2_{glibc}_aarch64" for glibc in (17, 27, 28)]
-    wheels = [f"{name}=={version(name)}" for name in ("numpy", "onnxruntime")]
+    wheels = [f"{name}=={version(name)}" for name in ("numpy", "onnxruntime", "ai-edge-litert")]
     subprocess.run([*pip, *where, *tags, *wheels], check=True)
     # ONNX Runtime reads /proc/cpuinfo, and qemu looks for each file in the guest's root first.
     for cpu, part in _PART_NUMBERS.items():
@@ -97,7 +97,7 @@ def _worker(cpu):
 
 
 def run_on(cpu, path, *inputs):
-    """The file's outputs under ONNX Runtime's default options, as arrays."""
+    """The file's outputs under its runtime's default options, as arrays."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/inputs.npz", *inputs)
         print(Path(path).resolve(), folder, sep="\t", file=_worker(cpu).stdin)
@@ -107,17 +107,29 @@ def run_on(cpu, path, *inputs):
             return list(outputs.values())
 
 
-def serve():
+def _run(path, inputs):
+    if path.endswith(".tflite"):
+        from ai_edge_litert.interpreter import Interpreter
+
+        runtime = Interpreter(path)
+        runtime.allocate_tensors()
+        for entry, x in zip(runtime.get_input_details(), inputs, strict=True):
+            runtime.set_tensor(entry["index"], x)
+        runtime.invoke()
+        return [runtime.get_tensor(entry["index"]) for entry in runtime.get_output_details()]
     import onnxruntime as ort
 
+    session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = (value.name for value in session.get_inputs())
+    return session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def serve():
     for line in sys.stdin:
         path, folder = line.rstrip("\n").split("\t")
         try:
-            session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
             with np.load(f"{folder}/inputs.npz") as inputs:
-                names = (value.name for value in session.get_inputs())
-                feed = dict(zip(names, inputs.values(), strict=True))
-            np.savez(f"{folder}/outputs.npz", *session.run(None, feed))
+                np.savez(f"{folder}/outputs.npz", *_run(path, list(inputs.values())))
             print("done", flush=True)
         except Exception as error:
             print(repr(error), flush=True)

@@ -1,5 +1,6 @@
 """`export`: writing a quantized model to a file, which is checked before it takes its name."""
 
+import importlib
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bittrue.backends import FORMATS, format_of
-from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Request, Written
+from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Io, Request, Written
 from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
 from bittrue.capture.specialization import specialized
@@ -22,6 +23,8 @@ from bittrue.exporters.side_files import earlier_side_files, side_files
 from bittrue.files import PathLike, as_path, staged, write_json
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
+from bittrue.operators import Role
+from bittrue.planning import Kind
 from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state import importer_rules
@@ -41,9 +44,12 @@ def export(
     metadata: Mapping[str, str] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    io: Io = "float",
+    channels_last: bool = False,
+    c_source: bool = False,
 ) -> Path:
     """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
-    `.xmodel`, the input of AMD's compiler; or `.safetensors`, the integers alone.
+    `.tflite` or `.pte`; `.xmodel`, for AMD's compiler; or `.safetensors`, the integers alone.
 
     The target's side files go beside an ONNX file. `form` "clip" writes TIDL's float graph with
     Clip nodes, and "float" a float graph with an encodings file. `batch_size` fixes every shape.
@@ -52,6 +58,8 @@ def export(
 
     A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
     your own to it. `input_names` and `output_names` replace the model's own, from the first on.
+    `io="integer"` makes them codes, and `channels_last` makes images NHWC. `c_source` adds a .cc
+    and a .h file for tflite-micro.
 
     Folders are created, and an earlier file survives any failure. Returns the path.
     """
@@ -59,6 +67,9 @@ def export(
     suffix = file.suffix.lower()
     _check_suffix(file, qmodel.target)
     check_choice("form", form, get_args(FileForm))
+    check_choice("io", io, get_args(Io))
+    if io == "integer" and form != "qdq":
+        raise QuantizationError(f"The form {form!r} is a float graph. Leave out form or io.")
     if encodings is not None:
         check_choice("encodings", encodings, get_args(Version))
     for option, given in {
@@ -69,6 +80,9 @@ def export(
         "inputs": inputs is not None,
         "input_names": input_names is not None,
         "output_names": output_names is not None,
+        "io": io != "float",
+        "channels_last": channels_last,
+        "c_source": c_source,
     }.items():
         if given and suffix not in (wanted := [s for s in FORMATS if option in FORMATS[s].options]):
             raise QuantizationError(
@@ -97,7 +111,8 @@ def export(
         write_json(file, module_document(qmodel))
         return file
     names = checked_names(qmodel, input_names, output_names)
-    export_graph(qmodel, file, batch_size, encodings, check, form=form, metadata=entries, **names)
+    details = {"form": form, "metadata": entries, "io": io, "channels_last": bool(channels_last)}
+    export_graph(qmodel, file, batch_size, encodings, check, c_source, **details, **names)
     return file
 
 
@@ -158,6 +173,7 @@ def export_graph(
     batch_size: int | None = None,
     encodings: Version | None = None,
     check: bool = True,
+    c_source: bool = False,
     **details: Any,
 ) -> list[Path]:
     """`details` are fields of the `Request`. Returns every file that was written."""
@@ -166,6 +182,8 @@ def export_graph(
     if form == "clip":
         _check_clip_form(qmodel)
     fmt = format_of(file.suffix)
+    if qmodel.target.abilities.integers_only:
+        _refuse_float_layers(qmodel, file)
     if fmt.one_sample and batch_size is None:
         batch_size = device_batch(qmodel)
     graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
@@ -174,6 +192,8 @@ def export_graph(
     with staged(file, outdated) as scratch:
         built = _write(qmodel, graph, scratch, request)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
+        if c_source:
+            beside |= importlib.import_module("bittrue.backends.litert.c_source").c_source(scratch)
         for ending, text in beside.items():
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
@@ -267,6 +287,22 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool
                 "another path for this one. Prepare it with an example of that size."
             )
     return specialized(qmodel.simulation.graph, qmodel.model, call.tensors)
+
+
+def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
+    graph = qmodel.simulation.graph
+    for step in qmodel.plan.steps:
+        if step.kind is not Kind.FLOAT:
+            continue
+        node, role = graph[step.name], step.operator(graph).role
+        follows = role is Role.MOVE and step.rule == "its input is float"
+        if (node.is_float or role is Role.RECURRENT) and not follows:
+            raise QuantizationError(
+                f"The target {qmodel.target.name!r} computes integers only, and {node.place} stays "
+                f"float: {step.rule}. {str(file)!r} is not written. "
+                f"{step.fix or 'Replace that layer, or run it in your application.'} "
+                f"{advice('bittrue.inspect', 'bittrue inspect')} lists all such layers."
+            )
 
 
 def _check_clip_form(qmodel: QuantizedModel) -> None:

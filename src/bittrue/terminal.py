@@ -1,5 +1,9 @@
 """Tables and progress bars, in which users' text is never taken for markup or escape codes."""
 
+import io
+import os
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -27,3 +31,20 @@ def progress(label: str, total: int | None, show: bool | None) -> Iterator[Calla
     with Progress(*columns, console=console, transient=show is None) as bar:
         task = bar.add_task(label, total=total)
         yield lambda: bar.advance(task)
+
+
+@contextmanager
+def captured(descriptor: int) -> Iterator[io.StringIO]:
+    """What C libraries print to standard output (1) or error (2). It is there afterwards."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    saved, printed = os.dup(descriptor), io.StringIO()
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield printed
+        finally:
+            os.dup2(saved, descriptor)
+            os.close(saved)
+            file.seek(0)
+            printed.write(file.read())

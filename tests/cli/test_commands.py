@@ -180,3 +180,24 @@ def test_a_vendors_target(run, tmp_path, target):
     assert len(list((tmp_path / "out").glob("model.*"))) == 2 and result["milliseconds"] is None
     assert sorted(result["files"].values()) == sorted(map(str, Path("out").iterdir()))
     assert target in run("targets")[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "files", "words"),
+    [
+        ("litert", ["model.tflite"], "latency"),
+        ("litert-micro", ["model.tflite", "model.cc", "model.h"], "tflite-micro"),
+        ("ethos-u85", ["model.tflite"], "operators on the Ethos_U85_256"),
+        ("executorch", ["model.pte"], "latency"),
+    ],
+)
+def test_each_target_gets_its_own_format(run, target, files, words):
+    pytest.importorskip("tflite_micro")
+    code, printed, _ = run(f"quantize {COMMON} --target {target} --effort fast -o out")
+    assert code == 0 and words in printed and words in Path("out/report.html").read_text()
+    written = {file.name for file in Path("out").iterdir()}
+    assert written == {*files, "checkpoint.safetensors", "report.html"}
+    code, printed, _ = run("verify net.py:build --weights weights.pt --data data -o out --json")
+    found = json.loads(printed)
+    assert code == 0 and found["exact"] and found["preprocessing"]["size"] == [8, 8]
+    assert found["vela"]["cycles"] > 0 if "ethos" in target else found["vela"] is None

@@ -106,7 +106,9 @@ def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
         return "The data differs from the example in form or in a fixed size, so no file takes it."
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = export(qmodel, Path(folder) / "model.onnx", check=False)  # it is compared next
+            path = export(
+                qmodel, Path(folder) / f"model{qmodel.target.abilities.suffix}", check=False
+            )
             return judge_file(qmodel, path, calls, "the analysis data")
         except QuantizationError as error:
             return str(error).replace(folder, "")

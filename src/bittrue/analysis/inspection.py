@@ -1,17 +1,22 @@
 """`inspect`: what will not run in integers on a target, found with no data."""
 
+import tempfile
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.graph import Graph
 from bittrue.errors import ApproximationWarning, printable
+from bittrue.exporting import export
 from bittrue.files import PathLike
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.plan import approximated
+from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.preparation import prepare
 from bittrue.targets import Target
 from bittrue.terminal import table
@@ -32,6 +37,7 @@ class Inspection:
     findings: list[Finding]
     pieces: int
     approximations: dict[str, str] = field(default_factory=dict)  # by layer
+    vela: Compilation | None = None  # for an Ethos-U, unless some layer stays float
 
     def __repr__(self) -> str:
         count = f"{len(self.findings)} float layer{'s' * (len(self.findings) != 1)}"
@@ -40,7 +46,7 @@ class Inspection:
         parts = [printable(head), *[table([("layer", "reason", "fix"), *rows])] * bool(rows)]
         if self.approximations:
             parts.append(table([("layer", "approximated with"), *self.approximations.items()]))
-        return "\n".join(parts)
+        return "\n".join(parts + ([table(self.vela.rows())] if self.vela else []))
 
 
 def inspect(
@@ -60,7 +66,17 @@ def inspect(
         if (fix := _fix(step, graph, qmodel.target))
     ]
     pieces = _pieces(plan, graph, findings)
-    return Inspection(qmodel.target.name, findings, pieces, approximated(plan, graph))
+    vela = _on_vela(qmodel) if qmodel.target.file.form == "ethos-u" and not findings else None
+    return Inspection(qmodel.target.name, findings, pieces, approximated(plan, graph), vela)
+
+
+def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
+    """Its choices and sizes hardly depend on the ranges, so any will do."""
+    qmodel.eval().quantizers.set_ranges([(-4.0, 4.0)] * len(qmodel.plan.grids))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        export(qmodel, path, check=False, io="integer", channels_last=True)
+        return compiled(path, qmodel.target)
 
 
 def _fix(step: Step, graph: Graph, target: Target) -> str | None:

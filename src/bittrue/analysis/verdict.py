@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bittrue.algorithms.samples import decibels
+from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
 from bittrue.errors import QuantizationError
@@ -45,6 +46,7 @@ class Verdict:
     runtime: str
     rounding_only: bool
     cause: str | None
+    vela: Compilation | None = None
 
 
 @torch.no_grad()
@@ -54,9 +56,10 @@ def judge_file(
     data: Iterable[Any],
     what: str,
     labels: Tensor | None = None,
-    runtime: str = "onnxruntime",
+    runtime: str | None = None,
 ) -> Verdict:
     """`labels` has one class for each row of `data`."""
+    runtime = runtime or qmodel.target.abilities.runtime or "onnxruntime"
     runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     classes: list[Tensor] = []
@@ -104,6 +107,7 @@ def judge_file(
         checked.runtime,
         checked.rounding_only,
         checked.cause,
+        compiled(path, qmodel.target),
     )
 
 
@@ -127,13 +131,18 @@ def _latencies(
     qmodel: QuantizedModel, runner: Runner, call: Call
 ) -> tuple[float | None, float | None]:
     """Medians of interleaved runs of the file and of the same graph in float, in milliseconds."""
-    if qmodel.target.abilities.compiled:
+    abilities = qmodel.target.abilities
+    if abilities.compiled and (abilities.integers_only or not abilities.runtime):
         return None, None
     inputs, sessions = call.arrays(), [runner.session]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            twin = export(_float_twin(qmodel), Path(folder) / "float.onnx", check=False)
-            sessions.append(runner.backend.run(twin, "kernels"))
+            twin = export(
+                _float_twin(qmodel), Path(folder) / f"float{abilities.suffix}", check=False
+            )
+            sessions.append(
+                runner.backend.run(twin, runner.session.mode if abilities.runtime else "kernels")
+            )
             sessions[1].run(inputs)
         except QuantizationError:
             sessions = [runner.session]

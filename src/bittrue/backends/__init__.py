@@ -31,15 +31,32 @@ def _has_fix_positions(target: Target) -> bool:
     )
 
 
+def _is(suffix: str) -> Callable[[Target], bool]:
+    return lambda target: target.abilities.suffix == suffix
+
+
+_ENDS = "batch_size", "metadata", "input_names", "output_names", "io", "channels_last"
 FORMATS = {
     ".onnx": FileFormat(
-        "onnx",
-        ("form", "batch_size", "encodings", "metadata", "input_names", "output_names"),
-        runtimes=("onnxruntime", "qnn-htp"),
+        "onnx", ("form", "encodings", *_ENDS), _is(".onnx"), runtimes=("onnxruntime", "qnn-htp")
     ),
-    ".xmodel": FileFormat(
-        "xmodel", ("batch_size", "metadata"), _has_fix_positions, "vitis-dpu", one_sample=True
+    ".tflite": FileFormat(
+        "litert",
+        ("c_source", *_ENDS),
+        _is(".tflite"),
+        "litert",
+        one_sample=True,
+        runtimes=("litert", "litert-reference", "tflite-micro"),
     ),
+    ".pte": FileFormat(
+        "executorch",
+        _ENDS[:2],
+        _is(".pte"),
+        "executorch",
+        one_sample=True,
+        runtimes=("executorch",),
+    ),
+    ".xmodel": FileFormat("xmodel", _ENDS[:2], _has_fix_positions, "vitis-dpu", one_sample=True),
     ".safetensors": FileFormat("safetensors", ("inputs",)),
 }
 

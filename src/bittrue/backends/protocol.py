@@ -1,14 +1,16 @@
 """What a file format offers to `export` and `verify`."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from bittrue.errors import QuantizationError, advice
+from bittrue.ir.ends import Ends
 from bittrue.ir.program import Program
 from bittrue.ir.types import Grid, QType
 from bittrue.targets import Target
@@ -17,7 +19,12 @@ FileForm = Literal["qdq", "clip", "float"]
 FORM_KEY, TARGET_KEY = "bittrue.form", "bittrue.target"
 # "kernels" are the runtime's defaults, and "unsigned" is the same with int8 weights held as uint8,
 # which no CPU saturates on. "literal" fuses nothing: the CPU's integer kernels are no vendor's.
-Mode = Literal["kernels", "unsigned", "literal", "htp", "newer htp"]
+# The other formats' modes are the names of their runtimes.
+Mode = Literal[
+    "kernels", "unsigned", "literal", "htp", "newer htp",
+    "litert", "litert-reference", "tflite-micro", "executorch",
+]  # fmt: skip
+Io = Literal["float", "integer"]
 
 
 def result_name(stage: str, index: int | None = None) -> str:
@@ -34,6 +41,11 @@ class Request:
     codes: Mapping[str, Tensor] = field(default_factory=dict)  # each stage's, for one batch
     input_names: Sequence[str] = ()  # in place of the program's own
     output_names: Sequence[str] = ()
+    io: Io = "float"
+    channels_last: bool = False
+
+    def ends(self, program: Program) -> Ends:
+        return Ends.of(program, self.io == "integer", self.channels_last)
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ class Run(Protocol):
 
 
 class Backend(Protocol):
-    """A module with these functions. For a format that nothing runs, the last two raise."""
+    """A module with these functions. For a format that nothing runs, all but the first raise."""
 
     def write(self, program: Program, path: Path, request: Request) -> Written: ...
 
@@ -72,6 +84,8 @@ class Backend(Protocol):
         """`expose` names inner tensors to return as well, where the file has them. With `blame`,
         a refusal is traced to its layer, which may take several attempts to load.
         """
+
+    def metadata(self, path: Path) -> dict[str, str]: ...
 
     def float_ops(
         self, run: Run, program: Program, inputs: Sequence[np.ndarray]
@@ -89,6 +103,16 @@ class RuntimeFailure(QuantizationError):
         failure = cls(f"{start} {reason}. {remedy}")
         failure.reason = reason
         return failure
+
+
+def required(module: str, what: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise QuantizationError(
+            f"{what} needs a package that is not installed ({error}). "
+            f'Run: pip install "bittrue[{extra}]".'
+        ) from None
 
 
 def require_file(path: Path) -> None:

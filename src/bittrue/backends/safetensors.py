@@ -70,4 +70,4 @@ def run(path: Path, *_: Any, **__: Any) -> NoReturn:
     )
 
 
-float_ops = run
+float_ops = metadata = run

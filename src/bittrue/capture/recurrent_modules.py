@@ -12,7 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bittrue import torch_private
 from bittrue.capture.packing import PaddedPacking
+from bittrue.capture.unrolling import unrolled
 from bittrue.ir.recurrence import traced_recur
+
+UNROLLED = "_bittrue_unrolled"  # set on the modules that are to be captured step by step
 
 
 def _direction(
@@ -24,9 +27,12 @@ def _direction(
         for name in ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
     )
     assert w_ih is not None
-    reverse, (h, c) = suffix.endswith("reverse"), (*start, None)[:2]
+    reverse = suffix.endswith("reverse")
+    if vars(module).get(UNROLLED) and live is None:
+        return unrolled(mode, F.linear(x, w_ih, b_ih), start, *inner, reverse=reverse)
+    h, c = (*(start or _zeros(module, mode, x)), None)[:2]
     states = traced_recur(F.linear(x, w_ih, b_ih), h, c, live, *inner, mode, reverse, suffix)
-    last = [s[:1] if reverse else s[-1:] for s in states[: len(start)]]
+    last = [s[:1] if reverse else s[-1:] for s in states[: 1 + (c is not None)]]
     return states[0][:-1] if reverse else states[0][1:], last
 
 
@@ -58,7 +64,7 @@ def _layers(self: Any, input: Any, hx: Any = None) -> Any:
     for layer in range(self.num_layers):
         x, outputs = F.dropout(x, self.dropout, self.training) if layer else x, []
         for suffix in (f"_l{layer}", f"_l{layer}_reverse")[: 1 + self.bidirectional]:
-            start = [state[len(finals)] for state in given] or _zeros(self, self.mode, x)
+            start = [state[len(finals)] for state in given]
             y, last = _direction(self, self.mode, suffix, x, start, live)
             outputs.append(y)
             finals.append(last)
@@ -82,7 +88,7 @@ def _cell(self: Any, input: Tensor, hx: Any = None) -> Any:
     for state in given:
         torch_private.assume(state.shape[0] == x.shape[0])
     x = x.unsqueeze(0)
-    last = _direction(self, mode, "", x, given or _zeros(self, mode, x), None)[1]
+    last = _direction(self, mode, "", x, given, None)[1]
     states = [state[0, 0] if input.dim() == 1 else state[0] for state in last]
     return tuple(states) if mode == "LSTM" else states[0]
 
@@ -94,6 +100,13 @@ _STAND_INS = dict.fromkeys((nn.RNN, nn.LSTM, nn.GRU), _layers) | dict.fromkeys(
 
 def is_recurrent(model: nn.Module) -> bool:
     return any(isinstance(module, tuple(_STAND_INS)) for module in model.modules())
+
+
+def set_unrolling(model: nn.Module, unrolls: bool) -> None:
+    for module in model.modules():
+        vars(module).pop(UNROLLED, None)
+        if unrolls and isinstance(module, tuple(_STAND_INS)):
+            vars(module)[UNROLLED] = True
 
 
 @contextmanager

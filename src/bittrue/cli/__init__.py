@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bittrue.cli.job import Job
 
 app = typer.Typer(
-    help="Quantize a PyTorch model to an integer ONNX file, and verify it on the real runtime.\n\n"
+    help="Quantize a PyTorch model to an integer file, and verify it on the real runtime.\n\n"
     "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 a limit is "
     "missed.",
     no_args_is_help=True,
@@ -35,7 +35,9 @@ Model = Annotated[
     str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory.")
 ]
 Data = Annotated[Path, Option(help="A folder of images, a .npy or .npz file, or lines of text.")]
-Out = Annotated[Path, Option("--out", "-o", help="The folder of model.onnx and the other results.")]
+Out = Annotated[
+    Path, Option("--out", "-o", help="The folder of the model file and the other results.")
+]
 Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict.")]
 RecipeFile = Annotated[Path | None, Option(help="A TOML file of options. Flags win over it.")]
 Labels = Annotated[Path | None, Option(help="A CSV file of samples and their classes.")]
@@ -54,7 +56,7 @@ MinAgreement = Annotated[
 ]
 MaxDrop = Annotated[float | None, Option(help="Exit with 3 if accuracy falls by more points.")]
 RuntimeName = Annotated[
-    str | None, Option(help="Or qnn-htp, Qualcomm's slow emulator. [default: onnxruntime]")
+    str | None, Option(help="Another runtime, such as qnn-htp, Qualcomm's slow emulator.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -100,7 +102,7 @@ def quantize(
     runtime: RuntimeName = None,
     as_json: Json = False,
 ) -> None:
-    """Quantize MODEL, write model.onnx, a checkpoint and report.html, and verify the file."""
+    """Quantize MODEL, write the target's file, a checkpoint and report.html, and verify."""
     job = _job(context)
     from bittrue.cli.job import Limits
 

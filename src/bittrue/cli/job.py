@@ -27,7 +27,7 @@ from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
 from bittrue.terminal import table
 
-MODEL, CHECKPOINT, REPORT = "model.onnx", "checkpoint.safetensors", "report.html"
+CHECKPOINT, REPORT = "checkpoint.safetensors", "report.html"
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
 _FAR_SQNR, _FAR_AGREEMENT, _ENOUGH_SAMPLES = 15.0, 0.8, 20
 
@@ -63,7 +63,7 @@ class Job:
         self, model: str, weights: Path | None, recipe: Recipe, out: Path, as_json: bool
     ) -> None:
         if out.exists() and not out.is_dir():
-            raise bt.QuantizationError(f"-o {str(out)!r} is a file. Give a folder for {MODEL}.")
+            raise bt.QuantizationError(f"-o {str(out)!r} is a file. Give a folder for the model.")
         self.source = load_model(model, weights)
         self.recipe, self.out, self.as_json = recipe, out, as_json
         self._prepare_like(self.source.preprocessing)
@@ -72,9 +72,11 @@ class Job:
         preprocessing = base.overridden(self.recipe.size, self.recipe.mean, self.recipe.std)
         self.source = replace(self.source, preprocessing=preprocessing)
 
-    def _follow_the_file(self) -> None:
+    def _file(self, target: bt.Target) -> Path:
+        return self.out / f"model{target.abilities.suffix}"
+
+    def _follow_the_file(self, file: Path) -> None:
         """Prepare images as they were prepared for the file, but for what the flags change."""
-        file = self.out / MODEL
         if (record := Record.in_file(file)) is None or record.kind != "images":
             return
         stored = record.over(self.source.preprocessing)
@@ -131,15 +133,14 @@ class Job:
         )
         record = self._preprocessing(calibration, scoring.samples)
         qmodel = bt.quantize(self.source.model, calibration, **options)
-        written = export_graph(
-            qmodel,
-            self.out / MODEL,
-            batch_size=device_batch(qmodel),
-            metadata={KEY: json.dumps(record.fields)},
-        )
-        files = {"model": self.out / MODEL}
-        written += _xmodel(qmodel, (self.out / MODEL).with_suffix(".xmodel"))
-        files |= {_role(file): file for file in written if file.name != MODEL}
+        files = {"model": (file := self._file(qmodel.target))}
+        details: dict[str, Any] = {"metadata": {KEY: json.dumps(record.fields)}}
+        if qmodel.target.abilities.integers_only:  # such a device has no use for floats or NCHW
+            details |= {"io": "integer", "channels_last": True}
+            details["c_source"] = qmodel.target.file.form == "tflite-micro"
+        written = export_graph(qmodel, file, device_batch(qmodel), **details)
+        written += _xmodel(qmodel, file.with_suffix(".xmodel"))
+        files |= {_role(other): other for other in written if other != file}
         files |= {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
         bt.save(qmodel, files["checkpoint"])
         verdict = self._verdict(qmodel, scoring)
@@ -147,16 +148,16 @@ class Job:
         return self._finish(verdict, limits, record, files)
 
     def verify(self, data: Path, labels: Path | None, limits: Limits) -> int:
-        self._follow_the_file()
         qmodel = self._load()
+        self._follow_the_file(self._file(qmodel.target))
         scoring = labelled(self._samples(data), self.source, labels, "the given data")
         record = self._preprocessing(scoring.samples)
         verdict = self._verdict(qmodel, scoring)
-        return self._finish(verdict, limits, record, {"model": self.out / MODEL})
+        return self._finish(verdict, limits, record, {"model": self._file(qmodel.target)})
 
     def analyze(self, data: Path, labels: Path | None) -> int:
-        self._follow_the_file()
         qmodel = self._load()
+        self._follow_the_file(self._file(qmodel.target))
         scoring = labelled(
             self._samples(data).spread(self.recipe.samples), self.source, labels, "the given data"
         )
@@ -202,7 +203,12 @@ class Job:
     def _verdict(self, qmodel: bt.QuantizedModel, scoring: Scoring) -> Verdict:
         labels = scoring.labels
         verdict = judge_file(
-            qmodel, self.out / MODEL, scoring.samples, scoring.what, labels, self.recipe.runtime
+            qmodel,
+            self._file(qmodel.target),
+            scoring.samples,
+            scoring.what,
+            labels,
+            self.recipe.runtime,
         )
         _warn_if_far(verdict)
         if labels is None or verdict.float_accuracy is None:
@@ -277,6 +283,9 @@ def _warn_if_far(v: Verdict) -> None:
 
 
 def _print_json(record: dict[str, Any]) -> None:
-    written = json.dumps(record | {"warnings": notices.so_far()}, default=str)
+    def plain(value: Any) -> Any:
+        return vars(value) if dataclasses.is_dataclass(value) else str(value)
+
+    written = json.dumps(record | {"warnings": notices.so_far()}, default=plain)
     # JSON has no infinity, which stands for outputs of different shapes.
     print(json.dumps(json.loads(written, parse_constant=lambda _: None), indent=2))

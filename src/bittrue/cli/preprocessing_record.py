@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal
 
-from google.protobuf.message import DecodeError
 from pydantic import BaseModel, ConfigDict, Field
 
-from bittrue.backends.onnx.session import read_model
+from bittrue.backends import format_of
 from bittrue.cli.data import most_tokens
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import Source
@@ -51,8 +50,8 @@ class Record(BaseModel):
     def in_file(cls, path: Path) -> "Record | None":
         """None also for a file that cannot be read, which the runtime goes on to explain."""
         try:
-            entries = {entry.key: entry.value for entry in read_model(path).metadata_props}
-        except (OSError, DecodeError):
+            entries = format_of(path.suffix).backend.metadata(path)
+        except QuantizationError:
             return None
         if KEY not in entries:
             return None

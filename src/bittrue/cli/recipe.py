@@ -18,7 +18,12 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
     target: str = "onnxruntime"
-    runtime: Literal["onnxruntime", "qnn-htp"] = "onnxruntime"
+    runtime: (
+        Literal[
+            "onnxruntime", "qnn-htp", "litert", "litert-reference", "tflite-micro", "executorch"
+        ]
+        | None
+    ) = None
     effort: Literal["fast", "default", "best"] = "default"
     method: Literal["auto", "minmax", "percentile", "mse"] = "auto"
     weight_bits: int = 8

@@ -146,10 +146,9 @@ def _(op: ops.Scan, arithmetic: Arithmetic) -> Kernel:
 
 @_kernel.register
 def _(op: ops.Table, arithmetic: Arithmetic) -> Kernel:
-    x = op.inputs[0]
-    return _table(
-        x, lambda k: op.function(x.grid.dequantize(k).double()), op.output.grid, arithmetic
-    )
+    grids = [op.inputs[0].grid]
+    table = arithmetic.table(op, integer.all_codes(grids[0]))
+    return _of_inputs(op, lambda k: integer.look_up(table, [k], grids))
 
 
 @_kernel.register
@@ -159,8 +158,9 @@ def _(op: ops.PRelu, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
-def _(op: ops.Resize, arithmetic: Arithmetic) -> Kernel:
-    return lambda values: arithmetic.interpolated(_exact(op, values), op.output.grid)
+def _(op: ops.Resize | ops.Softmax, arithmetic: Arithmetic) -> Kernel:
+    formula: Any = arithmetic.interpolated if isinstance(op, ops.Resize) else arithmetic.softmax
+    return lambda values: formula(op, values[op.inputs[0]], _exact(op, values))
 
 
 @_kernel.register

@@ -120,6 +120,11 @@ class Draft:
         last = self.graph[step.output]
         fixed = self.target.fixed_ranges.get(operator_for(last).family(last, self.graph))  # type: ignore[call-overload]
         fmt = self.format(*step.covers, whole=fixed is not None)
+        if fixed and fmt.bits > 8 and self.target.activations.wide_scheme:
+            fixed = (
+                -float(math.ceil(max(map(abs, fixed)))),
+                fixed[1],
+            )  # a scale of 2 ** -15 for 0..1
         if fixed and fixed[0] == 0 and self.target.abilities.free_zero_points:
             fmt = replace(fmt, scheme="asymmetric")  # no code is spent below a known zero
         self.grids[key] = GridPlan(

@@ -126,6 +126,10 @@ class Hardware:
         return self.arithmetic == self.form == "onnxruntime"
 
     @property
+    def differs_by_cpu(self) -> bool:
+        return self.is_onnx_runtime or self.arithmetic in ("xnnpack", "executorch")
+
+    @property
     def clamps_by_channel(self) -> bool:
         """Whether a ReLU6 can end at another code in each channel."""
         return self.is_onnx_runtime

@@ -58,7 +58,7 @@ def _decide(draft: Draft, node: Node) -> Step:
         assert isinstance(operator, Weighted)
         weight = draft.weight(node, operator, ())
         return Step(node.name, Kind.LOOKUP, node.name, "rows of an integer table", weight=weight)
-    if node.op == "cat" and node.name in draft.only_returned:
+    if node.op == "cat" and node.name in draft.only_returned and not _joins(draft, operands):
         return _join(draft, node, operands)
     for name in operands:
         draft.put_on_grid(name, node)
@@ -95,6 +95,10 @@ def _recurrence(draft: Draft, node: Node) -> Step:
         draft.loops.add(node.name)
         return Step(node.name, Kind.RECURRENT, node.name, Role.RECURRENT.value)
     return Step(node.name, Kind.FLOAT, node.name, reason)
+
+
+def _joins(draft: Draft, operands: list[str]) -> bool:
+    return draft.target.abilities.joins_outputs and all(map(draft.available, operands))
 
 
 def _join(draft: Draft, node: Node, operands: list[str]) -> Step:

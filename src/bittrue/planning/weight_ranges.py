@@ -25,7 +25,7 @@ def full_range(plan: Plan, target: Target) -> list[str]:
 
 def narrowed(plan: Plan, target: Target, but: Collection[str] = ()) -> Plan:
     """The plan as the target has it: portable or not. The weights in `but` keep -128."""
-    portable = target.portable and plan.hardware.is_onnx_runtime
+    portable = target.portable and plan.hardware.differs_by_cpu
     weights = dict(plan.weights)
     for key, weight in plan.weights.items():
         if may_be_narrowed(weight.format, target):

@@ -39,7 +39,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         rows.append(("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
-    return rows
+    return rows + (v.vela.rows() if v.vela else [])
 
 
 def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:

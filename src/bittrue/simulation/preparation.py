@@ -11,7 +11,7 @@ from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.naming import module_aliases
-from bittrue.capture.recurrent_modules import is_recurrent
+from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
 from bittrue.errors import ApproximationWarning, QuantizationError, advice
@@ -55,7 +55,9 @@ def prepare(
     example = Call.from_example(model, example_inputs)
     axes = dynamic_axes(example, dynamic_shapes)
     example = example.to(device_of(model, example))
-    owner, captured = capture_copy(model, example, axes, True, find_time=dynamic_shapes is None)
+    owner, captured = capture_copy(
+        model, example, axes, hardware, True, find_time=dynamic_shapes is None
+    )
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:
@@ -97,14 +99,20 @@ def device_of(model: nn.Module, call: Call) -> torch.device:
 
 
 def capture_copy(
-    model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool, find_time: bool = False
+    model: nn.Module,
+    example: Call,
+    axes: DynamicAxes,
+    target: Target,
+    thorough: bool,
+    find_time: bool = False,
 ) -> tuple[nn.Module, Capture]:
     """A float32 copy of the model, in the model's mode, and its graph in eval mode."""
     with torch.inference_mode(False):
         owner = copy_module(model).float()
     modes = {module: module.training for module in owner.modules()}
     owner.eval()
-    if find_time and is_recurrent(owner):
+    set_unrolling(owner, target.abilities.unrolls)
+    if find_time and is_recurrent(owner) and not target.abilities.unrolls:
         axes = sequence_axes(owner, example, axes)
     captured = capture(owner, example, axes, thorough)
     owner.train(modes[owner])

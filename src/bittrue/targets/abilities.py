@@ -1,9 +1,9 @@
 """What the reader of each form of file can do, whatever the chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-Form = Literal["onnxruntime", "qdq", "qnn"]
+Form = Literal["onnxruntime", "qdq", "qnn", "litert", "tflite-micro", "ethos-u", "executorch"]
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,15 @@ class Abilities:
     signed_types: bool = False  # codes that are centred on zero are stored signed
     one_width: bool = False  # a layer with a 16-bit result reads 16-bit codes
     clips: bool = True  # a Clip before a Q node clamps; if not, it takes Max and Min
+    suffix: str = ".onnx"  # of the target's own file
+    runtime: str | None = None  # set if one that can be installed here has the target's kernels
+    integers_only: bool = False  # a float layer is an error
+    joins_outputs: bool = False  # a concat that is only returned is done in integers too
+    unrolls: bool = False  # a recurrence is captured as ordinary layers, for one length
 
 
+_MOBILE = Abilities(signed_types=True, joins_outputs=True, unrolls=True)
+_LITERT = replace(_MOBILE, one_width=True, grouped_scales=True, suffix=".tflite", runtime="litert")
 ABILITIES: dict[Form, Abilities] = {
     "onnxruntime": Abilities(
         compiled=False,
@@ -34,4 +41,8 @@ ABILITIES: dict[Form, Abilities] = {
     ),
     "qdq": Abilities(signed_types=True),
     "qnn": Abilities(one_width=True, clips=False),
+    "litert": _LITERT,
+    "tflite-micro": replace(_LITERT, runtime="tflite-micro", integers_only=True),
+    "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True),
+    "executorch": replace(_MOBILE, suffix=".pte", runtime="executorch"),
 }

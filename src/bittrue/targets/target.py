@@ -1,5 +1,6 @@
 """The schema of a target. docs/targets.md describes each key."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,7 +27,7 @@ Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
-    "reach_every_output", "pool_as_conv",
+    "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",
 ]  # fmt: skip
 
 
@@ -49,6 +50,11 @@ class Activations(_Tensors):
     smoothing: StrictBool = True
     float_inside: tuple[tuple[str, ...], ...] = ()
     schemes: dict[Family, Scheme] = Field(default_factory=dict)
+    wide_scheme: Scheme | None = None  # in place of `scheme`, above 8 bits
+
+    def format(self, bits: int, per_channel: bool = False) -> Format:
+        found = super().format(bits, per_channel)
+        return replace(found, scheme=self.wide_scheme) if self.wide_scheme and bits > 8 else found
 
 
 class Weights(_Tensors):
@@ -145,6 +151,10 @@ class Target(Section):
                 self.file.opset < 21 and (widest > 8 or not chip)
             ),
             "'arithmetic' of dpu needs file.form = \"qdq\"": self.arithmetic == "dpu" and not chip,
+            f"'file.form' of {self.file.form} needs LiteRT's or XNNPACK's 'arithmetic'": (
+                self.abilities.runtime
+                and self.arithmetic not in ("litert", "xnnpack", "executorch")
+            ),
             "'wide_outputs' needs file.form = \"onnxruntime\"": self.wide_outputs and chip,
             "'integer_ops' with recurrent or embedding needs file.form = \"onnxruntime\"": (
                 chip and {"recurrent", "embedding"} & set(self.integer_ops)

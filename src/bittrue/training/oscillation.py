@@ -24,7 +24,7 @@ def oscillation_penalty(qmodel: QuantizedModel) -> Tensor:
 
     layers = [layer for layer in qmodel.simulation.layers() if layer.operator.weight(layer.node)]
     with torch.no_grad():
-        tables = weight_tables(layers, quantizers, {})
+        tables = weight_tables(layers, quantizers, {}, quantizers.levels().scale)
     terms = []
     for layer in layers:
         weight = layer.operator.canonical(layer.node, read(layer.node.args["weight"])).float()

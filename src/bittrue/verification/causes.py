@@ -40,6 +40,7 @@ class Cause(enum.Enum):
     FAULT = (
         "the file does not compute this model: given the same input, this layer gives other values"
     )
+    OUTPUT = "the file does not compute this model, and its runtime shows only the outputs"
     FOREIGN = "the file does not compute this model: it has no such layer"
     FORM = "the file does not compute this model: a result has another shape or type"
 

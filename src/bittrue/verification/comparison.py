@@ -86,8 +86,9 @@ def verify(
 ) -> Verification:
     """Run the file and `qmodel.eval()` on the batches of `data`, and compare every output.
 
-    `runtime` is "onnxruntime" or "qnn-htp"; by default the latter for a Hexagon target, if it is
-    installed. A runtime that cannot run the file is an error: no other takes its place.
+    `runtime` defaults to the target's: "onnxruntime", "qnn-htp" (if it is installed), "litert",
+    "litert-reference", "tflite-micro" or "executorch". A runtime that cannot run the file is an
+    error: no other takes its place.
     """
     qmodel, file = unwrap(qmodel, "verify"), as_path(path)
     qmodel.simulation.require_calibration("Verification")

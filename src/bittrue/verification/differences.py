@@ -52,6 +52,8 @@ class Locator:
         `output` is blamed if no layer can be.
         """
         mode = self._runner.session.mode
+        if mode == "executorch":
+            return self._by_outputs(piece, output)
         try:
             if self._runner.session.emulated:
                 return self._on_emulator(piece, mode, output)
@@ -64,6 +66,22 @@ class Locator:
             return self._against_plain_run(piece, trace, output)
         except QuantizationError:
             return Difference(output, Cause.UNKNOWN)
+
+    def _by_outputs(self, piece: Piece, output: str) -> Difference:
+        """For a runtime that shows no inner tensor. Float layers can move a few codes by a step."""
+        pairs = zip(self._qmodel.simulation.run(piece.call), piece.outputs, strict=True)
+        apart = [
+            steps_apart(ours, theirs, None)
+            if ours.shape == theirs.shape
+            else torch.tensor([torch.inf])
+            for ours, theirs in pairs
+        ]
+        most, usual = (max(float(size(x)) for x in apart) for size in (torch.max, torch.mean))
+        if not any(_is_float(op) or isinstance(op, ops.Table) for op in self._program):
+            return Difference(output, Cause.OUTPUT, slight=most < 2)
+        if most < _LAST_BITS:
+            return Difference(output, Cause.FLOAT)
+        return Difference(output, Cause.UNKNOWN if usual < 1 else Cause.OUTPUT)
 
     def _on_emulator(self, piece: Piece, mode: Mode, output: str) -> Difference:
         if (on_cpu := self._closely(piece.call, "literal")).found and on_cpu.is_faulty:
@@ -106,9 +124,7 @@ class Locator:
         }
 
         def changes(name: str) -> bool:
-            alone = _results(self._runner.backend.run(session.path, session.mode, [name]), call)[
-                name
-            ]
+            alone = _results(self._runner.reopened(session.mode, [name]), call)[name]
             return alone.shape != trace.inner[name].shape or bool(
                 (steps_apart(trace.inner[name], alone, None) > _LAST_BITS).any()
             )
@@ -122,9 +138,7 @@ class Locator:
             for stage in self._program.stages if floats else ():
                 indices = () if stage.output.type else (None, *range(_MOST_RESULTS))
                 names += [result_name(stage.name, index) for index in indices]
-            self._sessions[mode, floats] = self._runner.backend.run(
-                self._runner.session.path, mode, names
-            )
+            self._sessions[mode, floats] = self._runner.reopened(mode, names)
         return self._sessions[mode, floats]
 
     def _trace(self, call: Call, mode: Mode, floats: bool) -> _Trace:
@@ -185,7 +199,8 @@ class _Walk:
 
     def _codes(self, stage: Stage, values: Values, ours: Tensor) -> Tensor:
         if (stored := self._inner.get(stage.output.name)) is None:
-            self._absent = self._absent or _layer(stage)
+            if not isinstance(stage.ops[-1], ops.Move):  # a file may do without those
+                self._absent = self._absent or _layer(stage)
             return ours
         if form := other_form(ours, stored.float(), stage.output.rank):
             self._note(_layer(stage), Cause.FORM, form.replace("float32 ", ""))

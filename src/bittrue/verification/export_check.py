@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from bittrue.backends import format_of
 from bittrue.backends.protocol import RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.checking import isolated
@@ -28,7 +27,7 @@ def check_file(
     `file` is the name that it is to take. With `unsigned`, int8 weights are run as uint8.
     """
     try:
-        on_cpu = next(iter(format_of(file.suffix).runtimes), None)
+        on_cpu = "onnxruntime" if file.suffix.lower() == ".onnx" else None
         runner = Runner(qmodel, scratch, on_cpu, unsigned)
     except RuntimeFailure as failure:
         return [

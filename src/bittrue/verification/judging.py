@@ -64,6 +64,8 @@ def codes_on_cpu(
             op.in_float or op.activation or isinstance(op, ops.FloatOp | ops.Softmax | ops.Resize)
         )
         return Cause.FLOAT if tabled or in_float or _enters(stage, program) else Cause.NEAR_TIE
+    if target.abilities.runtime:  # the file runs on the target's own kernels
+        return Cause.FLOAT if _enters(stage, program) else Cause.NEAR_TIE
     # These two agree except at a tie, where they take both sides.
     away, toward = again(rounding="half_away"), again(rounding="half_down")
     if out.rounding != "half_even" and bool(((away != toward) | (theirs == ours)).all()):

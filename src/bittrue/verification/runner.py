@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.errors import QuantizationError, suggest
 from bittrue.simulation.model import QuantizedModel
+from bittrue.verification.ends import WithOwnEnds, with_own_ends
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Runner:
             )
         self.qmodel, graph = qmodel, qmodel.simulation.graph
         self.backend, self.program = fmt.backend, qmodel.program
-        self.session = session = self._open(path, runtime, unsigned)
+        self.session = session = with_own_ends(self._open(path, runtime, unsigned), self.program)
         if FORM_KEY in session.metadata:
             raise QuantizationError(
                 f"{str(path)!r} is a float graph for a vendor's tools to quantize, and computes no "
@@ -67,7 +69,10 @@ class Runner:
         self._symbol = graph[found[0][0]].sizes[found[0][2]] if found else None
 
     def _open(self, path: Path, runtime: str | None, unsigned: bool) -> Run:
-        target = self.qmodel.target
+        target, offered = self.qmodel.target, format_of(path.suffix).runtimes
+        if path.suffix.lower() in (".tflite", ".pte"):
+            own = target.abilities.runtime if target.abilities.runtime in offered else offered[0]
+            return self.backend.run(path, cast(Mode, runtime or own))
         if runtime == "qnn-htp" or (
             not runtime and target.file.form == "qnn" and qnn.is_installed()
         ):
@@ -78,6 +83,10 @@ class Runner:
             return self.backend.run(path, "newer htp", blame=True)
         cpu: Mode = "unsigned" if unsigned else "kernels"
         return self.backend.run(path, "literal" if target.abilities.compiled else cpu, blame=True)
+
+    def reopened(self, mode: Mode, expose: list[str]) -> Run:
+        """The same file, which also returns these inner tensors."""
+        return with_own_ends(self.backend.run(self.session.path, mode, expose), self.program)
 
     def pieces(self, call: Call) -> Iterator[Piece]:
         total, size = call.sizes(self._axes).get(BATCH), self.batch_size
@@ -107,4 +116,7 @@ class Runner:
         return results
 
     def float_nodes(self, call: Call) -> list[tuple[str, str]]:
-        return self.backend.float_ops(self.session, self.program, call.arrays())
+        run, inputs = self.session, call.arrays()
+        if isinstance(run, WithOwnEnds):
+            inputs, run = run.given(inputs), run.inner
+        return self.backend.float_ops(run, self.program, inputs)

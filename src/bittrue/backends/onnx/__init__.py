@@ -4,5 +4,6 @@ from bittrue.backends.onnx import scans  # noqa: F401 (importing it registers it
 from bittrue.backends.onnx.file import tensors_read, write
 from bittrue.backends.onnx.float_work import float_ops
 from bittrue.backends.onnx.session import Session as run
+from bittrue.backends.onnx.session import metadata
 
-__all__ = ["float_ops", "run", "tensors_read", "write"]
+__all__ = ["float_ops", "metadata", "run", "tensors_read", "write"]

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from bittrue.backends.onnx.dialect import Dialect
+from bittrue.backends.onnx.ends import with_ends
 from bittrue.backends.onnx.float_forms import Clip, Float
 from bittrue.backends.onnx.fused import Fused
 from bittrue.backends.onnx.opsets import IR_VERSIONS
@@ -44,6 +45,8 @@ def write(program: Program, path: Path, request: Request) -> Written:
     outputs = [
         _returned(e, y, name) for y, name in zip(program.outputs.values(), names, strict=True)
     ]
+    ends = request.ends(program)
+    inputs, outputs = with_ends(e, ends, inputs, outputs)
     graph = ir.Graph(inputs, outputs, nodes=e.nodes, initializers=e.initializers, name=program.name)
     graph.opset_imports[""] = e.opset
     model = ir.Model(graph, ir_version=IR_VERSIONS[e.opset], producer_name="bittrue")
@@ -52,6 +55,7 @@ def write(program: Program, path: Path, request: Request) -> Written:
         {TARGET_KEY: target.name} | ({} if form == "qdq" else {FORM_KEY: form})
     )
     model.metadata_props.update(request.metadata)
+    model.metadata_props.update(ends.entries(lambda grid: (grid.dtype.name, grid.stored_zero)))
     RemoveUnusedNodesPass()(model)
     given = zip(inputs, request.input_names, strict=False)
     _rename(graph, dict([*given, *zip(outputs, request.output_names, strict=False)]))

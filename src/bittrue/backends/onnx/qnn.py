@@ -1,12 +1,7 @@
 """Qualcomm's Hexagon back end, which runs as an emulator where there is no device."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -46,17 +41,3 @@ def configure(options: Any, newer_chip: bool) -> None:
     if newer_chip:
         settings["soc_model"] = _CHIP_WITH_HALF_PRECISION
     options.add_provider_for_devices(devices, settings)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """The library prints notices from C, which would end up inside a caller's own output."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

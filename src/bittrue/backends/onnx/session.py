@@ -4,6 +4,7 @@ import bisect
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnx import numpy_helper
 from bittrue.backends.onnx import qnn
 from bittrue.backends.protocol import Mode, RuntimeFailure, check_shapes, require_file
 from bittrue.errors import advice, first_line
+from bittrue.terminal import captured
 
 _NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(?![')])(.+?)(?:'|\)| Output)")
 _RESULTS = "/codes", "/output", "/output0"
@@ -23,6 +25,14 @@ _RESULTS = "/codes", "/output", "/output0"
 
 def read_model(path: Path) -> onnx.ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def metadata(path: Path) -> dict[str, str]:
+    try:
+        return {entry.key: entry.value for entry in read_model(path).metadata_props}
+    except (OSError, DecodeError) as error:
+        reason = f"cannot be read ({first_line(error)})"
+        raise RuntimeFailure.of(repr(str(path)), reason, "Export it again.") from None
 
 
 class Session:
@@ -39,7 +49,7 @@ class Session:
         require_file(path)
         self.path, self.mode, self.emulated = path, mode, mode.endswith("htp")
         self.runtime = "qnn-htp" if self.emulated else "onnxruntime"
-        self._quietly = qnn.quietly if self.emulated else nullcontext
+        self._quietly = partial(captured, 1) if self.emulated else nullcontext
         options = self._options()
         options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bittrue.ir.program import Program
-from bittrue.lowering.passes import kernels, regridding, widening
+from bittrue.lowering.passes import as_layers, kernels, regridding, widening
 
 PASSES: dict[str, Callable[[Program], Program]] = {
     "widen_layers": widening.widen_layers,
@@ -14,4 +14,6 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "undilate": kernels.undilate,
     "reach_every_output": kernels.reach_every_output,
     "pool_as_conv": kernels.pool_as_conv,
+    "averages_as_layers": as_layers.averages_as_layers,
+    "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
 }

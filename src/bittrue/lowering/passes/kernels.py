@@ -48,19 +48,26 @@ def pool_as_conv(program: Program) -> Program:
     def rewrite(op: ops.Op) -> list[ops.Op]:
         if not isinstance(op, ops.AveragePool) or not (window := op.window).is_even:
             return [op]
-        if not pools_by_convolution(window.kernel, window.strides, window.has_padding):
-            return [op]
-        channels, dims = op.output.example[1], len(window.kernel)
-        kind = QType(torch.tensor([1 / math.prod(window.kernel)]), 0, -128, 127, signed=True)
-        ones = torch.ones(channels, 1, *window.kernel, dtype=torch.int8)
-        pads = window.before, window.after
-        conv = ops.Conv(
-            **{key: getattr(op, key) for key in ("inputs", "output", "activation", "bounds")},
-            weight=Weight(f"{op.call.name}/ones", ones, kind),
-            bias=None,
-            bias_shift=None,
-            geometry=Convolution(window.strides, [1] * dims, *pads, channels, [0] * dims),
-        )
-        return [conv]
+        wanted = pools_by_convolution(window.kernel, window.strides, window.has_padding)
+        return [as_convolution(op) if wanted else op]
 
     return program.rewritten(rewrite)
+
+
+def as_convolution(op: ops.AveragePool) -> ops.Conv:
+    """For windows that all have one divisor."""
+    window, channels, dims = op.window, op.output.example[1], len(op.window.kernel)
+    kind = QType(torch.tensor([1 / math.prod(window.kernel)]), 0, -128, 127, signed=True)
+    ones = torch.ones(channels, 1, *window.kernel, dtype=torch.int8)
+    pads = list(
+        map(sum, zip(window.before + window.after, window.outer or [0] * 2 * dims, strict=True))
+    )
+    return ops.Conv(
+        **{key: getattr(op, key) for key in ("inputs", "output", "activation", "bounds")},
+        weight=Weight(f"{op.call.name}/ones", ones, kind),
+        bias=None,
+        bias_shift=None,
+        geometry=Convolution(
+            window.strides, [1] * dims, pads[:dims], pads[dims:], channels, [0] * dims
+        ),
+    )

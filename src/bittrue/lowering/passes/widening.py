@@ -6,29 +6,36 @@ from dataclasses import replace
 from bittrue.ir import ops
 from bittrue.ir.program import Program
 from bittrue.ir.values import Value
+from bittrue.targets.arithmetic import ARITHMETIC
 
 
-def _wide(x: Value, name: str) -> Value:
-    return replace(x, name=name, type=x.type.widened()) if x.type and x.type.bits <= 8 else x
+def _wide(x: Value, name: str, program: Program) -> Value:
+    if x.type is None or x.type.bits > 8:
+        return x
+    return replace(x, name=name, type=ARITHMETIC[program.arithmetic].widened(x.type))
 
 
-def _widened(op: ops.Op) -> list[ops.Op]:
+def _widened(op: ops.Op, program: Program) -> list[ops.Op]:
     widths = {x.type.storage_bits for x in (*op.inputs, op.output) if x.type}
     if len(widths) < 2 or op.output.type is None or isinstance(op, ops.Convert):
         return [op]
-    layer = op.call.name
-    wide = {x: _wide(x, f"{layer}/wide{i}") for i, x in enumerate(dict.fromkeys(op.inputs))}
-    result = _wide(op.output, f"{layer}/wide")
+    layer = op.call.name if op.aten else op.output.name.removesuffix("/codes")
+    wide = {
+        x: _wide(x, f"{layer}/wide{i}", program) for i, x in enumerate(dict.fromkeys(op.inputs))
+    }
+    result = _wide(op.output, f"{layer}/wide", program)
     new = replace(op.reading(*(wide[x] for x in op.inputs)), output=result)
     if isinstance(new, ops.Weighted) and new.bias is not None and op.inputs[0].grid.bits <= 8:
-        new = replace(new, bias=new.bias * 256)
+        new = replace(
+            new, bias=new.bias * round(op.inputs[0].grid.scale / new.inputs[0].grid.scale)
+        )
     before = [ops.Convert(inputs=(x,), output=y) for x, y in wide.items() if x is not y]
     after = [ops.Convert(inputs=(result,), output=op.output)] * (result is not op.output)
     return [*before, new, *after]
 
 
 def widen(program: Program) -> Program:
-    return program.rewritten(_widened)
+    return program.rewritten(lambda op: _widened(op, program))
 
 
 def widen_layers(program: Program) -> Program:
@@ -36,7 +43,7 @@ def widen_layers(program: Program) -> Program:
 
     def rewrite(op: ops.Op) -> list[ops.Op]:
         plain = not (op.in_float or op.activation)
-        return _widened(op) if plain and isinstance(op, ops.Weighted | ops.Mean) else [op]
+        return _widened(op, program) if plain and isinstance(op, ops.Weighted | ops.Mean) else [op]
 
     return program.rewritten(rewrite)
 
@@ -50,7 +57,7 @@ def widen_large_outputs(program: Program) -> Program:
         (x,), shape = op.inputs, op.output.example
         if x.grid.bits > 8 or not shape or shape[-1] <= 200 or math.prod(shape) <= 2048:
             return [op]
-        wide = _wide(x, f"{op.output.name}/wide")
+        wide = _wide(x, f"{op.output.name}/wide", program)
         return [ops.Convert(inputs=(x,), output=wide), op.reading(wide)]
 
     return program.rewritten(rewrite)

@@ -8,6 +8,7 @@ from bittrue.capture.graph import Graph
 from bittrue.ir.types import Grid
 from bittrue.numerics.formats import as_float32
 from bittrue.planning import Kind, Plan, Step
+from bittrue.targets.arithmetic import cpus
 
 # About every second scale suits one add, but several adds before a concat share a scale.
 _TRIES = 1000
@@ -24,6 +25,11 @@ def settle(plan: Plan, graph: Graph, grids: dict[str, Grid], constants: Constant
     def holds(step: Step) -> bool:
         inputs = [grids[plan.producers[name].grid or ""] for name in step.operands]
         out = grids[step.grid or ""]
+        if not plan.hardware.is_onnx_runtime:
+            differs = step.operator(graph).kernel == "mul" and all(
+                x.bits <= 8 for x in (*inputs, out)
+            )
+            return not differs or cpus.xnnpack_multiplies_alike(inputs[0], inputs[-1], out)
         return step.operator(graph).is_portable(graph[step.name], graph, inputs, out, constants)
 
     def search(key: str) -> bool:

@@ -150,7 +150,8 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     check_state(weights | others, state, place, complete=True)
     example = example.to(device_of(model, example))
     axes = [entry.dynamic for entry in header.inputs]
-    owner, captured = capture_copy(model, example, axes, thorough=False)
+    target = Target.from_data(header.target, place)
+    owner, captured = capture_copy(model, example, axes, target, thorough=False)
     ours, theirs = _operations(captured.graph), header.operations
     for name in (*theirs, *ours):
         if ours.get(name) != theirs.get(name):
@@ -158,7 +159,7 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
                 f"{place} has {theirs.get(name, 'nothing')} at {name!r}, and this model has "
                 f"{ours.get(name, 'nothing')}. Pass the architecture that it was made from."
             )
-    plan, target = restored(header.plan), Target.from_data(header.target, place)
+    plan = restored(header.plan)
     _check_wiring(plan, captured.graph, place)
     qmodel = QuantizedModel(owner, example, captured, target, header.options, plan)
     qmodel.simulation.setup.settings, qmodel.improvements = header.settings, header.improvements

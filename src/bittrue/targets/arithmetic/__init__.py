@@ -5,13 +5,15 @@ from typing import Literal
 from bittrue.targets.arithmetic.base import Arithmetic
 from bittrue.targets.arithmetic.dpu import Dpu
 from bittrue.targets.arithmetic.hexagon import Hexagon, HexagonV73
+from bittrue.targets.arithmetic.litert import ExecuTorch, LiteRt, Xnnpack
 from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
 from bittrue.targets.arithmetic.tidl import Tidl
 
 ArithmeticName = Literal[
-    "onnxruntime", "exact", "dpu", "hexagon", "hexagon-v73", "fbgemm", "qnnpack", "tidl"
-]
+    "onnxruntime", "exact", "dpu", "hexagon", "hexagon-v73", "fbgemm", "qnnpack", "tidl",
+    "litert", "xnnpack", "executorch",
+]  # fmt: skip
 ARITHMETIC: dict[str, Arithmetic] = {
     "onnxruntime": OnnxRuntime(),
     "exact": Arithmetic(),
@@ -21,6 +23,9 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "fbgemm": Fbgemm(),
     "qnnpack": Qnnpack(),
     "tidl": Tidl(),
+    "litert": LiteRt(),
+    "xnnpack": Xnnpack(),
+    "executorch": ExecuTorch(),
 }
 
 __all__ = ["ARITHMETIC", "Arithmetic", "ArithmeticName"]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.ir import ops
 from bittrue.ir.ops import Approximation
 from bittrue.ir.types import Grid, Weight
 from bittrue.ir.values import AtenCall
@@ -88,6 +89,10 @@ class Arithmetic:
         """What multiplies a window's sum, on a device that cannot divide by its area."""
         return None
 
+    def widened(self, grid: Grid) -> Grid:
+        """A 16-bit grid that holds every value of this one."""
+        return grid.widened()
+
     def convert(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
         """Between 8 and 16 bits."""
         return self.rescale(k, source, out)
@@ -123,9 +128,15 @@ class Arithmetic:
     def prelu(self, k: Tensor, slopes: Weight, source: Grid, out: Grid) -> Tensor:
         return self.tabulate(torch.where(k < 0, slopes.real.double(), 1.0) * k * source.scale, out)
 
-    def interpolated(self, exact: Tensor, out: Grid) -> Tensor:
-        """The codes of a linear resizing's float64 values."""
-        return self.tabulate(exact, out)
+    def table(self, op: ops.Table, k: Tensor) -> Tensor:
+        return self.tabulate(op.function(op.inputs[0].grid.dequantize(k).double()), op.output.grid)
+
+    def interpolated(self, op: ops.Resize, k: Tensor, exact: Tensor) -> Tensor:
+        """`exact` is the true result, in float64."""
+        return self.tabulate(exact, op.output.grid)
+
+    def softmax(self, op: ops.Softmax, k: Tensor, exact: Tensor) -> Tensor:
+        return self.tabulate(exact, op.output.grid)
 
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         return self.tabulate(acc.double() * (a.scale * b.scale), out)

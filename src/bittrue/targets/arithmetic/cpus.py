@@ -65,3 +65,12 @@ def multiplies_alike(a: Grid, b: Grid, out: Grid) -> bool:
         ARITHMETIC["onnxruntime"].multiply(ka, kb, a, b, out),
         integer.to_codes(fused, out, out.zero_point),
     )
+
+
+@lru_cache(maxsize=4096)
+def xnnpack_multiplies_alike(a: Grid, b: Grid, out: Grid) -> bool:
+    """On x86-64 it rounds a float32 product to even, and on Arm64 the exact one upward."""
+    ratio = product_ratio(a, b, out)
+    ka, kb = _near_ties(_codes(a)[:, None] * _codes(b) * ratio, _DOUBT, a, b, out)
+    upward = (ka.double() * kb * ratio + 0.5).floor().clamp(out.low, out.high).float()
+    return torch.equal(ARITHMETIC["xnnpack"].multiply(ka, kb, a, b, out), upward)

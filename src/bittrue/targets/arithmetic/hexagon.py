@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.ir import ops
 from bittrue.ir.types import Grid, Weight
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.targets.arithmetic.base import (
@@ -159,9 +160,9 @@ class Hexagon(Arithmetic):
         steps = _half_up(torch.where(k < 0, negative, mantissa) * k * 128)
         return _codes(steps * 2.0 ** (exponent - 7), out)
 
-    def interpolated(self, exact: Tensor, out: Grid) -> Tensor:
+    def interpolated(self, op: ops.Resize, k: Tensor, exact: Tensor) -> Tensor:
         # Its weights are whole numbers, so a tie is one whatever float64 makes of it.
-        return _codes(divided(exact, out.scale) + 1e-6, out)
+        return _codes(divided(exact, op.output.grid.scale) + 1e-6, op.output.grid)
 
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         if _wide(a, b, out):

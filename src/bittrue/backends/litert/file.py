@@ -1,0 +1,182 @@
+"""From a program to a .tflite file."""
+
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bittrue.backends.litert.flatbuffer import INDEX_KEY, packed, schema
+from bittrue.backends.litert.operations import written
+from bittrue.backends.litert.versions import version_of
+from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
+from bittrue.backends.protocol import TARGET_KEY, Request, Written, result_name
+from bittrue.errors import QuantizationError, Unwritable
+from bittrue.ir.ends import Ends
+from bittrue.ir.layout import NHWC, Order, plain
+from bittrue.ir.program import Program
+from bittrue.ir.values import Value
+from bittrue.targets.arithmetic.litert import stored_offset
+
+_OPTIONS = {
+    "CONV_2D": "Conv2D", "DEPTHWISE_CONV_2D": "DepthwiseConv2D", "MAX_POOL_2D": "Pool2D",
+    "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul",
+} | dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "Reducer")  # fmt: skip
+_NOT_ON_MICRO = {"GATHER", "RESIZE_BILINEAR"}  # at 16 bits
+
+
+def write(program: Program, path: Path, request: Request) -> Written:
+    e, ends, place = Writer(request.target), request.ends(program), ""
+
+    def order(value: Value) -> Order:
+        return NHWC if ends.channels_last and value.rank == 4 else plain(value.rank)
+
+    try:
+        for value, grid in zip(program.inputs, ends.inputs, strict=True):
+            place, e.values[value.name] = repr(value.name), e.input(value, order(value), grid)
+        for stage in program.stages:
+            e.scope, start = stage.name, len(e.operators)
+            for op in stage.ops:
+                place = op.aten.place if op.aten else repr(stage.name)
+                e.values[op.output.name] = written(e, op)
+            _check_kernels(e, e.operators[start:])
+    except Unwritable as error:
+        raise QuantizationError(
+            f"A LiteRT file cannot hold {error}, at {place}, so {request.place} is not written. "
+            "Write that layer with other operations or widths, or run it in your application."
+        ) from None
+    names = request.input_names or [value.name for value in program.inputs]
+    inputs = {name: e.values[x.name] for name, x in zip(names, program.inputs, strict=True)}
+    outputs: dict[str, Held] = {}
+    for name, value in zip(request.output_names or program.outputs, ends.returned, strict=True):
+        e.scope, y = name, e.read(value, order(value))
+        is_taken = y.tensor.maker is None or any(y.tensor is x.tensor for x in outputs.values())
+        outputs[name] = e.recut(y, y.shape, y.order, anew=True) if is_taken else y
+    inner = {
+        stage.output.name if stage.output.type else result_name(stage.name): e.values[
+            stage.output.name
+        ]
+        for stage in program.stages
+    }
+    model = _Model(e.operators, inputs, outputs)
+    model.describe(inner, {**request.metadata, TARGET_KEY: request.target.name}, ends)
+    path.write_bytes(packed(model.whole))
+    return Written()
+
+
+def _check_kernels(e: Writer, operators: list[Operator]) -> None:
+    for op in operators if e.target.abilities.integers_only else ():
+        if op.kind in _NOT_ON_MICRO and op.output.type == "INT16":
+            raise Unwritable(f"a {op.kind} of 16 bits for a microcontroller")
+
+
+def _made(kind: Any, **fields: Any) -> Any:
+    made = kind()
+    assert fields.keys() <= vars(made).keys(), fields
+    vars(made).update(fields)
+    return made
+
+
+class _Model:
+    """The schema's objects for the operators that the outputs need."""
+
+    def __init__(
+        self, operators: list[Operator], inputs: dict[str, Held], outputs: dict[str, Held]
+    ) -> None:
+        needed = {y.tensor for y in outputs.values()}
+        for op in reversed(operators):
+            needed.update(op.inputs if op.output in needed else ())
+        self._graph = graph = _made(schema.SubGraphT, name="main", tensors=[], operators=[])
+        self.whole = _made(schema.ModelT, version=3, subgraphs=[graph], buffers=[schema.BufferT()])
+        self.whole.description = f"bittrue {version('bittrue')}"
+        self._indices: dict[Tensor, int] = {}
+        self._buffers: dict[bytes, int] = {}
+        self._names = {x.tensor: name for name, x in (*inputs.items(), *outputs.items())}
+        self._taken = dict.fromkeys(self._names.values(), 0)
+        graph.inputs = [self._index(x.tensor) for x in inputs.values()]
+        codes: dict[tuple[str, int], int] = {}
+        for op in (op for op in operators if op.output in needed):
+            index = codes.setdefault((op.kind, version_of(op)), len(codes))
+            graph.operators.append(self._operator(op, index))
+        graph.outputs = [self._index(y.tensor) for y in outputs.values()]
+        self.whole.operatorCodes = [_code(*pair) for pair in codes]
+        sides = {
+            side: [
+                _made(schema.TensorMapT, name=n, tensorIndex=self._index(x.tensor))
+                for n, x in held.items()
+            ]
+            for side, held in (("inputs", inputs), ("outputs", outputs))
+        }
+        self.whole.signatureDefs = [
+            _made(schema.SignatureDefT, signatureKey="serving_default", **sides)
+        ]
+        self._ends = [[x.shape for x in held.values()] for held in (inputs, outputs)]
+
+    def _buffer(self, data: bytes) -> int:
+        if data not in self._buffers:
+            self._buffers[data] = len(self.whole.buffers)
+            self.whole.buffers.append(_made(schema.BufferT, data=np.frombuffer(data, np.uint8)))
+        return self._buffers[data]
+
+    def _name(self, tensor: Tensor) -> str:
+        name = tensor.name or "constant"
+        while tensor not in self._names and name in self._taken:
+            self._taken[name] += 1
+            name = f"{name};{self._taken[name]}"
+        self._taken.setdefault(name, 0)
+        return self._names.get(tensor, name)
+
+    def _index(self, tensor: Tensor) -> int:
+        if tensor not in self._indices:
+            made = _made(schema.TensorT, name=self._name(tensor), shape=tensor.shape, hasRank=True)
+            made.type = getattr(schema.TensorType, tensor.type)
+            made.buffer = 0 if tensor.data is None else self._buffer(tensor.data.tobytes())
+            if tensor.scales:
+                made.quantization = _made(
+                    schema.QuantizationParametersT,
+                    scale=np.array(tensor.scales, np.float32),
+                    zeroPoint=np.full(len(tensor.scales), tensor.zero_point, np.int64),
+                    quantizedDimension=tensor.axis,
+                )
+            self._indices[tensor] = len(self._indices)
+            self._graph.tensors.append(made)
+        return self._indices[tensor]
+
+    def _operator(self, op: Operator, code: int) -> Any:
+        made = _made(schema.OperatorT, opcodeIndex=code, inputs=list(map(self._index, op.inputs)))
+        made.outputs = [self._index(op.output)]
+        name = _OPTIONS.get(op.kind, op.kind.title().replace("_", "")) + "Options"
+        if op.kind not in ("RESHAPE", "CAST") and hasattr(schema.BuiltinOptions, name):
+            made.builtinOptionsType = getattr(schema.BuiltinOptions, name)
+            made.builtinOptions = _made(getattr(schema, f"{name}T"), **op.options)
+        assert made.builtinOptions or not op.options, op.kind
+        return made
+
+    def describe(self, inner: dict[str, Held], entries: dict[str, str], ends: Ends) -> None:
+        """Add the metadata, from which `verify` finds each layer's result."""
+        index = {
+            name: [
+                self._indices[x.tensor],
+                x.shape,
+                x.order,
+                x.grid and x.grid.stored_zero - stored_offset(x.grid),
+            ]
+            for name, x in inner.items()
+            if x.tensor in self._indices and x.tensor.data is None
+        }
+        entries = entries | ends.entries(
+            lambda grid: (f"int{grid.storage_bits}", stored_offset(grid))
+        )
+        entries[INDEX_KEY] = json.dumps([*self._ends, index], separators=(",", ":"))
+        self.whole.metadata = [
+            _made(schema.MetadataT, name=key, buffer=self._buffer(text.encode()))
+            for key, text in entries.items()
+        ]
+
+
+def _code(kind: str, number: int) -> Any:
+    code = getattr(schema.BuiltinOperator, kind)
+    return _made(
+        schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=number
+    )

@@ -1,0 +1,155 @@
+"""Building a LiteRT graph, whose images have their channels last.
+
+Each tensor is kept in whatever order its operator gave it, and is transposed only for a reader that
+needs another.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bittrue.errors import Unwritable
+from bittrue.ir.layout import Laid, Order, plain
+from bittrue.ir.types import Grid
+from bittrue.ir.values import Value
+from bittrue.targets import Target
+from bittrue.targets.arithmetic.litert import stored_offset
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    shape: list[int]
+    type: str
+    scales: list[float] = field(default_factory=list)
+    zero_point: int = 0
+    axis: int = 0  # which the scales run along
+    data: np.ndarray | None = None
+    maker: "Operator | None" = None
+
+
+@dataclass(eq=False)
+class Operator:
+    kind: str
+    inputs: list[Tensor]
+    output: Tensor
+    options: dict[str, Any]  # by the names in the schema
+
+
+@dataclass(frozen=True)
+class Held(Laid):
+    tensor: Tensor
+    grid: Grid | None
+    source: "Held | None" = None  # what it is the reshaping of
+
+
+def type_of(grid: Grid | None, dtype: torch.dtype | None = torch.float32) -> str:
+    if grid is not None:
+        return f"INT{grid.storage_bits}"
+    if dtype is None or dtype.is_complex:
+        raise Unwritable(f"a value of the type {dtype}")
+    return "FLOAT32" if dtype.is_floating_point else str(dtype).removeprefix("torch.").upper()
+
+
+def _tensor(
+    name: str, shape: Sequence[int], grid: Grid | None, dtype: Any = torch.float32
+) -> Tensor:
+    if 0 in shape:
+        raise Unwritable("an empty tensor")
+    scaled = ([grid.scale], stored_offset(grid)) if grid else ([], 0)
+    return Tensor(name, list(shape), type_of(grid, dtype), *scaled)
+
+
+_SAME: Any = object()
+
+
+@dataclass
+class Writer:
+    target: Target
+    operators: list[Operator] = field(default_factory=list)
+    values: dict[str, Held] = field(default_factory=dict)
+    scope: str = ""  # the layer that is being written
+    _moved: dict[tuple[Tensor, Order], Tensor] = field(default_factory=dict)
+
+    def input(self, value: Value, order: Order, grid: Grid | None) -> Held:
+        shape = Laid(value.example, order).stored_shape
+        return Held(value.example, order, _tensor(value.name, shape, grid, value.dtype), grid)
+
+    def op(
+        self,
+        kind: str,
+        inputs: Sequence[Held | Tensor],
+        shape: Sequence[int] | None = None,
+        order: Order | None = None,
+        grid: Grid | None = _SAME,
+        **options: Any,
+    ) -> Held:
+        """The shape, the order and the grid default to those of the first held input."""
+        like = next(x for x in inputs if isinstance(x, Held))
+        laid = Laid(like.shape if shape is None else tuple(shape), order or like.order)
+        result = _tensor(self.scope, laid.stored_shape, like.grid if grid is _SAME else grid)
+        result.type = like.tensor.type if grid is _SAME else result.type
+        read = [x.tensor if isinstance(x, Held) else x for x in inputs]
+        result.maker = Operator(kind, read, result, options)
+        self.operators.append(result.maker)
+        return Held(laid.shape, laid.order, result, like.grid if grid is _SAME else grid)
+
+    def numbers(self, numbers: Any) -> Tensor:
+        data = np.asarray(numbers, np.int32)
+        return Tensor("", list(data.shape), "INT32", data=data)
+
+    def constant(self, data: Any, order: Order | None = None, grid: Grid | None = None) -> Held:
+        """Real values, or with a `grid` its centred codes."""
+        data = torch.as_tensor(data).detach().cpu()
+        laid = Laid(tuple(data.shape), order or plain(data.dim()))
+        tensor = _tensor("", laid.stored_shape, grid, data.dtype)
+        stored = (
+            data.permute(laid.order) + stored_offset(grid) if grid else data.permute(laid.order)
+        )
+        tensor.data = stored.double().numpy().astype(tensor.type.lower())
+        return Held(laid.shape, laid.order, tensor, grid)
+
+    def filled(self, like: Held, number: float) -> Held:
+        """One real value or code, which broadcasts against `like`."""
+        return self.constant(
+            torch.full((1,) * len(like.shape), float(number)), like.order, like.grid
+        )
+
+    def read(self, value: Value, order: Order | None = None) -> Held:
+        if value.is_constant:
+            return self.constant(value.data, order)
+        x = self.values[value.name]
+        return x if order is None else self.arranged(x, order)
+
+    def arranged(self, x: Held, order: Order) -> Held:
+        """The same tensor, stored in another order."""
+        if x.lies_as(order):
+            return self.recut(x, x.shape, order)
+        if (key := (x.tensor, tuple(map(x.axis, order)))) not in self._moved:
+            self._moved[key] = self.op("TRANSPOSE", [x, self.numbers(key[1])], None, order).tensor
+        return replace(x, order=order, tensor=self._moved[key], source=None)
+
+    def recut(self, x: Held, shape: Sequence[int], order: Order, anew: bool = False) -> Held:
+        """The same stored numbers as a tensor of another shape."""
+        y = Held(tuple(shape), order, x.tensor, x.grid)
+        while not anew and y.tensor.shape != y.stored_shape and _is_reshaped(y.tensor):
+            y = replace(y, tensor=y.tensor.maker.inputs[0])  # type: ignore[union-attr]
+        if y.tensor.shape == y.stored_shape and not anew:
+            return y
+        return self.op("RESHAPE", [y, self.numbers(y.stored_shape)])
+
+    def reshaped(self, x: Held, shape: Sequence[int]) -> Held:
+        """As PyTorch reshapes."""
+        if tuple(shape) == x.shape:
+            return x
+        if (order := x.order_as(shape)) is not None:
+            return replace(self.recut(x, shape, order), source=x.source)
+        y = self.recut(self.arranged(x, plain(len(x.shape))), shape, plain(len(shape)))
+        return replace(y, source=x)
+
+
+def _is_reshaped(tensor: Tensor) -> bool:
+    return tensor.maker is not None and tensor.maker.kind == "RESHAPE"

@@ -1,0 +1,68 @@
+"""LiteRT's own formulas for curved functions. Arguments and results are centred int64 codes."""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bittrue.ir.types import Grid
+from bittrue.targets.arithmetic import fixed_point as fp
+
+_INT16 = -(2**15), 2**15 - 1
+# The entries of its table of sigmoid that are one above the nearest whole number.
+_RAISED = [
+    4, 8, 12, 14, 15, 16, 17, 19, 20, 21, 22, 25, 27, 28, 29, 30, 31, 33, 34, 35, 37, 39, 40,
+    41, 43, 44, 45, 46, 49, 50, 54, 62, 63, 64, 66, 82, 86, 93, 100, 103, 112, 116, 135, 255,
+]  # fmt: skip
+
+
+def hardswish(k: Tensor, source: Grid, out: Grid) -> Tensor:
+    fine, unit = k << 7, np.float32(source.scale) / np.float32(128)
+    m, e = fp.multiplier(float(unit / np.float32(out.scale)))
+    gate_m, gate_e = fp.multiplier(float(unit / np.float32(3 / 2**15)))
+    gate = (fine << (gate_e - 1).clamp(min=0)).clamp(*_INT16)
+    gate = fp.high_half(gate, fp.short(gate_m), 15)
+    gate = (gate << 1).clamp(*_INT16) if gate_e > 0 else fp.shifted(gate, -gate_e)
+    product = ((gate + 2**15) >> 1) * fp.high_half(fine, fp.short(m), 15)
+    return fp.shifted(product.div(2**15, rounding_mode="trunc"), (-e).clamp(min=0))
+
+
+@cache
+def _sigmoids() -> Tensor:
+    table = ((torch.arange(256).double() / 24).sigmoid() * 2**16).round().long()
+    table[_RAISED] += 1
+    return table
+
+
+def _interpolated(k: Tensor, source: Grid, bits: int, last: int) -> tuple[Tensor, Tensor]:
+    """The table at the size of each code, with `bits` more; and where the code is negative."""
+    mantissa, exponent = math.frexp(source.scale * 4096 * 3)
+    shift = min(max(15 - exponent - (mantissa > 32767 / 32768), 0), 31)
+    x = (k * int(source.scale * 4096 * 3 * 2**shift) + (1 << shift >> 1)) >> shift
+    index, rest = x.abs() >> bits, x.abs() & ((1 << bits) - 1)
+    below, above = (_sigmoids()[index.clamp(max=254) + step] for step in (0, 1))
+    return torch.where(index < 255, (below << bits) + rest * (above - below), last), x < 0
+
+
+def wide_sigmoid(k: Tensor, source: Grid) -> Tensor:
+    y, negative = _interpolated(k, source, 9, 0x7FFF << 10)
+    return (torch.where(negative, 2**25 - 1 - y, y) + 2**9) >> 10
+
+
+def wide_tanh(k: Tensor, source: Grid) -> Tensor:
+    y, negative = _interpolated(k, source, 8, 0xFFFF << 8)
+    return (torch.where(negative, 2**23 - 1 - y, y - 2**23) + 2**7) >> 8
+
+
+def softmax(k: Tensor, axis: int, source: Grid) -> Tensor:
+    """In 256ths."""
+    m, e = (int(part) for part in fp.multiplier(min(source.scale * 2**26, 2**31 - 1)))
+    below = k - k.amax(axis, keepdim=True)
+    counts = below >= -((31 << 26) >> max(e, 0))
+    powers = fp.exp_of_negative(fp.high_half(below * counts << max(e, 0), m)) * counts
+    total = fp.shifted(powers, 12).sum(axis, keepdim=True)
+    length = torch.frexp(total.double()).exponent.long()
+    inverse = fp.reciprocal_of_one_plus((total << (32 - length)) - 2**31)
+    return fp.shifted(fp.high_half(inverse, powers), length + 3)
