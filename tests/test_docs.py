@@ -3,6 +3,7 @@
 import re
 import runpy
 
+import numpy as np
 import pytest
 from support import TESTS, run_python
 
@@ -72,3 +73,16 @@ def test_the_migration_examples(tmp_path, script, runs, file):
     printed = [run_python(ROOT / "examples" / script, *args, cwd=tmp_path) for args in runs]
     (accuracy,) = {float(text.split()[-1]) for text in printed}
     assert accuracy > 0.9 and (tmp_path / file).is_file() and "NO" not in printed[0]
+
+
+def test_the_keyword_spotter_example(tmp_path):
+    pytest.importorskip("tflite_micro")
+    digit, take = np.divmod(np.arange(100), 10)
+    tones = 8000 * np.sin(np.outer(0.2 + 0.25 * digit, np.arange(2000)))
+    samples = (tones + np.random.default_rng(0).normal(0, 500, tones.shape)).astype(np.int16)
+    np.savez(
+        tmp_path / "d.npz", samples=samples.ravel(), lengths=[2000] * 100, digit=digit, take=take
+    )
+    printed = run_python(ROOT / "examples/keyword_spotter.py", "d.npz", 4, cwd=tmp_path)
+    assert re.search("tflite-micro\nexact +yes", printed) and int(printed.split()[-1]) < 100_000
+    assert (tmp_path / "out/digits.cc").is_file()
