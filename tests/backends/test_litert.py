@@ -10,6 +10,7 @@ import numpy as np
 import other_cpus
 import pytest
 import torch
+import torch.nn.functional as F
 from edge_models import Mobile
 from mobile_cases import CASES, after_conv, on_random_grids, recurrent
 from support import Lambda, Net, calibrated, images, run_file_on, sqnr, train_steps
@@ -205,6 +206,40 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
         model = after_conv(torch.erf)
         bt.export(calibrated(model, data, target="litert"), tmp_path / "other.tflite")
     assert [file.name for file in tmp_path.iterdir()] == ["m.tflite"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(
+            nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True), nn.RMSNorm(12)
+        ),
+        lambda: nn.Sequential(nn.Mish(), nn.Softplus(2), nn.Hardsigmoid(), nn.PReLU(8), nn.ELU()),
+        lambda: nn.Sequential(
+            nn.Flatten(2), nn.TransformerEncoderLayer(144, 4, 16, batch_first=True)
+        ),
+        lambda: lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        lambda: lambda x: x.masked_fill(torch.eye(12, dtype=torch.bool), -torch.inf).softmax(-1),
+        *(CASES[name] for name in ("convolutions", "transposed", "uneven averages", "bilinear")),
+    ],
+)
+def test_float_layers(tmp_path, make):
+    model = make() if make in CASES.values() else after_conv(make())
+    qmodel = calibrated(
+        model.eval(), data := images(1, side=12), target="litert", overrides={"*": "float"}
+    )
+    result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.tflite"), data)
+    assert result.max_steps < 0.005 and result.float_ops, result
+
+
+def test_a_channel_shuffle_takes_one_transpose(tmp_path):
+    model = after_conv(
+        lambda x: x.unflatten(1, (2, 4)).transpose(1, 2).flatten(1, 2), nn.Conv2d(8, 2, 1)
+    )
+    path = bt.export(
+        calibrated(model, images(side=12), target="litert"), tmp_path / "m.tflite", **INTEGER
+    )
+    assert [kind for kind, _ in operators(path)].count("TRANSPOSE") == 1
 
 
 def test_a_format_that_does_not_suit_names_those_that_do(tmp_path):

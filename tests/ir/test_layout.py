@@ -14,6 +14,7 @@ def test_an_order_after_a_reshape_stores_the_same_numbers(shape, random):
         new.append(random.choice([n for n in range(1, 13) if left % n == 0]))
         left //= new[-1]
     found = Laid(tuple(shape), tuple(order)).order_as(new)
+    assert Laid(tuple(shape), Laid(tuple(shape), tuple(order)).order_for(new)).order_as(new)
     assert found is not None or order != sorted(order)
     if found is not None:
         assert torch.equal(x.view(new).permute(found).flatten(), x.permute(order).flatten())

@@ -47,6 +47,16 @@ class Laid:
         sources = [size - 2 for size in transpose.of(probe).shape]
         return tuple(map(sources.index, self.order))
 
+    def order_for(self, shape: Sequence[int]) -> Order:
+        """The nearest order to this one from which that reshape moves nothing."""
+        blocks = sorted(
+            (old for old, _ in _blocks(self.shape, shape)), key=lambda old: min(map(self.axis, old))
+        )
+        return (
+            *(a for a, n in enumerate(self.shape) if n == 1),
+            *(a for old in blocks for a in old),
+        )
+
     def order_as(self, shape: Sequence[int]) -> Order | None:
         """The order in which the stored numbers are the tensor reshaped, if there is one."""
         stored, kept = [a for a in self.order if self.shape[a] > 1], {}

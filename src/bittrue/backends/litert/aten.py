@@ -34,7 +34,7 @@ def translate(e: Writer, call: AtenCall) -> Held:
     return _TRANSLATIONS[call.op](e, call)
 
 
-def _translates(names: str) -> Callable[[Translation], Translation]:
+def translates(names: str) -> Callable[[Translation], Translation]:
     def register(function: Translation) -> Translation:
         _TRANSLATIONS.update(dict.fromkeys(names.split(), function))
         return function
@@ -71,7 +71,7 @@ def _operand(e: Writer, x: Any) -> Any:
     return x if isinstance(x, Held) else torch.as_tensor(x)
 
 
-@_translates("relu relu6 hardtanh clamp clamp_min clamp_max")
+@translates("relu relu6 hardtanh clamp clamp_min clamp_max")
 def _clamp(e: Writer, call: AtenCall) -> Held:
     if len(call.inputs) > 1:
         raise Unwritable("a clamp whose limits are tensors")
@@ -81,37 +81,24 @@ def _clamp(e: Writer, call: AtenCall) -> Held:
     return x
 
 
-@_translates("sigmoid tanh exp log neg abs sqrt rsqrt square sin cos floor ceil round hardswish")
+@translates("sigmoid tanh exp log neg abs sqrt rsqrt square sin cos floor ceil round hardswish")
 def _function(e: Writer, call: AtenCall) -> Held:
     return e.op(kind_of(call), [e.read(call.first)])
 
 
-@_translates("gelu")
+@translates("gelu")
 def _gelu(e: Writer, call: AtenCall) -> Held:
     return e.op("GELU", [e.read(call.first)], approximate=call.args["approximate"] != "none")
 
 
-@_translates("elu")
+@translates("elu")
 def _elu(e: Writer, call: AtenCall) -> Held:
     if (call.args["alpha"], call.args["scale"], call.args["input_scale"]) != (1, 1, 1):
         raise Unwritable("a float elu whose alpha is not 1")
     return e.op("ELU", [e.read(call.first)])
 
 
-@_translates("hardsigmoid")
-def _hardsigmoid(e: Writer, call: AtenCall) -> Held:
-    return combined(e, "DIV", e.op("RELU6", [combined(e, "ADD", call.first, 3.0)]), 6.0)
-
-
-@_translates("leaky_relu prelu")
-def _leaky_relu(e: Writer, call: AtenCall) -> Held:
-    slopes = torch.as_tensor(call.known("weight" if call.op == "prelu" else "negative_slope"))
-    below = combined(e, "MINIMUM", call.first, 0.0)
-    below = combined(e, "MUL", below, slopes.view(-1, *[1] * (call.rank - 2)))
-    return combined(e, "ADD", e.op("RELU", [e.read(call.first)]), below)
-
-
-@_translates("add sub rsub mul div true_divide maximum minimum pow")
+@translates("add sub rsub mul div true_divide maximum minimum pow")
 def _arithmetic(e: Writer, call: AtenCall) -> Held:
     if call.args.get("rounding_mode"):
         raise Unwritable("a division that rounds")
@@ -121,17 +108,12 @@ def _arithmetic(e: Writer, call: AtenCall) -> Held:
     return combined(e, kind_of(call), a, b)
 
 
-@_translates("reciprocal")
-def _reciprocal(e: Writer, call: AtenCall) -> Held:
-    return combined(e, "DIV", 1.0, call.first)
-
-
 def along_last(e: Writer, x: Held, dim: int) -> Held:
     dim %= max(len(x.shape), 1)
     return e.arranged(x, (*(axis for axis in x.order if axis != dim), dim)) if x.shape else x
 
 
-@_translates("softmax _softmax log_softmax _log_softmax")
+@translates("softmax _softmax log_softmax _log_softmax")
 def _softmax(e: Writer, call: AtenCall) -> Held:
     x = along_last(e, e.read(call.first), call.args["dim"])
     return e.op("LOG_SOFTMAX", [x]) if "log" in call.op else e.op("SOFTMAX", [x], beta=1.0)
@@ -143,31 +125,20 @@ def reduced(e: Writer, kind: str, x: Held, axes: Sequence[int], grid: Grid | Non
     return e.op(kind, [x, stored], shape, None, grid, keepDims=True)
 
 
-@_translates("mean sum amax amin")
+@translates("mean sum amax amin")
 def _reduction(e: Writer, call: AtenCall) -> Held:
     x = e.read(call.first)
     return reduced(e, kind_of(call), x, geometry.reduced_axes(call, call.first), x.grid)
 
 
-@_translates("layer_norm")
-def _layer_norm(e: Writer, call: AtenCall) -> Held:
-    axes = range(call.rank - len(call.args["normalized_shape"]), call.rank)
-    x = combined(e, "SUB", call.first, reduced(e, "MEAN", e.read(call.first), axes, None))
-    variance = reduced(e, "MEAN", e.op("SQUARE", [x]), axes, None)
-    x = combined(e, "MUL", x, e.op("RSQRT", [combined(e, "ADD", variance, call.args["eps"])]))
-    for kind, key in (("MUL", "weight"), ("ADD", "bias")):
-        x = x if call.args[key] is None else combined(e, kind, x, call.args[key])
-    return x
-
-
-@_translates("batch_norm")
+@translates("batch_norm")
 def _batch_norm(e: Writer, call: AtenCall) -> Held:
     if call.args["training"]:
         raise Unwritable("a batch norm that has no running statistics")
     return layers.scale(e, e.read(call.first), layers.Parameters(*geometry.folded_norm(call)), None)
 
 
-@_translates("conv1d conv2d conv_transpose1d conv_transpose2d")
+@translates("conv1d conv2d conv_transpose1d conv_transpose2d")
 def _convolution(e: Writer, call: AtenCall) -> Held:
     weight, transposed = call.known("weight"), "transpose" in call.op
     if call.rank != weight.dim():
@@ -179,7 +150,7 @@ def _convolution(e: Writer, call: AtenCall) -> Held:
     return write(e, e.read(call.first), given, found, call.example, None)
 
 
-@_translates("linear")
+@translates("linear")
 def _linear(e: Writer, call: AtenCall) -> Held:
     given = layers.Parameters(call.known("weight"), call.known("bias"))
     if given.weight.dim() != 2:
@@ -187,7 +158,7 @@ def _linear(e: Writer, call: AtenCall) -> Held:
     return layers.linear(e, e.read(call.first), given, None)
 
 
-@_translates("embedding")
+@translates("embedding")
 def _embedding(e: Writer, call: AtenCall) -> Held:
     rows = e.read(call.args["indices"], plain(call.rank - 1))
     return e.op("GATHER", [e.read(call.first), rows], call.example, plain(call.rank), axis=0)
@@ -201,13 +172,13 @@ def product(e: Writer, a: Held, b: Held, grid: Grid | None) -> Held:
     return e.op("BATCH_MATMUL", [e.arranged(x, plain(rank)) for x in (a, b)], shape, None, grid)
 
 
-@_translates("matmul mm bmm")
+@translates("matmul mm bmm")
 def _matmul(e: Writer, call: AtenCall) -> Held:
     a, b = map(e.read, call.args.values())
     return product(e, a, b, None)
 
 
-@_translates("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
+@translates("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 def _pool(e: Writer, call: AtenCall) -> Held:
     window, x = geometry.pooling_window(call, call.first), e.read(call.first)
     if window is None or max(geometry.per_axis(call.args.get("dilation", 1), 1)) > 1:
@@ -216,21 +187,21 @@ def _pool(e: Writer, call: AtenCall) -> Held:
     return layers.pooled(e, kind, x, window, call.example)
 
 
-@_translates("reshape flatten unflatten squeeze unsqueeze")
+@translates("reshape flatten unflatten squeeze unsqueeze")
 def _reshape(e: Writer, call: AtenCall) -> Held:
     return e.reshaped(e.read(call.first), call.example)
 
 
-@_translates(TRANSPOSES)
+@translates(TRANSPOSES)
 def _transpose(e: Writer, call: AtenCall) -> Held:
     x = e.read(call.first)
     return replace(x, shape=call.example, order=x.order_after(call), source=None)
 
 
-_translates(_PICKS)(moves.picked)
+translates(_PICKS)(moves.picked)
 
 
-@_translates("pad constant_pad_nd")
+@translates("pad constant_pad_nd")
 def _pad(e: Writer, call: AtenCall) -> Held:
     if call.args.get("mode", "constant") != "constant":
         return moves.picked(e, call)
@@ -250,12 +221,12 @@ def joined(e: Writer, parts: Sequence[Held], dim: int) -> Held:
     return e.op("CONCATENATION", parts, shape, axis=parts[0].axis(dim))
 
 
-@_translates("cat")
+@translates("cat")
 def _concat(e: Writer, call: AtenCall) -> Held:
     return joined(e, [e.read(x) for x in call.first if 0 not in x.example], call.args["dim"])
 
 
-@_translates("pixel_shuffle pixel_unshuffle")
+@translates("pixel_shuffle pixel_unshuffle")
 def _pixel_shuffle(e: Writer, call: AtenCall) -> Held:
     if call.rank != 4 or (call.first.type and call.first.grid.bits > 8):
         return moves.picked(e, call)
@@ -268,7 +239,7 @@ def _factors(call: AtenCall) -> list[float] | None:
     return found if list(call.args.get("scale_factors") or found) == found else None
 
 
-@_translates("upsample_nearest2d _upsample_nearest_exact2d")
+@translates("upsample_nearest2d _upsample_nearest_exact2d")
 def _nearest(e: Writer, call: AtenCall) -> Held:
     if not all(factor.is_integer() for factor in _factors(call) or [0.5]):
         return moves.picked(e, call)
@@ -276,7 +247,7 @@ def _nearest(e: Writer, call: AtenCall) -> Held:
     return e.op("RESIZE_NEAREST_NEIGHBOR", inputs, call.example, halfPixelCenters=True)
 
 
-@_translates("upsample_linear1d upsample_bilinear2d")
+@translates("upsample_linear1d upsample_bilinear2d")
 def _bilinear(e: Writer, call: AtenCall) -> Held:
     corners, sizes = bool(call.args["align_corners"]), layers.planar(call.example[2:])
     if not (corners or _factors(call)):

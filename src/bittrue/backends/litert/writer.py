@@ -147,8 +147,7 @@ class Writer:
             return x
         if (order := x.order_as(shape)) is not None:
             return replace(self.recut(x, shape, order), source=x.source)
-        y = self.recut(self.arranged(x, plain(len(x.shape))), shape, plain(len(shape)))
-        return replace(y, source=x)
+        return replace(self.reshaped(self.arranged(x, x.order_for(shape)), shape), source=x)
 
 
 def _is_reshaped(tensor: Tensor) -> bool:

@@ -1,0 +1,100 @@
+"""Float operations that take several of LiteRT's operators."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from bittrue.backends.litert.aten import along_last, combined, product, reduced, translates
+from bittrue.backends.litert.writer import Held, Writer
+from bittrue.errors import Unwritable
+from bittrue.ir.values import AtenCall
+
+_FAR = 1e30  # in place of a mask's infinity, which a product with zero would turn into NaN
+
+
+@translates("reciprocal")
+def _reciprocal(e: Writer, call: AtenCall) -> Held:
+    return combined(e, "DIV", 1.0, call.first)
+
+
+@translates("hardsigmoid")
+def _hardsigmoid(e: Writer, call: AtenCall) -> Held:
+    return combined(e, "DIV", e.op("RELU6", [combined(e, "ADD", call.first, 3.0)]), 6.0)
+
+
+@translates("leaky_relu prelu")
+def _leaky_relu(e: Writer, call: AtenCall) -> Held:
+    slopes = torch.as_tensor(call.known("weight" if call.op == "prelu" else "negative_slope"))
+    below = combined(e, "MINIMUM", call.first, 0.0)
+    below = combined(e, "MUL", below, slopes.view(-1, *[1] * (call.rank - 2)))
+    return combined(e, "ADD", e.op("RELU", [e.read(call.first)]), below)
+
+
+@translates("softplus mish")
+def _softplus(e: Writer, call: AtenCall) -> Held:
+    x = combined(e, "MUL", call.first, beta := call.args.get("beta", 1))
+    rest = e.op("LOG", [combined(e, "ADD", e.op("EXP", [e.op("NEG", [e.op("ABS", [x])])]), 1.0)])
+    y = combined(e, "ADD", e.op("RELU", [x]), rest)
+    if call.op == "mish":
+        return combined(e, "MUL", x, e.op("TANH", [y]))
+    return combined(e, "DIV", y, beta)
+
+
+def _normalized(e: Writer, x: Held, axes: Sequence[int], eps: float, centres: bool = True) -> Held:
+    x = combined(e, "SUB", x, reduced(e, "MEAN", x, axes, None)) if centres else x
+    variance = reduced(e, "MEAN", e.op("SQUARE", [x]), axes, None)
+    return combined(e, "MUL", x, e.op("RSQRT", [combined(e, "ADD", variance, eps)]))
+
+
+def _affine(e: Writer, x: Held, call: AtenCall, trailing: int = 0) -> Held:
+    for kind, key in (("MUL", "weight"), ("ADD", "bias")):
+        if call.args.get(key) is not None:
+            x = combined(e, kind, x, call.known(key)[(..., *[None] * trailing)])
+    return x
+
+
+@translates("layer_norm rms_norm")
+def _layer_norm(e: Writer, call: AtenCall) -> Held:
+    axes = range(call.rank - len(call.args["normalized_shape"]), call.rank)
+    eps = torch.finfo().eps if call.args["eps"] is None else call.args["eps"]
+    return _affine(e, _normalized(e, e.read(call.first), axes, eps, call.op != "rms_norm"), call)
+
+
+@translates("group_norm instance_norm")
+def _group_norm(e: Writer, call: AtenCall) -> Held:
+    if not call.args.get("use_input_stats", True):
+        raise Unwritable("an instance norm with running statistics")
+    (batch, channels, *sizes), x = call.example, e.read(call.first)
+    groups = call.args.get("num_groups", channels)
+    x = e.reshaped(x, (batch, groups, channels // groups, math.prod(sizes)))
+    x = e.reshaped(_normalized(e, x, (2, 3), call.args["eps"]), call.example)
+    return _affine(e, x, call, len(sizes))
+
+
+@translates("masked_fill")
+def _masked_fill(e: Writer, call: AtenCall) -> Held:
+    mask, value = call.known("mask"), max(min(float(call.known("value")), _FAR), -_FAR)
+    return combined(e, "ADD", combined(e, "MUL", call.first, ~mask), mask * value)
+
+
+@translates("scaled_dot_product_attention")
+def _attention(e: Writer, call: AtenCall) -> Held:
+    query, key, value = (e.read(call.args[name]) for name in ("query", "key", "value"))
+    if call.args["dropout_p"] or query.shape[:-2] != key.shape[:-2]:
+        raise Unwritable("attention with dropout or grouped queries")
+    swapped = [*range(len(key.shape) - 2), len(key.shape) - 1, len(key.shape) - 2]
+    order, shape = (
+        tuple(items[a] for a in axes)
+        for items, axes in ((swapped, key.order), (key.shape, swapped))
+    )
+    scores = product(e, query, replace(key, shape=shape, order=order, source=None), None)
+    scores = combined(e, "MUL", scores, call.args["scale"] or query.shape[-1] ** -0.5)
+    mask = call.args["attn_mask"]
+    if call.args["is_causal"]:
+        mask = torch.full(scores.shape[-2:], -_FAR).triu(1)
+    elif mask is not None and not mask.is_float:
+        mask = ~call.known("attn_mask") * -_FAR
+    scores = scores if mask is None else combined(e, "ADD", scores, mask)
+    return product(e, e.op("SOFTMAX", [along_last(e, scores, -1)], beta=1.0), value, None)
