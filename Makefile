@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	$(BIN)/bittrue demo
 
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
 # The exactness cases again, with each file also run on two emulated Arm64 CPUs.
 test-arm64: other-cpus

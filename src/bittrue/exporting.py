@@ -167,6 +167,11 @@ def device_batch(qmodel: QuantizedModel) -> int | None:
     return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
 
 
+def device_ends(target: Target) -> dict[str, Any]:
+    """The options of `export` for a device that has no use for floats or for NCHW."""
+    return {"io": "integer", "channels_last": True} if target.abilities.integers_only else {}
+
+
 def export_graph(
     qmodel: QuantizedModel,
     file: Path,
@@ -189,6 +194,8 @@ def export_graph(
     graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
     has_side_files = "encodings" in fmt.options
     outdated, foreign = earlier_side_files(file) if has_side_files else ([], [])
+    if "c_source" in fmt.options:
+        foreign = [other for other in map(file.with_suffix, (".cc", ".h")) if other.is_file()]
     with staged(file, outdated) as scratch:
         built = _write(qmodel, graph, scratch, request)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}

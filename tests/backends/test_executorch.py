@@ -30,6 +30,7 @@ def test_one_delegate_call_gives_evals_values(tmp_path):
         bt.verify(qmodel, path, data)
 
 
+@pytest.mark.slow
 def test_other_layers(tmp_path):
     layers = nn.ConvTranspose2d(8, 3, 2, 2, output_padding=1), nn.ZeroPad2d((1, 2, 0, -1))
     model = after_conv(*layers, CASES["squeeze and excite"](), nn.Flatten(2), nn.Conv1d(8, 3, 5))

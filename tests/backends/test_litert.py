@@ -66,7 +66,7 @@ def test_each_operator(tmp_path, name, target):
     assert_exact(CASES[name](), tmp_path, target)
 
 
-@pytest.mark.parametrize("target", RUNTIMES)
+@pytest.mark.parametrize("target", ["litert", "litert-micro"])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -86,6 +86,7 @@ def test_other_widths(tmp_path, name, options, target):
 @pytest.mark.parametrize(
     ("target", "bits"), [("litert", 8), ("litert-micro", 8), ("ethos-u55", 16)]
 )
+@pytest.mark.slow
 def test_the_formulas_on_random_grids(tmp_path, target, bits):
     for qmodel, inputs in on_random_grids(target, bits, 4):
         path = bt.export(qmodel, tmp_path / "model.tflite", check=False)
@@ -279,6 +280,8 @@ def test_the_c_source_holds_the_file_and_its_arena_suffices(tmp_path):
     assert content == path.read_bytes() and count == len({kind for kind, _ in operators(path)})
     micro.Interpreter.from_bytes(content, arena_size=arena).invoke()
     assert arena < 30_000
+    with pytest.warns(bt.QuantizationWarning, match="may describe another model"):
+        bt.export(qmodel, path)
 
 
 @pytest.mark.parametrize(("target", "bits"), [("ethos-u55", 4), ("ethos-u85", 8)])

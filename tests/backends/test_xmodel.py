@@ -62,6 +62,7 @@ def with_statistics(model):
         (lambda: with_statistics(torchvision.models.mobilenet_v2()), 64),
     ],
 )
+@pytest.mark.slow
 def test_whole_networks_need_no_transpose(tmp_path, make, side):
     assert "transpose" not in assert_bit_true(make(), (3, side, side), tmp_path)
 

@@ -15,7 +15,7 @@ def sentences(length):
     return {"input_ids": ids, "attention_mask": mask, "labels": torch.tensor([0, 1, 1, 0])}
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("attention", [pytest.param("eager", marks=pytest.mark.slow), "sdpa"])
 def test_a_hugging_face_model_works_as_it_is(attention):
     config = transformers.DistilBertConfig(
         vocab_size=100, dim=32, n_layers=1, n_heads=2, hidden_dim=64, attn_implementation=attention

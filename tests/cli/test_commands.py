@@ -115,6 +115,7 @@ def test_arrays_with_labels(run):
     assert code == 0 and json.loads(out)["float_accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_text_model_from_a_folder(run, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("bert")
@@ -177,7 +178,8 @@ def test_a_vendors_target(run, tmp_path, target):
     code, out, _ = run(f"quantize {COMMON} --effort fast --target {target} --json")
     result = json.loads(out)
     assert code == 0 and (result["exact"] or result["rounding_only"]) and result["accuracy"] > 0.9
-    assert len(list((tmp_path / "out").glob("model.*"))) == 2 and result["milliseconds"] is None
+    assert len(list((tmp_path / "out").glob("model.*"))) == 2 + (target == "vitis-dpu")  # xmodel
+    assert result["milliseconds"] is None
     assert sorted(result["files"].values()) == sorted(map(str, Path("out").iterdir()))
     assert target in run("targets")[1]
 
@@ -188,7 +190,7 @@ def test_a_vendors_target(run, tmp_path, target):
         ("litert", ["model.tflite"], "latency"),
         ("litert-micro", ["model.tflite", "model.cc", "model.h"], "tflite-micro"),
         ("ethos-u85", ["model.tflite"], "operators on the Ethos_U85_256"),
-        ("executorch", ["model.pte"], "latency"),
+        pytest.param("executorch", ["model.pte"], "latency", marks=pytest.mark.slow),
     ],
 )
 def test_each_target_gets_its_own_format(run, target, files, words):

@@ -164,6 +164,7 @@ def test_ours_load_there(tmp_path, make):
 
 
 @pytest.mark.parametrize("make", [Modular, lambda: Modular(norm=True), Functional])
+@pytest.mark.slow
 def test_theirs_load_here(tmp_path, make):
     data, model = images(), make()
     _, theirs = pair(model, data, default_param_bw=4)
@@ -200,6 +201,7 @@ def test_encodings_of_a_prepared_model_load_into_the_original(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_deep_model_differs_by_rounding_alone(tmp_path):
     """AIMET's biases and sums are float. The few codes that this moves spread with each layer."""
     from aimet_torch.model_preparer import prepare_model

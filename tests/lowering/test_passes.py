@@ -32,11 +32,16 @@ NEEDED = {
     "reach_every_output": (then(lambda: nn.ConvTranspose2d(8, 4, 2, 2, 0, 1)), {}),
     "pool_as_conv": (then(lambda: nn.AvgPool2d(3, 1, 1)), {}),
     "widen_large_outputs": (then(lambda: nn.Linear(12, 300)), {}),
+    "fence_activations": (then(lambda: nn.Sequential(nn.Conv2d(8, 4, 1), nn.Hardswish())), {}),
 }
 
 
 def test_a_target_can_name_every_pass():
-    assert set(get_args(Pass)) == set(PASSES) == {*NEEDED, *HTP.passes}
+    assert (
+        set(get_args(Pass))
+        == set(PASSES)
+        == {*NEEDED, *HTP.passes, *bt.Target.load("litert").passes}
+    )
 
 
 @pytest.mark.parametrize("name", NEEDED)

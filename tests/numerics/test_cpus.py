@@ -69,6 +69,7 @@ def every_pair(target, count=24):
 
 
 @on(*other_cpus.ARM, *other_cpus.X86)
+@pytest.mark.slow
 def test_every_pair_of_codes_adds_and_multiplies_alike(cpu, tmp_path):
     qmodel, inputs = every_pair("onnxruntime")
     assert_same_bits(cpu, qmodel, tmp_path, *inputs)

@@ -213,6 +213,7 @@ def test_pairs():
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.slow
 def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     source = """
@@ -240,6 +241,7 @@ def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     assert "agree" in run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_kernels_are_cached_follow_the_thread_count_and_survive_a_fork(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_NUM_THREADS", "2")
     monkeypatch.setenv("NUMBA_DEBUG_CACHE", "1")

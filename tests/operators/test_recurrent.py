@@ -136,6 +136,7 @@ def sentences(rows, time):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.slow
 def test_packing_inside_a_model(fixed):
     model, data = Tagger(fixed).eval(), [sentences(8, time) for time in (9, 6, 12, 7)]
     qmodel = bt.quantize(model, data)

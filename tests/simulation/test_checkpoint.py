@@ -82,6 +82,13 @@ def test_a_version_2_checkpoint_opens_whole():
     assert qmodel.target.shifts.read == 7 and qmodel.encodings.is_frozen("fc.weight")
 
 
+def test_a_version_4_checkpoint_opens_whole():
+    qmodel = bt.load(TESTS / "data/checkpoint-v4.safetensors", Net())
+    recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v4-outputs.safetensors")
+    assert torch.equal(qmodel(recorded["x"]), recorded["y"])
+    assert qmodel.plan["fc"].format.scheme == qmodel.target.activations.wide_scheme
+
+
 @pytest.mark.parametrize(("name", "scheme"), [("v2-x86", "symmetric"), ("v3", "narrow")])
 def test_a_checkpoint_and_its_state_dict_bring_their_own_formats(tmp_path, name, scheme):
     file = TESTS / f"data/checkpoint-{name}.safetensors"

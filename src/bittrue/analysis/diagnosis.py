@@ -13,7 +13,7 @@ from bittrue.analysis import causes, harm
 from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
-from bittrue.exporting import export
+from bittrue.exporting import device_ends, export
 from bittrue.files import PathLike, as_path, staged
 from bittrue.planning import Kind, Plan
 from bittrue.reporting import html, text
@@ -106,9 +106,8 @@ def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
         return "The data differs from the example in form or in a fixed size, so no file takes it."
     with tempfile.TemporaryDirectory() as folder:
         try:
-            path = export(
-                qmodel, Path(folder) / f"model{qmodel.target.abilities.suffix}", check=False
-            )
+            path = Path(folder) / f"model{qmodel.target.abilities.suffix}"
+            export(qmodel, path, check=False, **device_ends(qmodel.target))  # it is compared next
             return judge_file(qmodel, path, calls, "the analysis data")
         except QuantizationError as error:
             return str(error).replace(folder, "")

@@ -11,7 +11,7 @@ from torch import nn
 from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.graph import Graph
 from bittrue.errors import ApproximationWarning, printable
-from bittrue.exporting import export
+from bittrue.exporting import device_ends, export
 from bittrue.files import PathLike
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
@@ -75,7 +75,7 @@ def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
     qmodel.eval().quantizers.set_ranges([(-4.0, 4.0)] * len(qmodel.plan.grids))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.tflite"
-        export(qmodel, path, check=False, io="integer", channels_last=True)
+        export(qmodel, path, check=False, **device_ends(qmodel.target))
         return compiled(path, qmodel.target)
 
 

@@ -22,7 +22,7 @@ from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
 from bittrue.errors import printable
-from bittrue.exporting import device_batch, export_graph
+from bittrue.exporting import device_batch, device_ends, export_graph
 from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
 from bittrue.terminal import table
@@ -134,10 +134,8 @@ class Job:
         record = self._preprocessing(calibration, scoring.samples)
         qmodel = bt.quantize(self.source.model, calibration, **options)
         files = {"model": (file := self._file(qmodel.target))}
-        details: dict[str, Any] = {"metadata": {KEY: json.dumps(record.fields)}}
-        if qmodel.target.abilities.integers_only:  # such a device has no use for floats or NCHW
-            details |= {"io": "integer", "channels_last": True}
-            details["c_source"] = qmodel.target.file.form == "tflite-micro"
+        details = device_ends(qmodel.target) | {"metadata": {KEY: json.dumps(record.fields)}}
+        details["c_source"] = qmodel.target.file.form == "tflite-micro"
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
         written += _xmodel(qmodel, file.with_suffix(".xmodel"))
         files |= {_role(other): other for other in written if other != file}

@@ -51,9 +51,13 @@ def _locate(source: PathLike, folder: Path) -> Path:
 
 
 def _remedy(name: str) -> str:
-    """Chips one letter apart have other limits, so the nearest name is no way out."""
-    if not (re.search(r"\d", name) or _plain(name).startswith("dpu")):
-        return suggest(name, [known for known in built_in() if not re.search(r"\d", known)])
+    """Chips a digit apart have other limits, and so do DPUs a letter apart."""
+    digits = re.findall(r"\d", name)
+    alike = [known for known in built_in() if re.findall(r"\d", known) == digits]
+    if not _plain(name).startswith("dpu") and (
+        not digits or any(known.startswith(_plain(name)) for known in alike)
+    ):
+        return suggest(name, alike)
     return (
         "Check the spelling against bittrue.Target.names(). A chip that is not among them needs a "
         "target file of its own: see docs/targets.md."

@@ -30,9 +30,10 @@ def check_file(
         on_cpu = "onnxruntime" if file.suffix.lower() == ".onnx" else None
         runner = Runner(qmodel, scratch, on_cpu, unsigned)
     except RuntimeFailure as failure:
+        runtime = "ONNX Runtime" if on_cpu else "its runtime"
         return [
-            f"{str(file)!r} is unchecked: its runtime cannot load it {failure.reason}. Replace "
-            "that layer, or try the file on the runtime that it is for."
+            f"{str(file)!r} is unchecked: {runtime} cannot load it {failure.reason}. Replace that "
+            "layer, or try the file on the runtime that it is for."
         ]
     with isolated(qmodel.simulation.device):
         return _Check(runner, Locator(runner), graph, file).run()

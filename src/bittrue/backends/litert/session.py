@@ -1,8 +1,9 @@
 """Running a file on LiteRT's default or reference kernels, or on tflite-micro."""
 
+import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,10 @@ class Session:
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
         """The runtimes print from C, and tflite-micro gives its reasons only there."""
+        printed = io.StringIO()
         try:
-            with captured(2) as printed:
+            quiet = action == "load" or self.mode == "tflite-micro"
+            with captured(2) if quiet else nullcontext(printed) as printed:
                 yield
         except (RuntimeError, ValueError) as error:
             said = printed.getvalue().strip() if self.mode == "tflite-micro" else ""
