@@ -36,9 +36,7 @@ def main():
 
         tool("tosa-converter-for-tflite", args.file.absolute(), "--bytecode", "-o", "m.mlirbc")
         tool("tosa-translate", "--serialize", "m.mlirbc", "-o", "m.tosa")
-        tool("tosa-translate", "--serialize-json", "m.mlirbc", "-o", "m.json")
-        block = json.loads(Path(folder, "m.json").read_bytes())["regions"][0]["blocks"][0]
-        run = {"ifm_name": block["inputs"], "ofm_name": block["outputs"], "tosa_file": "m.tosa"}
+        run = {"ifm_name": ["TosaInput_0"], "ofm_name": ["TosaOutput_0"], "tosa_file": "m.tosa"}
         run |= {"ifm_file": ["x.npy"], "ofm_file": ["y.npy"]}
         Path(folder, "run.json").write_text(json.dumps(run))
         equal = []

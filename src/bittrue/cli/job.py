@@ -134,7 +134,8 @@ class Job:
         record = self._preprocessing(calibration, scoring.samples)
         qmodel = bt.quantize(self.source.model, calibration, **options)
         files = {"model": (file := self._file(qmodel.target))}
-        details = device_ends(qmodel.target) | {"metadata": {KEY: json.dumps(record.fields)}}
+        details = device_ends(qmodel.target)
+        details["metadata"] = {KEY: json.dumps(record.fields)}
         details["c_source"] = qmodel.target.file.form == "tflite-micro"
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
         written += _xmodel(qmodel, file.with_suffix(".xmodel"))
