@@ -151,6 +151,16 @@ def test_integer_images_need_no_transpose(tmp_path, name):
     assert bt.verify(qmodel, path, data).exact
 
 
+@pytest.mark.parametrize("target", ["litert", "litert-micro"])
+def test_results_far_smaller_than_their_operands(tmp_path, target):
+    def forward(m, x):
+        y = m.conv(x)
+        return m.conv(x).clamp(0, 1e-6), y + y * -0.999, (y * y).clamp(0, 1e-7)
+
+    qmodel = calibrated(Lambda(forward, conv=nn.Conv2d(3, 4, 1)), data := images(), target=target)
+    assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.tflite"), data).exact
+
+
 def test_four_bits_take_half_the_room(tmp_path):
     model, sizes = after_conv(nn.Flatten(), nn.Linear(8 * 144, 64)), []
     for target in ("litert", "litert-micro"):
@@ -221,6 +231,9 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
         ),
         lambda: lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
         lambda: lambda x: x.masked_fill(torch.eye(12, dtype=torch.bool), -torch.inf).softmax(-1),
+        lambda: nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv3d(2, 3, (2, 3, 3), (1, 2, 2), 1)),
+        lambda: nn.AdaptiveAvgPool2d((5, 7)),
+        lambda: lambda x: (x.argmax(1), x.argmin(3, keepdim=True)),
         *(CASES[name] for name in ("convolutions", "transposed", "uneven averages", "bilinear")),
     ],
 )

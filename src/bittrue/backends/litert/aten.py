@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from bittrue.backends.litert import layers, moves
 from bittrue.backends.litert.writer import Held, Writer
@@ -29,7 +30,7 @@ _PICKS = (
 
 
 def translate(e: Writer, call: AtenCall) -> Held:
-    if call.op not in _TRANSLATIONS or not call.is_float:
+    if call.op not in _TRANSLATIONS or not (call.is_float or call.op in ("argmax", "argmin")):
         raise Unwritable(f"the operation {call.op.removeprefix('bittrue::')}")
     return _TRANSLATIONS[call.op](e, call)
 
@@ -181,6 +182,12 @@ def _matmul(e: Writer, call: AtenCall) -> Held:
 @translates("max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 def _pool(e: Writer, call: AtenCall) -> Held:
     window, x = geometry.pooling_window(call, call.first), e.read(call.first)
+    if window is None and call.op == "adaptive_avg_pool2d":  # a matrix of shares for each axis
+        rows, columns = (
+            F.adaptive_avg_pool1d(torch.eye(old), new)
+            for old, new in zip(x.shape[-2:], call.example[-2:], strict=True)
+        )
+        return product(e, product(e, e.constant(rows.T), x, None), e.constant(columns), None)
     if window is None or max(geometry.per_axis(call.args.get("dilation", 1), 1)) > 1:
         raise Unwritable("a pool with dilation, uneven windows, a divisor or no batch axis")
     kind = "MAX_POOL_2D" if "max" in call.op else "AVERAGE_POOL_2D"

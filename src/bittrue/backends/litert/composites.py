@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from bittrue.backends.litert.aten import along_last, combined, product, reduced, translates
+from bittrue.backends.litert.flatbuffer import schema
+from bittrue.backends.litert.moves import padded
 from bittrue.backends.litert.writer import Held, Writer
 from bittrue.errors import Unwritable
+from bittrue.ir.geometry import Convolution
 from bittrue.ir.values import AtenCall
 
 _FAR = 1e30  # in place of a mask's infinity, which a product with zero would turn into NaN
@@ -98,3 +102,31 @@ def _attention(e: Writer, call: AtenCall) -> Held:
         mask = ~call.known("attn_mask") * -_FAR
     scores = scores if mask is None else combined(e, "ADD", scores, mask)
     return product(e, e.op("SOFTMAX", [along_last(e, scores, -1)], beta=1.0), value, None)
+
+
+@translates("argmax argmin")
+def _place_of_extreme(e: Writer, call: AtenCall) -> Held:
+    if e.target.abilities.integers_only or call.args["dim"] is None:
+        raise Unwritable(f"an {call.op} for a microcontroller, or without an axis")
+    x, axis = e.read(call.first), call.args["dim"] % call.first.rank
+    shape = [size for a, size in enumerate(x.shape) if a != axis]
+    order = tuple(a - (a > axis) for a in x.order if a != axis)
+    kind, whole = call.op.replace("arg", "arg_").upper(), schema.TensorType.INT64
+    y = e.op(kind, [x, e.numbers([x.axis(axis)])], shape, order, outputType=whole)
+    y.tensor.type = "INT64"
+    return y
+
+
+@translates("conv3d")
+def _volume_convolution(e: Writer, call: AtenCall) -> Held:
+    weight, bias, order = call.known("weight"), call.known("bias"), (0, 2, 3, 4, 1)
+    found = Convolution.of(call, weight.shape[2:])
+    if found.groups > 1 or call.rank != 5:
+        raise Unwritable("a conv3d with groups, or with no batch axis")
+    amounts = [(0, 0), (0, 0), *zip(found.before, found.after, strict=True)]
+    inputs = [padded(e, e.read(call.first, order), amounts, 0), e.constant(weight, (2, 3, 4, 1, 0))]
+    options: dict[str, Any] = {"padding": schema.Padding.VALID}
+    for axis, stride, dilation in zip("DHW", found.strides, found.dilations, strict=True):
+        options |= {f"stride{axis}": stride, f"dilation{axis}Factor": dilation}
+    inputs.append(e.constant(torch.zeros(len(weight)) if bias is None else bias))
+    return e.op("CONV_3D", inputs, call.example, **options)

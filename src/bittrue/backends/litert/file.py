@@ -21,7 +21,7 @@ from bittrue.targets.arithmetic.litert import stored_offset
 
 _OPTIONS = {
     "CONV_2D": "Conv2D", "DEPTHWISE_CONV_2D": "DepthwiseConv2D", "MAX_POOL_2D": "Pool2D",
-    "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul",
+    "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul", "CONV_3D": "Conv3D",
 } | dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "Reducer")  # fmt: skip
 _NOT_ON_MICRO = {"GATHER", "RESIZE_BILINEAR"}  # at 16 bits
 

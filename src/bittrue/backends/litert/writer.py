@@ -89,7 +89,9 @@ class Writer:
     ) -> Held:
         """The shape, the order and the grid default to those of the first held input."""
         like = next(x for x in inputs if isinstance(x, Held))
-        laid = Laid(like.shape if shape is None else tuple(shape), order or like.order)
+        laid = Laid(
+            like.shape if shape is None else tuple(shape), like.order if order is None else order
+        )
         result = _tensor(self.scope, laid.stored_shape, like.grid if grid is _SAME else grid)
         result.type = like.tensor.type if grid is _SAME else result.type
         read = [x.tensor if isinstance(x, Held) else x for x in inputs]

@@ -16,7 +16,7 @@ from bittrue.lowering.deployment import Deployment, Numbers
 from bittrue.numerics import kernels
 from bittrue.numerics.formats import MIN_SCALE, Levels, as_float32, position_of
 from bittrue.planning import Kind, Plan, Step
-from bittrue.simulation.state import fix_positions, importer_rules, portability
+from bittrue.simulation.state import fix_positions, importer_rules, portability, ratios
 from bittrue.simulation.state.layers import Layer, along
 from bittrue.simulation.state.quantizers import Quantizers
 from bittrue.targets.arithmetic import ARITHMETIC, integer
@@ -166,6 +166,13 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     constants = Constants(graph, model, quantizers.ranges.device)
     grids, clips = deployed_grids(plan, graph, quantizers), quantizers.current_clips()
     shared = plan, graph, quantizers, constants, quantizers.flags()
+    if most := ARITHMETIC[plan.hardware.arithmetic].largest_ratio:
+
+        def weight_scale(step: Step) -> float:
+            layer = Layer(step, *shared)
+            return float(layer.levels(clips, smallest_scale(layer, grids)).scale.max())
+
+        ratios.limit_ratios(plan, graph, grids, most, weight_scale)
     unportable = portability.settle(plan, graph, grids, constants) if plan.hardware.portable else []
     if plan.hardware.shifts:
         every = {n: Layer(s, *shared) for n, s in plan.layers.items()}

@@ -72,6 +72,8 @@ class Arithmetic:
     fuses_silu = False
     # Whether weights' scales must give multipliers of 8 bits, and each a largest code of 127.
     short_multipliers = False
+    # The most that a kernel can multiply by, from its operands' steps to those of an 8-bit result.
+    largest_ratio: float | None = None
 
     def usable_scale(self, scale: float) -> float:
         """The nearest activation scale that the device handles exactly."""

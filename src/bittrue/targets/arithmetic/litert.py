@@ -54,6 +54,8 @@ def _added(
 
 
 class LiteRt(Arithmetic):
+    largest_ratio = 120
+
     def usable_scale(self, scale: float) -> float:
         # At about these, a 16-bit sigmoid or tanh takes other formulas, and not the same in all.
         near = [power for power in (-12, -11, -5, -4) if abs(math.log2(scale) - power) < 0.002]
