@@ -51,10 +51,13 @@ def _locate(source: PathLike, folder: Path) -> Path:
 
 
 def _remedy(name: str) -> str:
-    """Chips a digit apart have other limits, and so do DPUs a letter apart."""
+    """Chips a digit apart have other limits, and so do DPUs a letter apart.
+
+    TI's AM62 is no short name of the AM62A, but a chip without an accelerator.
+    """
     digits = re.findall(r"\d", name)
     alike = [known for known in built_in() if re.findall(r"\d", known) == digits]
-    if not _plain(name).startswith("dpu") and (
+    if not _plain(name).startswith(("dpu", "tidl-am62")) and (
         not digits or any(known.startswith(_plain(name)) for known in alike)
     ):
         return suggest(name, alike)
