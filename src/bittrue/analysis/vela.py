@@ -59,7 +59,8 @@ def compiled(path: Path, target: Target) -> Compilation | None:
     used = {
         key: round(1024 * float(x)) for key, x in summary.items() if key.endswith("_memory_used")
     }
-    layers = importlib.import_module("bittrue.backends.litert.flatbuffer").layers_in(path)
+    flatbuffer = importlib.import_module("bittrue.backends.litert.flatbuffer")
+    layers = flatbuffer.layers_in(flatbuffer.unpacked(path))
     return Compilation(
         summary["accelerator_configuration"],
         int(counts["NPU"]),

@@ -69,7 +69,7 @@ def _codes(x: Tensor, grid: Grid) -> Tensor:
 class _Module(nn.Module):
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self.program, self.values = program, dict[Value, Any]()
+        self.program = program
         self.zero = nn.Buffer(torch.zeros(1, dtype=torch.int8))
         self.layers = {
             op: index for index, op in enumerate(program) if isinstance(op, ops.Weighted)

@@ -1,10 +1,10 @@
 """What a file format offers to `export` and `verify`."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -25,6 +25,17 @@ Mode = Literal[
     "litert", "litert-reference", "tflite-micro", "executorch",
 ]  # fmt: skip
 Io = Literal["float", "integer"]
+Function = TypeVar("Function")
+
+
+def registering(table: dict[str, Function], names: str) -> Callable[[Function], Function]:
+    """A decorator that enters a function under each of the names, which spaces separate."""
+
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
 
 
 def result_name(stage: str, index: int | None = None) -> str:

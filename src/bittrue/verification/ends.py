@@ -10,11 +10,9 @@ import torch
 from bittrue.backends.protocol import Run, RuntimeFailure
 from bittrue.ir import ops
 from bittrue.ir.ends import ENDS_KEY
-from bittrue.ir.layout import NHWC
+from bittrue.ir.layout import NCHW, NHWC
 from bittrue.ir.program import Program
 from bittrue.targets.arithmetic import ARITHMETIC
-
-_NCHW = tuple(np.argsort(NHWC))
 
 
 class WithOwnEnds:
@@ -32,7 +30,7 @@ class WithOwnEnds:
             start = f"The entry {ENDS_KEY} of {str(inner.path)!r}"
             raise RuntimeFailure.of(start, "cannot be read", "Export the file again.") from None
         self.shapes = [
-            [shape[axis] for axis in _NCHW] if self._last and len(shape) == 4 else shape
+            [shape[axis] for axis in NCHW] if self._last and len(shape) == 4 else shape
             for shape in inner.shapes
         ]
 
@@ -59,7 +57,7 @@ class WithOwnEnds:
                     (y.astype(np.float32) - stored["zero_point"]) * np.float32(stored["scale"])
                 )
             results[slot] = (
-                np.ascontiguousarray(y.transpose(_NCHW)) if self._last and y.ndim == 4 else y
+                np.ascontiguousarray(y.transpose(NCHW)) if self._last and y.ndim == 4 else y
             )
         return results
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 from bittrue.backends.litert import layers, moves
 from bittrue.backends.litert.writer import Held, Writer
+from bittrue.backends.protocol import registering
 from bittrue.errors import Unwritable
 from bittrue.ir import geometry
 from bittrue.ir.layout import NHWC, TRANSPOSES, plain
@@ -18,6 +20,7 @@ from bittrue.ir.values import AtenCall, Value
 
 Translation = Callable[[Writer, AtenCall], Held]
 _TRANSLATIONS: dict[str, Translation] = {}
+translates = partial(registering, _TRANSLATIONS)
 _RENAMED = {
     "sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN",
     "rsub": "SUB", "true_divide": "DIV",
@@ -33,14 +36,6 @@ def translate(e: Writer, call: AtenCall) -> Held:
     if call.op not in _TRANSLATIONS or not (call.is_float or call.op in ("argmax", "argmin")):
         raise Unwritable(f"the operation {call.op.removeprefix('bittrue::')}")
     return _TRANSLATIONS[call.op](e, call)
-
-
-def translates(names: str) -> Callable[[Translation], Translation]:
-    def register(function: Translation) -> Translation:
-        _TRANSLATIONS.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
 
 
 def kind_of(call: AtenCall) -> str:

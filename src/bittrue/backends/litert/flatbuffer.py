@@ -54,9 +54,8 @@ def kind_of(model: Any, operator: Any) -> str:
     return KINDS.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM")
 
 
-def layers_in(path: Path) -> dict[str, str]:
+def layers_in(model: Any) -> dict[str, str]:
     """The layer that each tensor belongs to, by the tensor's name."""
-    model = unpacked(path)
     names = [tensor.name.decode() for tensor in model.subgraphs[0].tensors]
     found = {name: name.partition(";")[0] for name in names}
     for result, (index, *_) in reversed(json.loads(entries(model)[INDEX_KEY])[2].items()):

@@ -11,7 +11,7 @@ import numpy as np
 
 from bittrue.backends.litert import flatbuffer
 from bittrue.backends.litert.flatbuffer import INDEX_KEY, schema
-from bittrue.backends.protocol import Mode, RuntimeFailure, check_shapes, required
+from bittrue.backends.protocol import TARGET_KEY, Mode, RuntimeFailure, check_shapes, required
 from bittrue.errors import first_line
 from bittrue.ir import ops
 from bittrue.ir.program import Program
@@ -35,7 +35,7 @@ class Session:
         self.path, self.mode, self.runtime = path, mode, str(mode)
         self.model = model = flatbuffer.unpacked(path)
         self.metadata, graph = flatbuffer.entries(model), model.subgraphs[0]
-        self.not_run = _NOT_RUN if "ethos" in self.metadata.get("bittrue.target", "") else None
+        self.not_run = _NOT_RUN if "ethos" in self.metadata.get(TARGET_KEY, "") else None
         try:
             shapes, self._results, inner = json.loads(self.metadata[INDEX_KEY])
         except (KeyError, ValueError, RecursionError):
@@ -138,7 +138,7 @@ def float_ops(
     run: Session, program: Program, inputs: Sequence[np.ndarray]
 ) -> list[tuple[str, str]]:
     graph, found = run.model.subgraphs[0], []
-    layers = flatbuffer.layers_in(run.path)
+    layers = flatbuffer.layers_in(run.model)
     entries = {s.name for s in program.stages if isinstance(s.ops[-1], ops.Quantize)}
     for operator in graph.operators:
         kind, result = flatbuffer.kind_of(run.model, operator), graph.tensors[operator.outputs[0]]

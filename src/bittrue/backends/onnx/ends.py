@@ -4,10 +4,8 @@ import onnx_ir as ir
 
 from bittrue.backends.onnx.dialect import Dialect
 from bittrue.ir.ends import Ends
-from bittrue.ir.layout import NHWC
+from bittrue.ir.layout import NCHW, NHWC
 from bittrue.ir.types import Grid
-
-_NCHW = [NHWC.index(axis) for axis in range(4)]
 
 
 def with_ends(
@@ -34,7 +32,7 @@ def _input(e: Dialect, old: ir.Value, grid: Grid | None, ends: Ends) -> ir.Value
         return old
     e.scope = f"{old.name}/given"
     x = new = _like(old, ir.Value(), grid, last)
-    x = e.op("Transpose", x, perm=_NCHW) if last else x
+    x = e.op("Transpose", x, perm=NCHW) if last else x
     for node in old.consumers() if grid else ():
         if node.op_type == "QuantizeLinear":
             codes, same = node.outputs[0], e.op("Identity", x)

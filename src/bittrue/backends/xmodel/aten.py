@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from bittrue.backends.protocol import registering
 from bittrue.backends.xmodel import layers
 from bittrue.backends.xmodel.writer import Held, Writer
 from bittrue.errors import Unwritable
@@ -28,6 +30,7 @@ from bittrue.numerics.formats import Bounds
 
 Translation = Callable[[Writer, AtenCall], Held]
 _TRANSLATIONS: dict[str, Translation] = {}
+_translates = partial(registering, _TRANSLATIONS)
 _RENAMED = {"hardsigmoid": "hard-sigmoid", "silu": "swish", "amax": "max"}
 
 
@@ -35,14 +38,6 @@ def translate(e: Writer, call: AtenCall) -> Held:
     if call.op not in _TRANSLATIONS or not call.is_float:
         raise Unwritable(f"the operation {call.op}")
     return _TRANSLATIONS[call.op](e, call)
-
-
-def _translates(names: str) -> Callable[[Translation], Translation]:
-    def register(function: Translation) -> Translation:
-        _TRANSLATIONS.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
 
 
 def combined(e: Writer, kind: str, *operands: Any) -> Held:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bittrue.backends.onnx.writer import Writer
+from bittrue.backends.protocol import registering
 from bittrue.ir.values import AtenCall
 
 # It returns the result's ONNX value, a list of several, or None to leave the call to PyTorch.
@@ -14,10 +15,5 @@ INERT: set[str] = set()  # ONNX Runtime never turns these into integer kernels o
 
 def translates(names: str, inert: bool = False) -> Callable[[Translation], Translation]:
     """`names` are separated by spaces."""
-
-    def register(function: Translation) -> Translation:
-        TRANSLATIONS.update(dict.fromkeys(names.split(), function))
-        INERT.update(names.split() * inert)
-        return function
-
-    return register
+    INERT.update(names.split() * inert)
+    return registering(TRANSLATIONS, names)
