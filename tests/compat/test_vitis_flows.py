@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support import Lambda, Net, images, sqnr
@@ -70,6 +71,15 @@ def test_the_keywords_of_the_onnx_export(tmp_path):
     for option, value in {"dynamic_batch": True, "native_onnx": False, "opset_version": 9}.items():
         with pytest.raises(bt.QuantizationError, match=option):
             quantizer.export_onnx_model(**{option: value})
+
+
+def test_the_onnx_file_has_the_batch_size_of_the_test_run():
+    model, x = Net().eval(), images()[0]
+    quantizer = torch_quantizer("calib", model, (x,))
+    quantizer.quantize(run, (quantizer.quant_model, [x]))
+    for size in (1, 2):
+        file = onnx.load(torch_quantizer("test", model, (x[:size],)).export_onnx_model())
+        assert file.graph.input[0].type.tensor_type.shape.dim[0].dim_value == size != len(x)
 
 
 def test_a_list_of_inputs():

@@ -27,6 +27,10 @@ class Exports(Foreign):
     def _deployed(self, caller: str) -> QuantModel:
         raise NotImplementedError
 
+    def _batch_size(self) -> int | None:
+        """That of an ONNX file with fixed shapes. None keeps the stored example's."""
+        return None
+
     def _path(self, model: QuantModel, output_dir: Any, suffix: str) -> Path:
         name = f"{type(model.qmodel.model).__name__}_int{suffix}"
         return as_path(output_dir or self._folder) / name
@@ -81,7 +85,8 @@ class Exports(Foreign):
                 args, kwargs = model._latest("dump_layers").arguments()
                 layers = self._path(model, output_dir, "_layers.safetensors")
                 bt.export(qmodel, layers, inputs=kwargs or tuple(args))
-            return bt.export(qmodel, path)
+            batch_size = self._batch_size() if rules.static_shapes else None
+            return bt.export(qmodel, path, batch_size=batch_size)
 
     def export_torch_script(self, output_dir: Any = None, verbose: bool = False) -> Any:
         """Write CLASS_int.pt, which computes what `eval()` does, and return that module."""

@@ -180,6 +180,13 @@ class torch_quantizer(Exports):
         self.test(run_fn, run_args)
         return getattr(self, _FORMATS[fmt])()
 
+    def _batch_size(self) -> int | None:
+        """Scripts calibrate on large batches, and give the file's size in the test run."""
+        first = self._example
+        if isinstance(first, tuple | list | dict):
+            first = next(iter(first.values() if isinstance(first, dict) else first), None)
+        return len(first) if torch.is_tensor(first) and first.dim() else None
+
     def _deployed(self, caller: str) -> QuantModel:
         self._require("test", caller)
         return self.quant_model
