@@ -197,7 +197,8 @@ def export_graph(
     if "c_source" in fmt.options:
         foreign = [other for other in map(file.with_suffix, (".cc", ".h")) if other.is_file()]
     with staged(file, outdated) as scratch:
-        built = _write(qmodel, graph, scratch, request)
+        # An encodings file names each layer's own weight and scales.
+        built = _write(qmodel, graph, scratch, request, form == "qdq" and encodings is None)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
         if c_source:
             beside |= importlib.import_module("bittrue.backends.litert.c_source").c_source(scratch)
@@ -218,9 +219,11 @@ def export_graph(
     return written
 
 
-def _write(qmodel: QuantizedModel, graph: Graph, path: Path, request: Request) -> Written:
+def _write(qmodel: QuantizedModel, graph: Graph, path: Path, request: Request, merges: bool = False) -> Written:
     # The reader of a float graph quantizes it, and makes it legal, itself.
-    passes = (*qmodel.target.passes, *qmodel.target.file.passes) * (request.form == "qdq")
+    passes = (*qmodel.simulation.passes, *qmodel.target.file.passes) * (request.form == "qdq")
+    if graph.spelling and qmodel.plan.hardware.is_onnx_runtime and merges:
+        passes += ("merge_layers",)
     program = qmodel.simulation.program(graph, passes)
     return format_of(path.suffix).backend.write(program, path, request)
 

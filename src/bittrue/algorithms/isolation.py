@@ -61,7 +61,7 @@ class IsolatedRun(FloatRun):
         super().__init__(graph, errors.qmodel.model, inputs)
         self.errors, self.amounts = errors, amounts
 
-    def _disturbed(self, name: str, x: Tensor) -> Tensor:
+    def disturbed(self, name: str, x: Tensor) -> Tensor:
         key = self.errors.sites[name].grid or ""
         amount = self.amounts.get(("activation", key))
         return x if amount is None else x + amount * self.errors.of_activation(key, x)
@@ -79,7 +79,7 @@ class IsolatedRun(FloatRun):
         def read(ref: Ref) -> Any:
             site, value = self.errors.sites.get(ref.name), self.values[ref.name]
             enters = site and site.kind is Kind.QUANTIZE and node.op != "sym_size"
-            return self._disturbed(ref.name, value) if enters else value
+            return self.disturbed(ref.name, value) if enters else value
 
         replaced = map_refs(node.args, read) | self._weight(node.name)
         for part, step in self.errors.plan.parts(
@@ -98,5 +98,5 @@ class IsolatedRun(FloatRun):
             value = value + self.amounts["weight", layer.key] * along(offset, axis, value.dim())
         site = self.errors.sites.get(node.name)
         return (
-            self._disturbed(node.name, value) if site and site.kind is not Kind.QUANTIZE else value
+            self.disturbed(node.name, value) if site and site.kind is not Kind.QUANTIZE else value
         )

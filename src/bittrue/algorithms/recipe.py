@@ -14,8 +14,10 @@ from bittrue.algorithms.equalization import equalize_on
 from bittrue.algorithms.range_tuning import tune_ranges
 from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
 from bittrue.algorithms.samples import Judge, Reservoir, Sample, snapshot, undone_on_error
+from bittrue.algorithms.widening import grids_to_widen
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
+from bittrue.planning.widening import widened
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import is_function
 from bittrue.simulation.calibration.observation import Statistics
@@ -97,8 +99,10 @@ def quantize(
         shared = [
             {key: value.cpu() for key, value in snapshot(qmodel).items()},
             qmodel.improvements,
+            qmodel.plan,
         ]
         dist.broadcast_object_list(shared)
+        qmodel.simulation.reformat(qmodel.target, shared[2])  # type: ignore[arg-type]
         qmodel.quantizers.load_state_dict(shared[0])  # type: ignore[arg-type]
         qmodel.improvements = shared[1]  # type: ignore[assignment]
     return qmodel
@@ -122,6 +126,7 @@ def improve(
     fitting, held = _hold_back(samples)
     if effort == "fast" or not held or not qmodel.plan.grids:
         return
+    simulation = qmodel.simulation
     with undone_on_error(qmodel):
         judge = Judge(qmodel, held)
         score, tried = judge(), []
@@ -131,7 +136,7 @@ def improve(
         ) -> bool:
             """A change that loses narrowly is still kept if it raises the score of `appeal`."""
             nonlocal score
-            saved = snapshot(qmodel)
+            saved, plan = snapshot(qmodel), qmodel.plan
             change()
             kept = (new := judge()) > score
             if appeal and not kept and new > score - _NARROW_LOSS_DB:
@@ -143,8 +148,16 @@ def improve(
             if kept:
                 score = new
             else:
+                simulation.reformat(qmodel.target, plan)
                 qmodel.quantizers.load_state_dict(saved)
             return kept
+
+        def widen() -> None:
+            simulation.reformat(qmodel.target, widened(qmodel.plan, qmodel.target, wide))
+            apply_statistics(qmodel, statistics, method, percentile)
+
+        if wide := grids_to_widen(qmodel, fitting, progress):
+            attempt("widen", widen)
 
         rescaled: list[Statistics] = []
 

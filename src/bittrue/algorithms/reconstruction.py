@@ -22,6 +22,7 @@ from bittrue.numerics import pairs
 from bittrue.numerics.formats import Levels
 from bittrue.planning import Step
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.padding import without_padding
 from bittrue.simulation.state import corrections
 from bittrue.simulation.state.deployment import (
     deploy,
@@ -86,6 +87,7 @@ class _Cursor:
     def __init__(self, qmodel: QuantizedModel, lowered: _Lowered, sample: Sample) -> None:
         program = lowered.interpreter.program
         self._lowered, self.values = lowered, lowered.interpreter.start(sample.inputs)
+        self._tokens = sample.tokens
         self.reference = FloatRun(sample.graph, qmodel.model, sample.inputs)
         self._stages = list(zip(lowered.stages, program.dead_after, strict=True))[::-1]
         self._nodes = list(zip(sample.graph, sample.graph.dead_after, strict=True))[::-1]
@@ -113,7 +115,12 @@ class _Cursor:
             axis = layer.operator.channel_axis(layer.node)
             gain, shift = (along(factor, axis, layer.node.rank) for factor in layer.input_factors)
             exact = (exact - shift) * gain
-        return exact, self.values.real(self._lowered.stages[layer.step.name].operands[0])
+        codes = self._lowered.stages[layer.step.name].operands[0]
+        given, grid = self.values.real(codes), codes.grid
+        if layer.graph.spelling:  # making up for a few tokens' clipped outliers would harm the rest
+            exact = exact.clamp(grid.low * grid.scale, grid.high * grid.scale)
+        tokens = self._tokens if layer.node.op == "linear" else None
+        return without_padding(exact, tokens), without_padding(given, tokens)
 
 
 def reconstruct(
@@ -123,7 +130,7 @@ def reconstruct(
     deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
     graphs = {id(sample.graph): sample.graph for sample in samples}
     lowered = {
-        key: _Lowered(Lowering(deployment, g, qmodel.target.passes)) for key, g in graphs.items()
+        key: _Lowered(Lowering(deployment, g, qmodel.simulation.passes)) for key, g in graphs.items()
     }
 
     def start() -> list[_Cursor]:

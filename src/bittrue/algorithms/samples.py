@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from bittrue.errors import QuantizationError
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.padding import tokens_of, without_padding
 
 # Layer-by-layer methods hold every sample's live activations twice: in float and as codes.
 MEMORY_BYTES = 3 * 2**30
@@ -31,6 +33,10 @@ class Sample:
     graph: Graph
     inputs: list[Tensor]
     rows: int
+
+    @cached_property
+    def tokens(self) -> Tensor | None:
+        return tokens_of(self.graph, self.inputs) if self.graph.spelling else None
 
 
 def _bytes_per_row(graph: Graph) -> float:
@@ -163,7 +169,7 @@ class Judge:
             for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
                 if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
                     pair = (
-                        torch.stack([f, f - y])
+                        torch.stack([without_padding(x, sample.tokens) for x in (f, f - y)])
                         .nan_to_num(0, 0, 0)
                         .cpu()
                         .double()

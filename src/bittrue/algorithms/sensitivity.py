@@ -16,6 +16,7 @@ from bittrue.algorithms.samples import Sample
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
 from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.padding import without_padding
 from bittrue.terminal import progress as progress_bar
 
 # Given a node's name, its values and their gradient.
@@ -53,16 +54,21 @@ def probe(
         torch.enable_grad(),
     ):
         for sample in samples:
-            outputs, terms = _Probe(qmodel, sample, names, visit).run(), []
-            for name, y in zip(sample.graph.output_names, outputs, strict=True):
-                if isinstance(y, Tensor) and y.requires_grad:
-                    y = y.nan_to_num(0, 0, 0)
-                    size = sizes.setdefault(name, y.detach().norm() / sample.rows**0.5 + 1e-20)
-                    signs = (torch.randint(2, y.shape) * 2 - 1).to(y.device)
-                    terms.append((y * signs).sum() / size)
-            if terms:
-                torch.stack(terms).sum().backward()
+            send_signs_back(sample, _Probe(qmodel, sample, names, visit).run(), sizes)
             advance()
+
+
+def send_signs_back(sample: Sample, outputs: list[Any], sizes: dict[str, Tensor]) -> None:
+    """`sizes` keeps each output's size, from the first sample on."""
+    terms = []
+    for name, y in zip(sample.graph.output_names, outputs, strict=True):
+        if isinstance(y, Tensor) and y.requires_grad:
+            y = without_padding(y, sample.tokens).nan_to_num(0, 0, 0)
+            size = sizes.setdefault(name, y.detach().norm() / sample.rows**0.5 + 1e-20)
+            signs = (torch.randint(2, y.shape) * 2 - 1).to(y.device)
+            terms.append((y * signs).sum() / size)
+    if terms:
+        torch.stack(terms).sum().backward()
 
 
 def channel_sums(x: Tensor, axis: int) -> Tensor:

@@ -37,7 +37,7 @@ class Constants:
     """The values of a graph's constant nodes: float32, detached, computed when first read."""
 
     def __init__(self, graph: Graph, model: nn.Module, device: torch.device) -> None:
-        self._graph, self._model, self._device = graph, model, device
+        self._graph, self._model, self.device = graph, model, device
         self._values: dict[str, Any] = {}
 
     def __call__(self, argument: Any) -> Any:
@@ -46,7 +46,7 @@ class Constants:
     def of(self, graph: Graph) -> "Constants":
         """Those of another capture of the same model."""
         same = graph.constants is self._graph.constants
-        return self if same else Constants(graph, self._model, self._device)
+        return self if same else Constants(graph, self._model, self.device)
 
     def on_cpu(self, argument: Any) -> Any:
         value = self(argument)
@@ -55,9 +55,9 @@ class Constants:
     def read(self, name: str) -> Any:
         if name not in self._values:
             node = self._graph[name]
-            value = evaluate(node, self, self._model, self._device)
+            value = evaluate(node, self, self._model, self.device)
             if isinstance(value, Tensor):
-                value = value.detach().to(self._device, node.dtype)
+                value = value.detach().to(self.device, node.dtype)
             self._values[name] = value
         return self._values[name]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from bittrue.ir.composites import HELD
 from bittrue.ir.recurrence import PARTS, RECUR
 from bittrue.ir.values import AtenCall, Ref, last_reads, refs_in
 
@@ -18,6 +19,18 @@ class Node(AtenCall):
 
     module: str = ""
     label: str = ""  # what to call it within its module, where the operation's name says little
+    origin: str = ""  # the captured node that it is a part of, if it was not captured itself
+    wide: bool = False  # 8 bits would not do for it
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a transformer's parts are written for a device. See `capture.transformers`."""
+
+    parameters: frozenset[str]  # the paths of the model's, as against its buffers
+    integers_only: bool = False  # masks are true or false, and constants take grids
+    whole_norms: tuple[str, ...] = ()  # with `integers_only`, those that it has kernels for
+    wide_softmax: bool = False
 
 
 def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
@@ -40,6 +53,9 @@ class Graph:
     result: Any  # the model's return value, with a `Slot` for each output
     # Conditions on the symbolic sizes that the captured path relies on, as sympy expressions.
     guards: list[Any] = field(default_factory=list)
+    # For a transformer that has been respelled: how, and the graph as it was before.
+    spelling: Spelling | None = None
+    original: "Graph | None" = None
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())
@@ -62,9 +78,22 @@ class Graph:
         """The nodes whose values do not depend on any input."""
         found: set[str] = set()
         for node in self:
-            if node.op != "input" and not node.impure and found.issuperset(node.inputs):
+            if node.op not in ("input", HELD) and not node.impure and found.issuperset(node.inputs):
                 found.add(node.name)
         return frozenset(found)
+
+    @cached_property
+    def known(self) -> frozenset[str]:
+        """The nodes that depend on the inputs' sizes at most."""
+        found: set[str] = set()
+        for node in self:
+            follows = node.reads_shapes_only or found.issuperset(node.inputs)
+            found.update([node.name] * (follows and node.op != "input" and not node.impure))
+        return frozenset(found)
+
+    @property
+    def captured(self) -> "Graph":
+        return self.original or self
 
     @cached_property
     def dead_after(self) -> list[list[str]]:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from bittrue.errors import QuantizationError
 from bittrue.execution import products, scans
+from bittrue.execution.exact_steps import TensorSteps
 from bittrue.execution.values import Kernel, Values
 from bittrue.ir import ops
+from bittrue.ir.exact import FORMULAS
 from bittrue.ir.geometry import Window, padded
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
@@ -82,8 +84,24 @@ def _(op: ops.FloatOp, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
+def _(op: ops.Exact, arithmetic: Arithmetic) -> Kernel:
+    formula = partial(FORMULAS[op.call.op], TensorSteps(), op.call)
+    return lambda values: formula(map_refs(op.call.args, values.__getitem__), op.index_bits)
+
+
+@_kernel.register
 def _(op: ops.Move, arithmetic: Arithmetic) -> Kernel:
-    return lambda values: _called(op, values, values.__getitem__)
+    return lambda values: _called(op, values, values.__getitem__).float()
+
+
+@_kernel.register
+def _(op: ops.Byte, arithmetic: Arithmetic) -> Kernel:
+    def run(k: Tensor) -> Tensor:
+        stored = k + op.inputs[0].grid.zero_point
+        high = (stored / 256).floor_()
+        return (high if op.high else stored - 256 * high) - op.output.grid.zero_point
+
+    return _of_inputs(op, run)
 
 
 @_kernel.register
@@ -134,7 +152,13 @@ def _(op: ops.MatMul, arithmetic: Arithmetic) -> Kernel:
 @_kernel.register
 def _(op: ops.Lookup, arithmetic: Arithmetic) -> Kernel:
     codes, scale = op.weight.codes, op.weight.scale.expand(len(op.weight.codes))[:, None]
-    return _of_inputs(op, lambda rows: F.embedding(rows, codes) * F.embedding(rows, scale))
+
+    def real(values: Values) -> Tensor:
+        rows = values[op.call.args["indices"]]
+        y = F.embedding(rows, codes) * F.embedding(rows, scale)
+        return y * op.factors[0] if op.factors else y
+
+    return _rounded(op, real, arithmetic)
 
 
 @_kernel.register
@@ -158,9 +182,25 @@ def _(op: ops.PRelu, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
-def _(op: ops.Resize | ops.Softmax, arithmetic: Arithmetic) -> Kernel:
-    formula: Any = arithmetic.interpolated if isinstance(op, ops.Resize) else arithmetic.softmax
-    return lambda values: formula(op, values[op.inputs[0]], _exact(op, values))
+def _(op: ops.Resize, arithmetic: Arithmetic) -> Kernel:
+    return lambda values: arithmetic.interpolated(op, values[op.inputs[0]], _exact(op, values))
+
+
+@_kernel.register
+def _(op: ops.Softmax, arithmetic: Arithmetic) -> Kernel:
+    def run(values: Values) -> Tensor:
+        k = values[op.inputs[0]]
+        if op.keep is None:
+            return arithmetic.softmax(op, k)
+        lowest, keep = op.inputs[0].grid.storage_range[0], values[op.keep]
+        return arithmetic.softmax(op, torch.where(keep, k, lowest)) * keep
+
+    return run
+
+
+@_kernel.register
+def _(op: ops.Norm, arithmetic: Arithmetic) -> Kernel:
+    return _of_inputs(op, partial(arithmetic.norm, op))
 
 
 @_kernel.register

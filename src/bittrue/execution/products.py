@@ -110,9 +110,13 @@ def in_float(op: ops.Weighted, x: Tensor) -> Tensor:
 
 def of_activations(op: ops.MatMul, arithmetic: Arithmetic, a: Tensor, b: Tensor) -> Tensor:
     (left, right), span = (x.grid for x in op.inputs), integer.EXACT_SUM // 255**2
-    if max(left.storage_bits, right.storage_bits) > 8:
+    if op.fits_floats:
+        acc = a @ b
+    elif max(left.storage_bits, right.storage_bits) > 8:
         acc = a.double() @ b.double()
     else:
         pairs = zip(a.split(span, -1), b.split(span, -2), strict=True)
         acc = torch.stack([(p @ q).int() for p, q in pairs]).sum(0)
+    if op.output.type is None:
+        return acc.float() * op.unit
     return arithmetic.matrix_product(acc, left, right, op.output.grid)

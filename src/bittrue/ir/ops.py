@@ -61,6 +61,13 @@ class FloatOp(Op):
     weight: Weight | None = None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Exact(FloatOp):
+    """Its call by the formula in `ir.exact`, which gives the same bits on every machine."""
+
+    index_bits: int  # of the formula's table, if it has one
+
+
 @dataclass(frozen=True, eq=False)
 class Quantize(Op):
     """Rounds `(x - shift) * gain`, where smoothing has set these factors."""
@@ -74,6 +81,13 @@ class Dequantize(Op):
 
 class Convert(Op):
     """The same values in another type, for a kernel that takes only that one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Byte(Op):
+    """One byte of a stored 16-bit code. The real values of the two add up to the code's."""
+
+    high: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,13 +148,25 @@ class ConvTranspose(Weighted):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Op):
-    """The real values of rows of an integer table."""
+    """Rows of an integer table."""
 
     weight: Weight
+    factors: tuple[Tensor, Tensor] | None = None  # the first undoes a tied layer's smoothing
 
 
+@dataclass(frozen=True, eq=False)
 class MatMul(Op):
-    pass
+    shares: bool = False  # each row of the first factor is a softmax, and so adds up to one
+
+    @property
+    def unit(self) -> float:
+        return as_float32(self.inputs[0].grid.scale * self.inputs[1].grid.scale)
+
+    @property
+    def fits_floats(self) -> bool:
+        """Whether every partial sum is below 2 ** 24, in rows of up to 2 ** 16."""
+        left, right = (x.grid for x in self.inputs)
+        return self.shares and left.scale >= 2.0**-15 and right.bits <= 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +239,20 @@ class Mean(Op):
 
 
 class Softmax(Op):
-    """The true result of its call, rounded once."""
+    """A score that its call does not keep counts as the lowest code, and gives zero."""
+
+    @property
+    def keep(self) -> Value | None:
+        return self.call.args.get("keep")
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Op):
+    """A layer or RMS norm over the last axis: the true result, rounded once."""
+
+    gains: Weight
+    bias: Tensor | None  # int32, which counts in the gains' scale over BIAS_PARTS
+    BIAS_PARTS: ClassVar[int] = 2**12
 
 
 class Resize(Op):

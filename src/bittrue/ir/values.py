@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from bittrue.errors import Unwritable
+from bittrue.ir.composites import COMPOSITES
 from bittrue.ir.recurrence import RECUR, recur
 from bittrue.ir.types import Grid
 
@@ -77,7 +78,7 @@ class Value(Shaped, Ref):
 
     type: Grid | None = None  # set if it is held as codes
     is_constant: bool = False
-    data: Any = None  # a constant's value
+    data: Any = None  # a constant's value, or with a type its centred codes
 
     __eq__, __hash__ = Ref.__eq__, Ref.__hash__
 
@@ -100,6 +101,8 @@ def _function(op: str, overload: str) -> Callable[..., Any]:
         return getattr(PYTHON_MODULES[module], name)
     if op == RECUR:
         return recur
+    if op in COMPOSITES:
+        return COMPOSITES[op]
     namespace, _, name = op.rpartition("::")
     return getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload)
 
@@ -124,6 +127,11 @@ class AtenCall(Shaped):
     @cached_property
     def first(self) -> Any:
         return next(iter(self.args.values()))
+
+    @property
+    def reads_shapes_only(self) -> bool:
+        makes = self.op.startswith("new_") or self.op.endswith("_like")
+        return self.op in ("sym_size", "sym_numel") or (makes and len(self.inputs) == 1)
 
     @property
     def place(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
+from bittrue.ir.exact import has_formula
 from bittrue.ir.program import Program, Stage
 from bittrue.ir.values import AtenCall, Value, map_refs
 from bittrue.lowering.deployment import Deployment, Numbers
@@ -113,6 +114,8 @@ class Lowering:
         return operator.role is Role.WEIGHTED or not (whole and step.grid)
 
     def _float_op(self, step: Step, numbers: Numbers, shared: dict[str, Any]) -> ops.Op:
+        if step.index_bits and has_formula(call := shared["aten"], call.args):
+            return ops.Exact(index_bits=step.index_bits, **shared)
         op = ops.FloatOp(partly=step.kind is Kind.EMULATED, weight=numbers.weight, **shared)
         if op.weight is None:
             return op
@@ -143,6 +146,8 @@ class Lowering:
             shared |= {"limits": numbers.limits, "bounds": bounds}
         if numbers.weight:
             shared["weight"] = numbers.weight
+        if step.kind is Kind.LOOKUP:
+            shared["factors"] = self._deployment.smoothing.get(step.name)
         if numbers.bias is not None:
             shared |= {"bias": numbers.bias, "bias_shift": numbers.bias_shift}
         node, operator = graph[step.name], step.operator(graph)

@@ -29,7 +29,7 @@ class Deployment:
     constants: Constants
     grids: dict[str, Grid]
     numbers: dict[str, Numbers]  # by step
-    smoothing: dict[str, tuple[Tensor, Tensor]]  # gain and shift, by quantizing step
+    smoothing: dict[str, tuple[Tensor, Tensor]]  # gain and shift, by quantizing step or lookup
     unportable: list[str]  # steps of a portable plan that some CPU rounds otherwise all the same
 
     def grid_of(self, name: str) -> Grid:

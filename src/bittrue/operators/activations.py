@@ -11,6 +11,7 @@ from torch import Tensor
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
+from bittrue.ir.composites import RSQRT
 from bittrue.ir.geometry import clamp_bounds
 from bittrue.ir.types import Weight, weight_type
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, fit
@@ -88,6 +89,12 @@ class Table(Unary):
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return ops.Table
+
+
+class InverseRoot(Table):
+    """Within a layer norm that has been taken apart."""
+
+    names = (RSQRT,)
 
 
 class Sigmoid(Table):

@@ -1,17 +1,20 @@
 """Softmax and attention."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
+from bittrue.ir.composites import SOFTMAX
 from bittrue.operators.base import Maker, Operator, Role
 
 
 class Softmax(Operator):
     """Float, unless the target has a kernel for it and its input is on a grid already."""
 
-    names = ("softmax", "_softmax", "_safe_softmax", "log_softmax", "_log_softmax")
+    names: ClassVar[tuple[str, ...]] = (
+        "softmax", "_softmax", "_safe_softmax", "log_softmax", "_log_softmax",
+    )  # fmt: skip
     role = Role.SENSITIVE
 
     def family(self, node: Node, graph: Graph) -> str:
@@ -22,6 +25,18 @@ class Softmax(Operator):
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return ops.Softmax
+
+
+class MaskedSoftmax(Softmax):
+    """Every softmax of a transformer that has been respelled."""
+
+    names = (SOFTMAX,)
+
+    def family(self, node: Node, graph: Graph) -> str:
+        return "softmax"
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return "its mask cannot be told from its scores" if node.args["bias"] else None
 
 
 class Attention(Operator):

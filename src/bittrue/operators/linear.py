@@ -1,5 +1,6 @@
 """Linear layers at any rank, embeddings, and products of two activations."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
+from bittrue.ir.composites import SOFTMAX
 from bittrue.operators.base import Maker, Operator, Role
 from bittrue.operators.weighted import Weighted
 
@@ -43,6 +45,9 @@ class Embedding(Weighted):
     role = Role.LOOKUP
     kernel = "embedding"
 
+    def channel_axis(self, node: Node) -> int:
+        return node.rank - 1
+
     def operands(self, node: Node, graph: Graph) -> list[str]:
         return []
 
@@ -62,4 +67,7 @@ class MatMul(Operator):
         return "one factor is a vector" if min(graph[n].rank for n in node.inputs) < 2 else None
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
-        return ops.MatMul
+        source = graph[node.first]
+        while source.op == "reshape" and source.sizes[-1] == graph[source.first].sizes[-1]:
+            source = graph[source.first]
+        return partial(ops.MatMul, shares=source.op == SOFTMAX and source.args["dim"] == -1)

@@ -1,10 +1,17 @@
 """Batch and layer normalization."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
+
+from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
-from bittrue.operators.base import Affine, Operator, Role
+from bittrue.ir import ops
+from bittrue.ir.types import Weight, weight_type
+from bittrue.numerics.formats import MIN_SCALE, Format, fit
+from bittrue.operators.base import Affine, Maker, Operator, Role
 
 
 class BatchNorm(Operator):
@@ -38,3 +45,18 @@ class BatchNorm(Operator):
 class LayerNorm(Operator):
     names = ("layer_norm", "rms_norm")
     role = Role.SENSITIVE
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        plain = len(node.args["normalized_shape"]) == 1 and isinstance(node.sizes[-1], int)
+        fixed = graph.is_constant([node.args["weight"], node.args.get("bias")])
+        return None if plain and fixed and node.rank < 5 else "it is over several axes, or of five"
+
+    def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
+        gains, bias = constants([node.args["weight"], node.args.get("bias")])
+        gains = torch.ones(node.example[-1], device=constants.device) if gains is None else gains
+        fmt = Format(8, "asymmetric")
+        least = 0.0 if bias is None else float(bias.abs().max()) * ops.Norm.BIAS_PARTS / 2**30
+        scale, low, high = fit(*torch.aminmax(gains), fmt, max(least, MIN_SCALE))
+        kind = weight_type(scale.view(1), int(low), int(high), fmt)
+        bias = None if bias is None else (bias / scale * ops.Norm.BIAS_PARTS).round().int()
+        return partial(ops.Norm, gains=Weight.of(f"{node.name}.weight", gains, kind), bias=bias)

@@ -13,10 +13,11 @@ from bittrue.operators.weighted import Weighted
 from bittrue.planning import regions
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
+from bittrue.planning.transformers import SHARES, Transformer
 from bittrue.targets import Target
 
 _ENTRY = ":quantized"
-_SHORTEST_PAIRED_ROW = 512
+_SHORTEST_PAIRED_ROWS = {"conv": 512, "linear": 256}
 
 
 class Draft:
@@ -26,8 +27,12 @@ class Draft:
         self.graph, self.target = graph, target
         self.options = options
         self.choices, self.matches = resolve(graph, target, options, aliases)
-        self.floating = regions.floating(graph)
-        self.feeding_sensitive = regions.feeding_sensitive(graph)
+        self.transformer = transformer = Transformer.of(graph)
+        if transformer.integers_only:
+            self.floating, self.feeding_sensitive = regions.masked(graph), set[str]()
+        else:
+            self.floating = regions.floating(graph)
+            self.feeding_sensitive = regions.feeding_sensitive(graph, transformer.products)
         self.before_layers = regions.before_layers(graph)
         self.only_returned = regions.only_returned(graph)
         self.steps: list[Step] = []
@@ -73,12 +78,11 @@ class Draft:
     def suits_integers(self, node: Node, operands: list[str]) -> bool:
         """Whether an operation without weights of its own is better off in integers."""
         in_stretch = node.name in self.floating or node.name in self.feeding_sensitive
-        return not in_stretch and (
-            node.name in self.before_layers or any(map(self.available, operands))
-        )
+        wanted = self.transformer.integers_only or node.name in self.before_layers
+        return not in_stretch and (wanted or any(map(self.available, operands)))
 
     def hands_on_sums(self, node: Node, last: str) -> bool:
-        in_stretch = node.op == "linear" and (
+        in_stretch = (node.op == "linear" and last not in self.transformer.projections) and (
             last in self.floating or last in self.feeding_sensitive or last in self.graph.probes
         )
         wide = self.choices[node.name].wide_output
@@ -105,7 +109,12 @@ class Draft:
             bits for name in names if isinstance(bits := self.choices[name].activation_bits, int)
         ]
         bits, activations = (asked or [self.options.activation_bits])[-1], self.target.activations
-        return activations.format(bits - (activations.reduce_range and bits == 8 and not whole))
+        if self.graph[names[-1]].wide:
+            return activations.format(max(activations.bits))
+        fmt = activations.format(bits - (activations.reduce_range and bits == 8 and not whole))
+        # With one zero point, the queries, keys and values can come from one kernel.
+        merges = names[-1] in self.transformer.projections and fmt.scheme == "asymmetric"
+        return replace(fmt, scheme="symmetric") if merges else fmt
 
     def put_on_grid(self, name: str, reader: Node) -> None:
         if name in self.grid_of:
@@ -113,6 +122,10 @@ class Draft:
         is_input = name in self.graph.inputs
         key = name if is_input else name + _ENTRY
         self.grids[key] = GridPlan(self.format(reader.name, name), name)
+        if name in self.transformer.shares and self.choices[name].activation_bits is None:
+            self.grids[key] = replace(SHARES, observed=name)
+        elif self.transformer.integers_only and reader.wide and name in self.graph.known:
+            self.grids[key] = GridPlan(self.format(reader.name), name)
         rule = "model input" if is_input else f"read by the integer layer {reader.name}"
         self.add(Step(key, Kind.QUANTIZE, name, rule, grid=key))
 
@@ -168,11 +181,14 @@ class Draft:
 
     def _gains_by_pairs(self, node: Node, fmt: Format) -> bool:
         """In a long row the largest pair is not much above the largest weight."""
-        rules, plain = self.target.weights, operator_for(node).family(node, self.graph) == "conv"
-        if not (rules.safe_pairs and rules.avoid_saturation and plain):
+        rules, family = self.target.weights, operator_for(node).family(node, self.graph)
+        shortest = _SHORTEST_PAIRED_ROWS.get(family)
+        if family == "linear" and not self.graph.spelling:  # as its stored states have it
+            return False
+        if not (rules.safe_pairs and rules.avoid_saturation and shortest):
             return False
         shape = self.graph[node.args["weight"]].example
-        long = math.prod(shape[1:]) >= _SHORTEST_PAIRED_ROW and shape[1] % 4 == 0
+        long = math.prod(shape[1:]) >= shortest and shape[1] % 4 == 0
         return long and fmt == Format(8, "symmetric", per_channel=True)
 
     def note_weight(self, node: Node, operator: Weighted, fmt: Format | None) -> None:

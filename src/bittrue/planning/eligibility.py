@@ -30,6 +30,13 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
     graph, target = draft.graph, draft.target
     if glob := draft.choices[node.name].float_by:
         return Obstacle(f"the override {glob!r}")
+    if graph.spelling and node.name in graph.known and operator.role is not Role.LOOKUP:
+        return Obstacle("it depends on the inputs' sizes at most")
+    if node.name in draft.transformer.positions:
+        return Obstacle("it works out positions, which no grid is fine enough for")
+    if draft.transformer.has_kernel(node) and regions.is_data(node):
+        reason = operator.refusal(node, graph)
+        return Obstacle(reason) if reason else support.beyond_limits(target, node, graph, operator)
     if operator.role is Role.SENSITIVE:
         known = operator.family(node, graph) in target.integer_ops
         if not (known and draft.available(operands[0])):
@@ -65,7 +72,7 @@ def _refusal(draft: Draft, node: Node, operator: Operator, operands: list[str]) 
 
 def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> str | None:
     """Why an operation that could run in integers is better off without, where it stands."""
-    if role in (Role.WEIGHTED, Role.LOOKUP):
+    if role in (Role.WEIGHTED, Role.LOOKUP) or node.name in draft.transformer.products:
         return None
     if role is not Role.ARITHMETIC and not draft.available(operands[0]):
         return "its input is float"

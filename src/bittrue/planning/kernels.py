@@ -28,9 +28,12 @@ def kernel_step(draft: Draft, node: Node, operator: Operator, operands: list[str
     step = Step(node.name, Kind.INTEGER, last, "", tuple(operands), tuple(folded), weight=weight)
     fused = _fuse(draft, step, node, operator)
     unrounded = draft.keeps_float(*fused.covers)
-    if weight and (unrounded or draft.hands_on_sums(node, last)):
+    # A transformer's wide activations are multiplied byte by byte, or as whole floats.
+    product = node.name in draft.transformer.products
+    any_width = product or bool(weight and draft.transformer.is_exact and formats[-1].bits <= 8)
+    if product or (weight and (unrounded or draft.hands_on_sums(node, last))):
         draft.unrounded.update([last] * unrounded)
-        if not _fit_kernels(draft, formats):
+        if not (any_width or _fit_kernels(draft, formats)):
             rule = "float: the runtime's integer kernels take 8 bits"
             return replace(step, kind=Kind.EMULATED, rule=rule)
         return replace(step, rule="integer kernel; its whole accumulator is handed on")
@@ -40,7 +43,7 @@ def kernel_step(draft: Draft, node: Node, operator: Operator, operands: list[str
     planned = draft.add_grid(node.name, step)
     fmt, fixed = planned.format, planned.fixed
     kind, rule = Kind.INTEGER, "integer kernel"
-    if not _fit_kernels(draft, [*formats, fmt]):
+    if not ((any_width and not step.activation) or _fit_kernels(draft, [*formats, fmt])):
         kind, rule = (
             Kind.EMULATED,
             "computed in float: the runtime's integer kernels take 8 bits",

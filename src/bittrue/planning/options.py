@@ -113,7 +113,7 @@ def resolve(
     known: dict[str, list[str]] = {}
     for node in graph if options.overrides else ():
         if node.name not in graph.constants:
-            names = {node.name}
+            names = {node.name, node.origin or node.name}
             for path in aliases.get(node.module, [node.module]):
                 parts = path.split(".")
                 names.update(".".join(parts[: depth + 1]) for depth in range(len(parts)))

@@ -12,7 +12,7 @@ from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.targets.abilities import ABILITIES, Abilities, Form
 from bittrue.targets.arithmetic import ArithmeticName
-from bittrue.targets.target import BiasOverflow, Shifts
+from bittrue.targets.target import BiasOverflow, Shifts, Transformers
 from bittrue.terminal import table
 
 
@@ -46,6 +46,7 @@ class Step:
     within: str | None = None  # the recurrence that does this step's work
     activation: str | None = None  # a function other than a clamp, applied before any rounding
     fix: str = ""  # what would let a float step run in integers
+    index_bits: int = 0  # set if a float step takes its formula from `ir.exact`
 
     @property
     def covers(self) -> tuple[str, ...]:
@@ -77,6 +78,8 @@ class GridPlan:
     scaling: str | None = None
     also: tuple[str, ...] = ()  # further nodes that set it
     fixed: Bounds | None = None  # the target's range for it, whatever the data
+    margin: float = 0.0  # how far it reaches below its range, to hold masked scores
+    planned: Format | None = None  # the format that it had before it was widened
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -116,6 +119,7 @@ class Hardware:
     first_stretch: int = 20
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
     bias_overflow: BiasOverflow = "coarsen_input"  # what gives way if a bias passes 16 bits
+    transformers: Transformers = "float"  # "integer" only if the model is one
 
     @property
     def abilities(self) -> Abilities:

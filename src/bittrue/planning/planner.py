@@ -1,6 +1,7 @@
 """From graph, target and options to a plan. docs/architecture.md lists the rules."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError
@@ -15,6 +16,7 @@ from bittrue.planning.options import WEIGHT_KEYS, Options
 from bittrue.planning.partly_float import is_partly_float, partly_float_step
 from bittrue.planning.plan import Hardware, Kind, Plan, Step
 from bittrue.planning.refining import refine
+from bittrue.planning.transformers import EXACT
 from bittrue.planning.weight_ranges import narrowed
 from bittrue.targets import Target
 
@@ -35,6 +37,7 @@ def make_plan(
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
     facts = target.arithmetic, target.bias_bits, target.file.form, target.shifts
     hardware = Hardware(*facts, bias_overflow=target.bias_overflow)
+    hardware = replace(hardware, transformers="integer") if graph.spelling else hardware
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
     return narrowed(refine(plan, graph, target, draft.floating), target)
 
@@ -51,13 +54,19 @@ def _decide(draft: Draft, node: Node) -> Step:
     if obstacle := why_float(draft, node, operator, operands):
         if isinstance(operator, Weighted):
             draft.note_weight(node, operator, None)
+        if not draft.choices[node.name].float_by and (bits := _index_bits(draft, node)):
+            return Step(node.name, Kind.FLOAT, node.name, EXACT, index_bits=bits)
         return Step(node.name, Kind.FLOAT, node.name, obstacle.reason, fix=obstacle.fix)
     if is_partly_float(draft, node, operator, operands):
         return partly_float_step(draft, node, operator, operands)
     if operator.role is Role.LOOKUP:
         assert isinstance(operator, Weighted)
         weight = draft.weight(node, operator, ())
-        return Step(node.name, Kind.LOOKUP, node.name, "rows of an integer table", weight=weight)
+        step = Step(node.name, Kind.LOOKUP, node.name, "rows of an integer table", weight=weight)
+        if draft.transformer.integers_only:
+            draft.add_grid(node.name, step)
+            return replace(step, grid=node.name)
+        return step
     if node.op == "cat" and node.name in draft.only_returned and not _joins(draft, operands):
         return _join(draft, node, operands)
     for name in operands:
@@ -75,6 +84,10 @@ def _decide(draft: Draft, node: Node) -> Step:
             bounds=bounds,
         )
     return kernel_step(draft, node, operator, operands)
+
+
+def _index_bits(draft: Draft, node: Node) -> int:
+    return draft.transformer.index_bits(node, draft.format(node.name).bits)
 
 
 def _recurrence(draft: Draft, node: Node) -> Step:

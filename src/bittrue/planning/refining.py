@@ -7,12 +7,14 @@ from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes
 from bittrue.planning.scalings import find_scalings
 from bittrue.planning.sharing import restrict_schemes, share_grids
+from bittrue.planning.transformers import with_margins
 from bittrue.targets import Target
 
 
 def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan:
     plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
     plan = share_grids(_share_with_concat(plan, graph), graph, target)
+    plan = with_margins(plan, graph)
     return find_scalings(
         attach_probes(plan, graph), graph, floating if target.activations.smoothing else set()
     )

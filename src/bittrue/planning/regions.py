@@ -1,6 +1,7 @@
 """Facts about the graph's shape that decide where integers would cost accuracy."""
 
 import math
+from collections.abc import Collection
 
 import torch
 
@@ -21,8 +22,11 @@ def _is_sensitive(node: Node) -> bool:
     return operator_for(node).role is Role.SENSITIVE or node.op == "rsqrt"
 
 
-def feeding_sensitive(graph: Graph) -> set[str]:
-    """Nodes whose values reach a softmax, attention or layer norm with no layer in between."""
+def feeding_sensitive(graph: Graph, products: Collection[str] = ()) -> set[str]:
+    """Nodes whose values reach a softmax, attention or layer norm with no layer in between.
+
+    `products` are those of attention that has been taken apart.
+    """
     found: set[str] = set()
     for node in reversed(graph.nodes.values()):
         reduces = (
@@ -32,6 +36,8 @@ def feeding_sensitive(graph: Graph) -> set[str]:
         )
         if operator_for(node).role is Role.RECURRENT:
             found.add(node.first.name)
+        elif node.name in products:
+            found.update(node.inputs)
         elif _is_sensitive(node) or (node.name in found and (reduces or _passes_through(node))):
             found.update(node.inputs)
     return found
@@ -46,6 +52,27 @@ def _makes_mask(node: Node) -> bool:
     return operator.masks or (sets_values and any(number <= -_MASK_SIZE for number in numbers))
 
 
+def masked(graph: Graph) -> set[str]:
+    """Nodes that may hold a mask."""
+    found: set[str] = set()
+    for node in graph:
+        # A mask's finite part has been clamped, where it was taken out of the scores.
+        ends = node.op == "linear" or (node.op == "clamp_min" and node.origin)
+        if _carries_floats(node) and not _starts_stretch(node):
+            if _makes_mask(node) or not (ends or found.isdisjoint(node.inputs)):
+                found.add(node.name)
+    return found
+
+
+def _starts_stretch(node: Node) -> bool:
+    return _is_sensitive(node) or operator_for(node).role is Role.LOOKUP
+
+
+def _carries_floats(node: Node) -> bool:
+    others = node.op == "sym_size" or node.op.startswith("conv")
+    return not others and (node.dtype is None or node.is_float)
+
+
 def floating(graph: Graph) -> set[str]:
     """Nodes in the float stretches of a transformer, and anything that may hold a mask.
 
@@ -53,19 +80,10 @@ def floating(graph: Graph) -> set[str]:
     layers, which then hand on their whole accumulator, and ends at a convolution.
     """
     normalized: set[str] = set()
-    masked: set[str] = set()
-    for node in graph:
-        if node.dtype is not None and not node.is_float:
-            continue
-        role = operator_for(node).role
-        if _is_sensitive(node) or role is Role.LOOKUP:
+    for node in filter(_carries_floats, graph):
+        if _starts_stretch(node) or not normalized.isdisjoint(node.inputs):
             normalized.add(node.name)
-        elif node.op != "sym_size" and not node.op.startswith("conv"):
-            if not normalized.isdisjoint(node.inputs):
-                normalized.add(node.name)
-            if _makes_mask(node) or (node.op != "linear" and not masked.isdisjoint(node.inputs)):
-                masked.add(node.name)
-    return normalized | masked
+    return normalized | masked(graph)
 
 
 def before_layers(graph: Graph) -> set[str]:

@@ -22,8 +22,13 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
         if step.kind is not Kind.MOVE:
             grid_writers[step.grid].add(step.output)
 
-    def is_layer(step: Step) -> bool:
-        whole = step.weight and step.operands and weight_uses[step.weight] == 1
+    lookups: dict[str | None, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        lookups[step.weight] += [step] * (step.kind is Kind.LOOKUP and not step.grid)
+
+    def is_layer(step: Step, tied: bool = False) -> bool:
+        uses = weight_uses[step.weight] - len(lookups[step.weight]) * tied
+        whole = step.weight and step.operands and uses == 1
         return bool(whole) and step.operator(graph).role is Role.WEIGHTED
 
     def can_scale(step: Step) -> bool:
@@ -55,6 +60,7 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
         sources = [plan.producers[name] for name in members]
         writers = [step for step in sources if not links(step)]
         users = [step for name in members for step in readers[name] if not links(step)]
+        tables = [t for step in users for t in lookups[step.weight]]
         smoothed = sources[0].kind is Kind.QUANTIZE and members == [start] and start in floating
         if smoothed:
             possible = all(graph[step.name].op == "linear" for step in users)
@@ -69,7 +75,9 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
                 and not plan.grids[plan.producers[name].grid or ""].fixed
                 for name in members
             )
-        if not (possible and users and all(map(is_layer, users))):
+        # An embedding that shares a layer's weight can undo the gains on the rows that it reads.
+        tied = smoothed and bool(graph.spelling)
+        if not (possible and users and all(is_layer(step, tied) for step in users)):
             continue
         axes = {_axis(step, graph) for step in users + ([] if smoothed else writers)}
         axis = axes.pop()
@@ -86,7 +94,7 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
         for step in writers:
             rule = step.rule + "; outlier channels smoothed" * smoothed
             steps[step.name] = replace(steps[step.name], writes_scaled=key, rule=rule)
-        for step in users:
+        for step in users + tables:
             steps[step.name] = replace(steps[step.name], reads_scaled=key)
         for step in sources:
             assert step.grid is not None

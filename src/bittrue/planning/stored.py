@@ -14,7 +14,7 @@ from bittrue.numerics.formats import Format
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
 from bittrue.targets.abilities import Form
 from bittrue.targets.arithmetic import ArithmeticName
-from bittrue.targets.target import BiasOverflow, Shifts
+from bittrue.targets.target import BiasOverflow, Shifts, Transformers
 
 _Range = tuple[float, float]
 
@@ -49,6 +49,7 @@ class _Step(_Stored):
     within: str | None = None
     activation: str | None = None
     fix: str = ""
+    index_bits: int = 0
 
 
 class _Grid(_Stored):
@@ -58,6 +59,8 @@ class _Grid(_Stored):
     scaling: str | None = None
     also: tuple[str, ...] = ()
     fixed: _Range | None = None
+    margin: float = 0.0
+    planned: _Format | None = None
 
 
 class _Weight(_Stored):
@@ -83,6 +86,7 @@ class _Hardware(_Stored):
     bias_overflow: BiasOverflow = "coarsen_input"
     first_stretch: int = 14
     portable: bool = False
+    transformers: Transformers = "float"
 
 
 class StoredPlan(_Stored):
@@ -100,7 +104,7 @@ def stored(plan: Plan) -> StoredPlan:
 
 def restored(plan: StoredPlan) -> Plan:
     def fields(entry: _Grid | _Weight) -> dict:
-        return dict(entry, format=Format(**dict(entry.format)))
+        return {key: Format(**dict(x)) if isinstance(x, _Format) else x for key, x in entry}
 
     return Plan(
         tuple(replace(Step(**dict(step)), kind=Kind(step.kind)) for step in plan.steps),

@@ -17,6 +17,7 @@ from bittrue.execution import Interpreter
 from bittrue.ir.program import Program
 from bittrue.lowering import Deployment, Lowering
 from bittrue.planning import Options, Plan, Step, make_plan
+from bittrue.planning.widening import widenable
 from bittrue.simulation.edits import Edits
 from bittrue.simulation.qat.delayed_checks import Reports
 from bittrue.simulation.qat.run import TrainingSettings
@@ -76,6 +77,18 @@ class Simulation:
     def device(self) -> torch.device:
         return self.quantizers.ranges.device
 
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """Those that make the program of `eval()`."""
+        if (spelling := self.graph.spelling) is None:
+            return self.target.passes
+        if spelling.integers_only:
+            return "lookups_as_moves", *self.target.passes, "widen"
+        return "fold_smoothing", "bytewise", *self.target.passes
+
+    def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
+        return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
+
     def planned(self, options: Options) -> Plan:
         return make_plan(self.graph, self.target, options, module_aliases(self.model))
 
@@ -95,9 +108,10 @@ class Simulation:
         self._owner.improvements = ()
 
     def reformat(self, target: Target, plan: Plan) -> None:
-        """Take a plan that differs only in being portable, and so suits the same state."""
+        """Take a plan that differs only in its formats, and so suits the same state."""
         if (target, plan) != (self.target, self.plan):
             self._owner.target, self.setup.plan, self.setup.cache = target, plan, {}
+            self.quantizers.take_formats(plan)
             self._owner.built_for = identity_module(target, self.setup.options, plan).to(
                 self.device
             )
@@ -159,7 +173,7 @@ class Simulation:
         """What `eval()` runs for this graph."""
         self.deployment()
         if id(graph) not in (known := self.setup.cache["interpreters"]):
-            known[id(graph)] = Interpreter(self.program(graph, self.target.passes))
+            known[id(graph)] = Interpreter(self.program(graph, self.passes))
         return known[id(graph)]
 
     def run(self, call: Call) -> list[Any]:

@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from bittrue.capture.naming import module_aliases
@@ -10,6 +12,7 @@ from bittrue.planning import make_plan
 from bittrue.simulation.core import Simulation
 from bittrue.simulation.state.identity import check_state, facts_in, identity_module
 from bittrue.simulation.state.quantizers import Quantizers
+from bittrue.simulation.variants import Variants
 from bittrue.targets import catalogue
 
 
@@ -20,27 +23,39 @@ def follow_earlier_release(
     target, options, graph = simulation.target, simulation.setup.options, simulation.graph
 
     def made_for(facts: Mapping[str, str]) -> tuple[str | None, ...]:
-        return facts.get("target"), facts.get("plan")
+        return facts.get("target"), facts.get("plan"), facts.get("transformers")
 
     def identity(*parts: Any) -> dict[str, Any]:
         return identity_module(*parts).state_dict(prefix="built_for.")
 
-    changes, wanted = catalogue.earlier_keys(target.name), made_for(facts_in(state))
-    if not changes or made_for(facts_in(identity(target, options, simulation.plan))) == wanted:
+    wanted, targets = made_for(facts_in(state)), [target]
+    if made_for(facts_in(identity(target, options, simulation.plan))) == wanted or not wanted[1]:
         return
-    for keys in changes:
-        target = target.changed(**keys)
-    plan = make_plan(graph, target, options, module_aliases(simulation.model))
-    if made_for(facts_in(own := identity(target, options, plan))) != wanted:
+    if graph.spelling and not wanted[2]:
+        targets, graph = [target.model_copy(update={"transformers": "float"})], graph.captured
+    if changes := catalogue.earlier_keys(target.name):
+        targets.append(reduce(lambda known, keys: known.changed(**keys), changes, targets[0]))
+    for target in targets:
+        plan = make_plan(graph, target, options, module_aliases(simulation.model))
+        if made_for(facts_in(own := identity(target, options, plan))) == wanted:
+            break
+    else:
         return
     own |= simulation.model.state_dict(prefix="model.")
     own |= Quantizers(plan, graph).state_dict(prefix="quantizers.")
     check_state(own, state, "This state_dict", complete)
-    warnings.warn(
-        f"This state_dict follows an earlier description of {simulation.target.name!r}, and the "
-        "model now does too. Build any optimizer after loading it. To follow the chip as it is "
-        "described today, quantize the float model again.",
-        QuantizationWarning,
-        stacklevel=3,
-    )
+    if target is not targets[0]:
+        warnings.warn(
+            f"This state_dict follows an earlier description of {simulation.target.name!r}, and "
+            "the model now does too. To follow the chip as it is described today, quantize the "
+            "float model again.",
+            QuantizationWarning,
+            stacklevel=3,
+        )
+    learned = dict(simulation.quantizers.named_parameters())
+    simulation.setup.variants = Variants(replace(simulation.setup.variants.main, graph=graph))
+    simulation.graph = graph
     simulation.adopt(options, plan, target=target)
+    for name, parameter in learned.items():  # an optimizer may hold them
+        parameter.data, parameter.grad = getattr(simulation.quantizers, name).data, None
+        setattr(simulation.quantizers, name, parameter)

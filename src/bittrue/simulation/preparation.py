@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -10,17 +11,20 @@ from torch import nn
 from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
+from bittrue.capture.graph import Spelling
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import ApproximationWarning, QuantizationError, advice
+from bittrue.capture.transformers import respelled
+from bittrue.errors import ApproximationWarning, QuantizationError, advice, check_choice
 from bittrue.files import PathLike
 from bittrue.planning import Options, make_plan
 from bittrue.planning.plan import approximated
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.optimizers import check_optimizer, move_optimizer
 from bittrue.targets import Target
+from bittrue.targets.target import Transformers
 
 
 def prepare(
@@ -34,6 +38,7 @@ def prepare(
     dynamic_shapes: Any = None,
     optimizer: torch.optim.Optimizer | None = None,
     wide_outputs: bool = False,
+    transformers: Transformers | None = None,
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
@@ -41,10 +46,11 @@ def prepare(
     is dynamic; `dynamic_shapes`, written as for `torch.export`, adds others. `overrides` maps
     globs over module names to "float" or to options. `optimizer`, built on `model`, is moved to
     the result with its state, and trains the ranges too. `wide_outputs` lets the last layers
-    return their whole accumulators.
+    return their whole accumulators. `transformers="float"` leaves attention and layer norms to the
+    runtime's float kernels.
     """
     require_float_model(model)
-    hardware = Target.load(target)
+    hardware = _with_transformers(Target.load(target), transformers)
     given: Any = {} if overrides is None else overrides
     options = Options(weight_bits, activation_bits, given, bool(wide_outputs))
     options.check(hardware)
@@ -74,6 +80,18 @@ def prepare(
             stacklevel=2,
         )
     return qmodel
+
+
+def _with_transformers(target: Target, form: Transformers | None) -> Target:
+    if form is None or form == target.transformers:
+        return target
+    check_choice("transformers", form, get_args(Transformers))
+    if form == "integer":
+        raise QuantizationError(
+            f'prepare sets transformers="integer", which the target {target.name!r} cannot do. '
+            'Leave it out, or choose "onnxruntime", "qualcomm-htp", "litert" or "ethos-u85".'
+        )
+    return target.model_copy(update={"transformers": form})
 
 
 def require_float_model(model: Any) -> None:
@@ -118,4 +136,12 @@ def capture_copy(
     owner.train(modes[owner])
     for module, mode in modes.items():
         module.training = mode
-    return owner, captured
+    return owner, replace(captured, graph=respelled(captured.graph, _spelling(owner, target)))
+
+
+def _spelling(model: nn.Module, target: Target) -> Spelling | None:
+    abilities = target.abilities
+    if target.transformers == "float" or not abilities.transformers:
+        return None
+    parameters = frozenset(dict(model.named_parameters(remove_duplicate=False)))
+    return Spelling(parameters, abilities.compiled, abilities.whole_norms, abilities.wide_softmax)

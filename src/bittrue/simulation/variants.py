@@ -12,6 +12,7 @@ from bittrue.capture.gradients import check_custom_backward
 from bittrue.capture.graph import Graph
 from bittrue.capture.naming import align
 from bittrue.capture.tracing import eval_copy
+from bittrue.capture.transformers import respelled
 from bittrue.errors import QuantizationError
 
 
@@ -64,7 +65,8 @@ class Variants:
             if known := self._find(key, call):  # another thread was first
                 return known
             found = capture(model, call, self._axes(call, key in self._others), thorough=False)
-            found = replace(found, graph=align(found.graph, self.main.graph))
+            main = self.main.graph
+            found = replace(found, graph=respelled(align(found.graph, main.captured), main.spelling))
             self._others.setdefault(key, []).append(found)
             return found.graph
 

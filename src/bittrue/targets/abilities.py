@@ -24,6 +24,9 @@ class Abilities:
     integers_only: bool = False  # a float layer is an error
     joins_outputs: bool = False  # a concat that is only returned is done in integers too
     unrolls: bool = False  # a recurrence is captured as ordinary layers, for one length
+    transformers: bool = False  # attention and layer norms need not be left to float kernels
+    whole_norms: tuple[str, ...] = ()  # those that it has integer kernels for
+    wide_softmax: bool = False  # only at 16 bits is its softmax the same on every CPU
 
 
 _MOBILE = Abilities(signed_types=True, joins_outputs=True, unrolls=True)
@@ -38,11 +41,12 @@ ABILITIES: dict[Form, Abilities] = {
         free_zero_points=True,
         slice_scales=True,
         grouped_scales=True,
+        transformers=True,
     ),
     "qdq": Abilities(signed_types=True),
-    "qnn": Abilities(one_width=True, clips=False),
-    "litert": _LITERT,
+    "qnn": Abilities(one_width=True, clips=False, transformers=True, whole_norms=("layer_norm",)),
+    "litert": replace(_LITERT, transformers=True, wide_softmax=True),
     "tflite-micro": replace(_LITERT, runtime="tflite-micro", integers_only=True),
-    "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True),
+    "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True, transformers=True),
     "executorch": replace(_MOBILE, suffix=".pte", runtime="executorch"),
 }

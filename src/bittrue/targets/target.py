@@ -25,6 +25,7 @@ from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
+Transformers = Literal["integer", "float"]
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",
@@ -118,6 +119,7 @@ class Target(Section):
     arithmetic: ArithmeticName = "onnxruntime"
     passes: tuple[Pass, ...] = ()
     portable: StrictBool = False
+    transformers: Transformers = "float"
     wide_outputs: StrictBool = True
     bias_bits: Literal[8, 16, 32] = 32
     bias_overflow: BiasOverflow = "coarsen_input"

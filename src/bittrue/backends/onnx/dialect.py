@@ -15,6 +15,15 @@ from bittrue.ir.values import Value
 from bittrue.targets.arithmetic import dpu
 
 
+_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+
+
+def _follows_product(value: ir.Value) -> bool:
+    while (node := value.producer()) and node.op_type in _MOVES and node.inputs[0]:
+        value = node.inputs[0]
+    return node is not None and node.op_type in ("Gemm", "MatMul")
+
+
 class Dialect(Writer):
     signs_constants = False
 
@@ -35,14 +44,16 @@ class Dialect(Writer):
                 gain, shift = op.factors
                 value = self.op("Sub", value, self.constant(shift)) if shift.any() else value
                 value = self.op("Mul", value, self.constant(gain))
+            elif _follows_product(value):  # the runtime would round its sums once, and not twice
+                value = self.barrier(value)
             self.values[op.output] = self.quantize(value, op.output.grid)
         elif isinstance(op, ops.FloatOp):
-            self.values[op.output] = self._float(op)
+            self.values[op.output] = self.floating(op)
         else:
             self.values[op.output] = self._limited(self.integer(op), op)
         self.on_codes = self.shielded = False
 
-    def _float(self, op: ops.FloatOp) -> Any:
+    def floating(self, op: ops.FloatOp) -> Any:
         # The runtime would quantize a float operation that it finds between a DQ and a Q node.
         self.shielded = op.partly or not is_inert(op.call)
         if op.weight:

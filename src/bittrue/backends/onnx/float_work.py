@@ -17,7 +17,7 @@ _INTEGER = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear")
 _NO_ARITHMETIC = {
     "Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity",
     "Concat", "Slice", "Split", "Gather", "Expand", "Cast", "ConstantOfShape", "DepthToSpace",
-    "Tile", "ReorderInput", "ReorderOutput", "Scan", "Constant",
+    "Tile", "ReorderInput", "ReorderOutput", "Scan", "Constant", "If", "GatherElements",
 }  # fmt: skip
 _PLAIN_NAMES = {
     "FusedConv": "Conv",

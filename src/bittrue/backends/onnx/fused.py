@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from bittrue.backends.onnx import exact_steps
 from bittrue.backends.onnx.aten import translate
 from bittrue.backends.onnx.aten.layers import conv_options
 from bittrue.backends.onnx.aten.pooling import averaged, outer_padded
@@ -36,6 +37,12 @@ class Fused(Dialect):
         sums = replace(op, output=replace(op.output, type=None))
         value = form_of(sums, self) if isinstance(op, ops.Weighted) else translate(self, op.call)
         return self.quantize(self.activated(value, op), op.output.grid)
+
+    def floating(self, op: ops.FloatOp) -> Any:
+        if not isinstance(op, ops.Exact):
+            return super().floating(op)
+        self.shielded = True
+        return exact_steps.written(self, op)
 
     def quantize(self, value: ir.Value, grid: Grid) -> ir.Value:
         if grid.storage_bits == 16 and (grid.low, grid.high) != grid.storage_range:
@@ -99,6 +106,12 @@ class Fused(Dialect):
         return [real, self.op("DequantizeLinear", codes, unit, axis=0)]
 
 
+def _is_safe(matrix: Weight) -> bool:
+    """Whether the kernels for signed weights, which are faster, get it right on every CPU."""
+    narrow = matrix.type.bits == 8 and matrix.type.low > -128
+    return narrow and pairs.cannot_saturate(matrix.codes.short())
+
+
 @singledispatch
 def form_of(op: ops.Op, e: Fused) -> Any:
     return e.finish(e.result(op), op)
@@ -120,7 +133,7 @@ def _(op: ops.Linear, e: Fused) -> ir.Value:
     # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
     codes = e.stored(x)
     codes = codes if is_matrix else e.op("Reshape", codes, e.ints([-1, op.weight.codes.shape[1]]))
-    parameters = e.weight_and_bias(op)
+    parameters = e.weight_and_bias(op, not _is_safe(op.weight))
     y = e.finish(e.op("Gemm", e.dequantize(codes, x.grid), *parameters, transB=1, main=True), op)
     if not is_matrix:
         return e.reshape_like(y, op.call)
@@ -130,13 +143,39 @@ def _(op: ops.Linear, e: Fused) -> ir.Value:
 
 @form_of.register
 def _(op: ops.Lookup, e: Fused) -> ir.Value:
-    weight, indices = op.weight, e.read(op.inputs[0])
-    table, zero_point = e.weight(weight)
+    weight, indices = op.weight, e.read(op.call.args["indices"])
+    table, zero_point = e.weight(weight, not _is_safe(weight))
     rows = e.op("Cast", e.op("Gather", table, indices, main=True), to=ir.DataType.FLOAT)
     if zero_point:
         rows = e.op("Sub", rows, e.constant(zero_point, np.float32))
     scale = e.constant(weight.scale[:, None].squeeze(0), name=f"{weight.name}/scale")
-    return e.op("Mul", rows, e.op("Gather", scale, indices) if weight.type.block else scale)
+    rows = e.op("Mul", rows, e.op("Gather", scale, indices) if weight.type.block else scale)
+    return e.op("Mul", rows, e.constant(op.factors[0])) if op.factors else rows
+
+
+@form_of.register
+def _(op: ops.Byte, e: Fused) -> ir.Value:
+    codes = e.op("Cast", e.stored(op.inputs[0]), to=ir.DataType.UINT32)
+    if op.high:
+        codes = e.op("BitShift", codes, e.constant(8, np.uint32), direction="RIGHT")
+    return e.op("Cast", codes, to=ir.DataType.UINT8)  # which keeps the lowest byte
+
+
+@form_of.register
+def _(op: ops.MatMul, e: Fused) -> ir.Value:
+    if op.output.type:
+        return e.finish(e.result(op), op)
+    if max(x.grid.bits for x in op.inputs) <= 8:
+        return e.op("MatMul", *map(e.read, op.inputs), main=True)
+    # Wider codes are multiplied as whole floats, whose sums are exact in any order.
+    dtype, factors = np.dtype(np.float32 if op.fits_floats else np.float64), []
+    for x in op.inputs:
+        codes = exact_steps.Traced(e, e.stored(x), x.grid.dtype).to(dtype)
+        factors.append((codes - x.grid.zero_point if x.grid.zero_point else codes).value)
+    sums = e.op("MatMul", *factors, main=True)
+    # The runtime would fold a factor into a float product that it follows directly.
+    sums = e.op("Cast", sums, to=ir.DataType.FLOAT) if not op.fits_floats else e.barrier(sums)
+    return e.op("Mul", sums, e.constant(op.unit, np.float32))
 
 
 def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:

@@ -52,6 +52,7 @@ class Writer:
         self.activations: dict[ir.Value, Grid] = {}  # by the float tensor that is quantized
         self.parameters: dict[ir.Value, tuple[QType, int]] = {}  # with the axis of their scales
         self._brief = False  # inside a loop, where long names would rival a small model's weights
+        self._depth = 0  # of subgraphs
         self._shared: dict[Any, Any] = {}
         self._tensors: dict[str, int] = {}
         self._node_names: dict[str, int] = {}
@@ -84,6 +85,10 @@ class Writer:
         self.initializers.append(ir.Value(name=name, const_value=ir.Tensor(array, name=name)))
         return self.initializers[-1]
 
+    def shared_constant(self, array: np.ndarray) -> ir.Value:
+        key = array.dtype, array.shape, array.tobytes()
+        return self.once(key, lambda: self.constant(array))
+
     def once(self, key: Any, add: Callable[[], Any]) -> Any:
         """What all layers share."""
         if key not in self._shared:
@@ -93,13 +98,18 @@ class Writer:
     @contextmanager
     def subgraph(self, brief: bool = False) -> Iterator[list[ir.Node]]:
         outer, self.nodes, self._brief = (self.nodes, self._brief), [], brief
+        self._depth += 1
         yield self.nodes
+        self._depth -= 1
         self.nodes, self._brief = outer
 
     def stored(self, value: Value) -> Any:
         """The value as the file holds it, which for a dequantized one is codes."""
         if value.is_constant and value not in self.values:
-            self.values[value] = self.constant(value.data, self.type_of(value), value.name)
+            data, dtype = value.data, self.type_of(value)
+            if grid := value.type:
+                data, dtype = data.int() + grid.stored_zero, grid.dtype
+            self.values[value] = self.constant(data, dtype, value.name)
         return self.values[self.dequantized.get(value, value)]
 
     def read(self, argument: Any, dtype: torch.dtype | None = None) -> Any:
@@ -113,8 +123,11 @@ class Writer:
             value = self.dequantize(value, grid)
             value = self.barrier(value) if self.shielded else value
         if dtype is not None and numpy_type(dtype) != self.type_of(argument):
-            value = self.op("Cast", value, to=onnx_type(dtype))
+            value = self.cast(value, dtype)
         return value
+
+    def cast(self, value: ir.Value, dtype: torch.dtype | None) -> ir.Value:
+        return self.op("Cast", value, to=onnx_type(dtype))
 
     def type_of(self, value: Shaped) -> np.dtype:
         if self.on_codes and isinstance(value, Value) and value.type:
@@ -126,7 +139,7 @@ class Writer:
     def ints(self, values: Sequence[Any]) -> ir.Value:
         """An int64 vector of numbers, the program's sizes, and ONNX vectors."""
         if all(isinstance(value, int) for value in values):
-            return self.constant(list(values), np.int64)
+            return self.shared_constant(np.asarray(list(values), np.int64))
         parts = [
             self.op("Reshape", self.read(value, torch.int64), self.ints([1]))
             if isinstance(value, Value)
@@ -141,7 +154,14 @@ class Writer:
         return self.op("Shape", self.stored(value), start=start, end=end)
 
     def reshape_like(self, value: ir.Value, call: AtenCall) -> ir.Value:
-        """Reshape to the call's shape, taking dynamic sizes from the tensors that it reads."""
+        return self.op("Reshape", value, self.sizes_once(call, partial(self._sizes_of, call)))
+
+    def sizes_once(self, like: Shaped, make: Callable[[], ir.Value]) -> ir.Value:
+        """What reshapes a tensor to this shape. Outside a loop, all layers share it."""
+        return make() if self._depth else self.once(("sizes", like.shape), make)
+
+    def _sizes_of(self, call: AtenCall) -> ir.Value:
+        """Dynamic ones come from the tensors that it reads."""
         known = {size: (x, axis) for x in refs_in(call.args) for axis, size in enumerate(x.sizes)}
         several = sum(isinstance(size, str) for size in call.sizes) > 1
         sizes: list[Any] = []
@@ -151,7 +171,7 @@ class Writer:
                 sizes.append(self.shape_of(x, axis, axis + 1))
             else:
                 sizes.append(size if isinstance(size, int) else -1)
-        return self.op("Reshape", value, self.ints(sizes))
+        return self.ints(sizes)
 
     def clip(self, value: ir.Value, low: float, high: float) -> ir.Value:
         return self.op("Clip", value, *(self.constant(end, np.float32) for end in (low, high)))

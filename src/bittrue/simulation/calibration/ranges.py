@@ -14,6 +14,7 @@ from bittrue.errors import QuantizationError, QuantizationWarning, advice, check
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
+from bittrue.planning.plan import GridPlan
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
@@ -23,6 +24,7 @@ from bittrue.simulation.qat.guard import explain_nonfinite, is_distributed
 from bittrue.simulation.state import corrections
 from bittrue.simulation.state.deployment import check_parameters
 
+HEADROOM = 2.0
 OnNonfinite = Literal["raise", "skip"]
 Keep = Callable[[Graph, list[Tensor]], None]
 
@@ -191,6 +193,11 @@ def returned_grids(qmodel: QuantizedModel) -> set[str]:
     return found
 
 
+def has_headroom(grid: GridPlan, graph: Graph) -> bool:
+    """A transformer's wide grids have a bit to spare for outliers that calibration did not see."""
+    return bool(graph.spelling) and grid.format.bits > 12 and grid.observed not in graph.known
+
+
 def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
     low, high = torch.aminmax((extremes.to(gain.device) - shift) * gain)
     return (min(float(low), 0.0), max(float(high), 0.0)) if low or high else (0.0, 1.0)
@@ -200,7 +207,7 @@ def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
 def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
-    plan, quantizers = qmodel.plan, qmodel.quantizers
+    plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
     rounded = len(quantizers.weight_offset) > 0
     returned = returned_grids(qmodel)
@@ -220,6 +227,7 @@ def apply_statistics(
             continue
         # A model's largest outputs are its answers: clipping them ties the best classes.
         whole = method == "auto" and key in returned and grid.format.bits >= 6
+        whole |= bool(graph.spelling) and grid.observed in graph.known  # no data can widen it
         window = UNBOUNDED if method in ("minmax", "percentile") else grid.window
         ranges.append(
             choose_range(
@@ -230,6 +238,9 @@ def apply_statistics(
                 window,
             )
         )
+    for index, grid in enumerate(plan.grids.values() if method == "auto" else ()):
+        if has_headroom(grid, graph):
+            ranges[index] = ranges[index][0] * HEADROOM, ranges[index][1] * HEADROOM
     quantizers.set_ranges(ranges)
     if not rounded:
         set_weight_clips(qmodel, method)

@@ -4,6 +4,7 @@ import torch
 
 from bittrue.planning import Options, Plan
 from bittrue.planning.weight_ranges import full_range, narrowed
+from bittrue.planning.widening import widened
 from bittrue.simulation.core import Simulation
 from bittrue.simulation.state.quantizers import Quantizers
 
@@ -13,6 +14,8 @@ def replan(simulation: Simulation, options: Options) -> None:
     options.check(simulation.target)
     plan = simulation.planned(options)
     plan = narrowed(plan, simulation.target, but=full_range(simulation.plan, simulation.target))
+    wide = [key for key, grid in simulation.plan.grids.items() if grid.planned]
+    plan = widened(plan, simulation.target, simulation.free_to_widen(plan, options).keys() & wide)
     old_plan, old = simulation.plan, simulation.quantizers
     simulation.adopt(options, plan)
     new = simulation.quantizers

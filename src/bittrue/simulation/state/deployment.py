@@ -206,8 +206,8 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
     smoothing = {
         step.name: factors
         for step in plan.steps
-        if step.kind is Kind.QUANTIZE
-        and (factors := quantizers.factors(step.writes_scaled, shared[-1]))
+        if step.kind in (Kind.QUANTIZE, Kind.LOOKUP)
+        and (factors := quantizers.factors(step.writes_scaled or step.reads_scaled, shared[-1]))
     }
     return Deployment(plan, graph, constants, grids, numbers, smoothing, unportable)
 

@@ -5,7 +5,7 @@ The facts are written into the *keys* of a few buffers. Tools that average or se
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from torch import nn
 from bittrue.errors import QuantizationError
 from bittrue.planning import Options, Plan
 from bittrue.planning.weight_ranges import full_range, narrowed
+from bittrue.planning.widening import widened
 from bittrue.simulation.state.quantizers import OPTIONAL
 from bittrue.targets import Target
 
 _PREFIX = "built_for."
 _OPTIONAL = {f"quantizers.{name}" for name in (*OPTIONAL, "corrected_weights")}
-_OPTIONAL.add(f"{_PREFIX}portable")
+_OPTIONAL |= {f"{_PREFIX}portable", f"{_PREFIX}wide"}
 # A gain that is not finite counts as none. The last three may hold infinity.
 _GAINS, _MEASURED = ("range_gain", "weight_gain"), ("extent", "channel_ranges", "corrected_weights")
 
@@ -29,8 +30,9 @@ def _is_optional(key: str) -> bool:
 
 
 def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
-    # Whether a weight has the code -128 is a fact of its own, which a model takes from a state.
-    plain = narrowed(plan, target, but=plan.weights)
+    # Which weights have the code -128, and which grids were widened, are facts of their own,
+    # which a model takes from a state.
+    plain = widened(narrowed(plan, target, but=plan.weights), target, ())
     formats = [
         (key, str(entry.format))
         for group in (plain.grids, plain.weights)
@@ -43,12 +45,28 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         "plan": hashlib.sha256(repr(formats).encode()).hexdigest()[:12],
     }
     if plan.hardware.portable:
-        full = set(full_range(plan, target))
-        facts["portable"] = f"{sum(1 << i for i, key in enumerate(plan.weights) if key in full):x}"
+        facts["portable"] = _bits(plan.weights, set(full_range(plan, target)))
+    if plan.hardware.transformers == "integer":
+        facts["transformers"] = "integer"
+        facts["wide"] = _bits(plan.grids, {key for key, grid in plan.grids.items() if grid.planned})
     module = nn.Module()
     for fact, value in facts.items():
         module.register_buffer(f"{fact}={value}", torch.zeros(()))
     return module
+
+
+def _bits(keys: Iterable[str], chosen: set[str]) -> str:
+    return f"{sum(1 << i for i, key in enumerate(keys) if key in chosen):x}"
+
+
+def _chosen(keys: Iterable[str], bits: str) -> list[str]:
+    try:
+        number = int(bits, 16)
+    except ValueError:
+        raise QuantizationError(
+            "This state_dict has a damaged 'built_for' key. Nothing was loaded. Save it again."
+        ) from None
+    return [key for i, key in enumerate(keys) if number >> i & 1]
 
 
 def facts_in(keys: Any) -> dict[str, str]:
@@ -63,19 +81,16 @@ def formats_of(given: Mapping[str, Any], target: Target, plan: Plan) -> tuple[Ta
     """The target and plan that give a state its own numbers.
 
     The fact "portable" has a bit for each weight that keeps -128. A state without it was made
-    with no regard for Arm64.
+    with no regard for Arm64. The fact "wide" has a bit for each grid that was widened.
     """
     facts = facts_in(given)
+    if "wide" in facts:
+        plan = widened(plan, target, set(_chosen(plan.grids, facts["wide"])))
     if "plan" not in facts or not plan.hardware.is_onnx_runtime:
         return target, plan
-    try:
-        full = int(facts.get("portable", "0"), 16)
-    except ValueError:
-        raise QuantizationError(
-            "This state_dict has a damaged 'built_for' key. Nothing was loaded. Save it again."
-        ) from None
+    full = _chosen(plan.weights, facts.get("portable", "0"))
     target = target.model_copy(update={"portable": "portable" in facts})
-    return target, narrowed(plan, target, [k for i, k in enumerate(plan.weights) if full >> i & 1])
+    return target, narrowed(plan, target, full)
 
 
 def check_state(
@@ -93,6 +108,11 @@ def check_state(
                 f"was made for {fact}={theirs[fact]}, and this model for {fact}={ours[fact]}",
                 "Prepare the model with the same options, or use bittrue.save and bittrue.load",
             )
+    if "transformers" in theirs.keys() - ours.keys():
+        raise refuse(
+            'was made for transformers="integer", and this model has "float"',
+            "Prepare the model again without that option, or use bittrue.save and bittrue.load",
+        )
     other_plan = theirs.get("plan", ours["plan"]) != ours["plan"]
     remedy = "Use the architecture that it was made from"
     for key in own:

@@ -67,6 +67,7 @@ class Quantizers(nn.Module):
     ranges: Tensor  # (grids, 2): lowest and highest real value
     extent: Tensor  # (grids, 2): moving average of how far training batches reach from zero
     fixed: Tensor  # (grids, 2): the target's own range, or zeros
+    margins: Tensor | None  # (grids,): how much lower than its range each grid reaches
     # These three exist only once an encoding has been set or frozen.
     frozen: Tensor | None  # (grids, 1): 1 if nothing may change the range
     frozen_weights: Tensor | None  # (clips,)
@@ -98,9 +99,7 @@ class Quantizers(nn.Module):
         )
         self.bias_spans, biases = _spans({name: shape[0] for name, shape in shapes.items()})
         self.scaling_spans, channels = _spans({k: s.channels for k, s in plan.scalings.items()})
-        self.grid_formats: dict[Format, list[int]] = defaultdict(list)
-        for index, grid in enumerate(plan.grids.values()):
-            self.grid_formats[grid.format].append(index)
+        self.take_formats(plan)
 
         self.range_gain = nn.Parameter(torch.zeros(len(plan.grids), 2))
         self.weight_gain = nn.Parameter(torch.zeros(clips))
@@ -121,10 +120,17 @@ class Quantizers(nn.Module):
             self.register_buffer(name, value)
         fixed = torch.tensor([grid.fixed or (0.0, 0.0) for grid in plan.grids.values()])
         self.register_buffer("fixed", fixed.view(-1, 2).float(), persistent=False)
+        margins = torch.tensor([grid.margin for grid in plan.grids.values()])
+        self.register_buffer("margins", margins if margins.any() else None, persistent=False)
         self._any_fixed = bool(fixed.any())
         self._known: tuple[object, Flags] | None = None
         for name in OPTIONAL:
             self.register_buffer(name, None)
+
+    def take_formats(self, plan: Plan) -> None:
+        self.grid_formats: dict[Format, list[int]] = defaultdict(list)
+        for index, grid in enumerate(plan.grids.values()):
+            self.grid_formats[grid.format].append(index)
 
     def pins(self) -> tuple[Tensor, Tensor, Tensor]:
         """The optional buffers, made if need be."""
@@ -216,6 +222,7 @@ class Quantizers(nn.Module):
 
     def levels(self) -> Levels:
         low, high = self.current_ranges().unbind(1)
+        low = low if self.margins is None else low - self.margins
         return fit_each(low, high, self.grid_formats)
 
     def flags(self) -> Flags:

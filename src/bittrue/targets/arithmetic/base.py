@@ -137,8 +137,15 @@ class Arithmetic:
         """`exact` is the true result, in float64."""
         return self.tabulate(exact, op.output.grid)
 
-    def softmax(self, op: ops.Softmax, k: Tensor, exact: Tensor) -> Tensor:
-        return self.tabulate(exact, op.output.grid)
+    def softmax(self, op: ops.Softmax, k: Tensor) -> Tensor:
+        scores = k.double() * op.inputs[0].grid.scale
+        return self.tabulate(scores.softmax(op.call.args["dim"]), op.output.grid)
+
+    def norm(self, op: ops.Norm, k: Tensor) -> Tensor:
+        x, eps = k.double() * op.inputs[0].grid.scale, op.call.args["eps"]
+        bias = None if op.bias is None else op.bias.double() / op.BIAS_PARTS
+        y = torch.nn.functional.layer_norm(x, x.shape[-1:], op.gains.codes.double(), bias, eps)
+        return self.tabulate(y * op.gains.scale, op.output.grid)
 
     def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         return self.tabulate(acc.double() * (a.scale * b.scale), out)

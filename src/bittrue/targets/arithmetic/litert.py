@@ -131,11 +131,10 @@ class LiteRt(Arithmetic):
             y = super().table(replace(op, output=replace(op.output, type=own)), k)
         return self.rescale(y, own, out)
 
-    def softmax(self, op: ops.Softmax, k: Tensor, exact: Tensor) -> Tensor:
-        if _wide(out := op.output.grid):
-            return super().softmax(op, k, exact)
-        own = own_grid("softmax", out)
-        y = litert_functions.softmax(k.long(), op.call.args["dim"], op.inputs[0].grid)
+    def softmax(self, op: ops.Softmax, k: Tensor) -> Tensor:
+        own = own_grid("softmax", out := op.output.grid)
+        formula = litert_functions.wide_softmax if _wide(out) else litert_functions.softmax
+        y = formula(k.long(), op.call.args["dim"], op.inputs[0].grid)
         return self.rescale(_codes(y, own), own, out)
 
     def interpolated(self, op: ops.Resize, k: Tensor, exact: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from bittrue.backends.onnx.aten import (  # noqa: F401 (importing them fills the
     elementwise,
     fallback,
     layers,
+    masks,
     moves,
     pooling,
     resizing,

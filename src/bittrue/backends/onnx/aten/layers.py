@@ -8,6 +8,7 @@ import torch
 
 from bittrue.backends.onnx.aten.table import translates
 from bittrue.backends.onnx.writer import Writer
+from bittrue.ir.composites import HELD, RSQRT, SOFTMAX
 from bittrue.ir.geometry import Convolution
 from bittrue.ir.values import AtenCall
 
@@ -140,6 +141,29 @@ def _softmax(e: Writer, call: AtenCall) -> ir.Value | None:
         return None
     kind = "LogSoftmax" if "log" in call.op else "Softmax"
     return e.op(kind, e.read(call.first, call.dtype), axis=call.args["dim"], main=True)
+
+
+@translates(SOFTMAX)
+def _masked_softmax(e: Writer, call: AtenCall) -> ir.Value:
+    x, axis, keep, bias = call.args.values()
+    scores, zero = e.read(x), e.constant(0, np.float32)
+    scores = scores if bias is None else e.op("Add", scores, e.read(bias))
+    if keep is not None:
+        scores = e.op("Where", e.read(keep), scores, e.constant(-np.inf, np.float32))
+    shares = e.op("Softmax", scores, axis=axis, main=True)
+    masked = keep is not None or bias is not None
+    return e.op("Where", e.op("IsNaN", shares), zero, shares) if masked else shares
+
+
+@translates(HELD, inert=True)
+def _held(e: Writer, call: AtenCall) -> ir.Value:
+    return e.op("Identity", e.read(call.first))
+
+
+@translates(RSQRT, inert=True)
+def _inverse_root(e: Writer, call: AtenCall) -> ir.Value:
+    squares = e.op("Add", e.op("Relu", e.read(call.first)), e.read(call.args["eps"], torch.float32))
+    return e.op("Reciprocal", e.op("Sqrt", squares), main=True)
 
 
 @translates("scaled_dot_product_attention")

@@ -15,7 +15,8 @@ def _reshape(e: Writer, call: AtenCall) -> ir.Value | None:
     if call.op == "unsqueeze" and (dynamic or not e.standard):
         return e.op("Unsqueeze", x, e.ints([call.args["dim"]]), main=True)
     if dynamic > 1 and call.op == "reshape":
-        return e.op("Reshape", x, e.ints(call.args["shape"]), main=True)
+        sizes = e.sizes_once(call, lambda: e.ints(call.args["shape"]))
+        return e.op("Reshape", x, sizes, main=True)
     return None if dynamic > 1 and call.op == "unflatten" else e.reshape_like(x, call)
 
 

@@ -1,0 +1,45 @@
+"""Layers with 16-bit activations, for a runtime whose integer kernels take 8 bits."""
+
+from dataclasses import replace
+
+import torch
+
+from bittrue.ir import ops
+from bittrue.ir.program import Program
+from bittrue.ir.types import QType
+from bittrue.ir.values import Value
+
+
+def bytewise(program: Program) -> Program:
+    """Each byte of a wide input is multiplied by itself, and a wide result is rounded after."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        if not isinstance(op, ops.Weighted) or op.in_float or op.activation:
+            return [op]
+        (x,), grid = op.inputs, op.output.type
+        if x.grid.bits <= 8 and (grid is None or grid.bits <= 8):
+            return [op]
+        sums = replace(op.output, name=f"{op.call.name}/sums", type=None) if grid else op.output
+        steps = _by_bytes(op, sums) if x.grid.bits > 8 else [_into(op, sums)]
+        last = ops.Quantize(inputs=(sums,), output=op.output, limits=op.limits)
+        return [*steps, last] if grid else steps
+
+    return program.rewritten(rewrite)
+
+
+def _into(op: ops.Weighted, sums: Value) -> ops.Op:
+    return replace(op, output=sums, limits=(None, None))
+
+
+def _by_bytes(op: ops.Weighted, sums: Value) -> list[ops.Op]:
+    (x,), steps, parts = op.inputs, list[ops.Op](), {}
+    no_bias = None if op.bias is None else torch.zeros_like(op.bias)
+    for key, zero_point in zip(("self", "other"), divmod(x.grid.zero_point, 256), strict=True):
+        high = key == "self"
+        name = f"{op.call.name}/{'high' if high else 'low'}"
+        grid = QType(x.grid.scale * 256**high, zero_point, -zero_point, 255 - zero_point)
+        byte, parts[key] = replace(x, name=name, type=grid), replace(sums, name=f"{name}/sums")
+        layer = replace(op.reading(byte), bias=no_bias if high else op.bias)
+        steps += [ops.Byte(inputs=(x,), output=byte, high=high), _into(layer, parts[key])]
+    call = replace(op.call, op="add", overload="Tensor", args=parts)
+    return [*steps, ops.FloatOp(inputs=tuple(parts.values()), output=sums, aten=call)]

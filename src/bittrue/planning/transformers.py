@@ -1,0 +1,103 @@
+"""What the plan does for a transformer that has been respelled. See docs/transformers.md."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from bittrue.capture.graph import Graph, Node
+from bittrue.capture.transformers.attention import PRODUCTS, is_attention
+from bittrue.capture.transformers.editor import RESHAPES, TRANSPOSES
+from bittrue.ir import exact
+from bittrue.ir.composites import RSQRT, SOFTMAX
+from bittrue.ir.values import map_refs
+from bittrue.numerics.formats import Format
+from bittrue.operators import operator_for
+from bittrue.planning import regions
+from bittrue.planning.plan import GridPlan, Kind, Plan
+
+EXACT = "in float, by steps that give the same bits on every CPU"
+# A row of these times 8-bit values adds up to less than 2 ** 24, however long it is.
+SHARES = GridPlan(Format(16, "asymmetric"), "", fixed=(0.0, 65535 / 32768))
+MASK_MARGIN = 12.0  # a score this far below the others weighs less than half of 2 ** -16
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """The first three sets are for a CPU, where the residual stream stays float."""
+
+    graph: Graph
+    products: set[str] = field(default_factory=set)  # the two of each attention
+    shares: set[str] = field(default_factory=set)  # the softmaxes, as those read them
+    projections: set[str] = field(default_factory=set)  # what only they read, once it is moved
+
+    positions: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Transformer":
+        found = cls(graph, positions=_positions(graph) if graph.spelling else set())
+        masked = regions.masked(graph) if found.is_exact else set()
+        for node in graph if found.is_exact else ():
+            if node.op not in PRODUCTS or not (masked | graph.known).isdisjoint(node.inputs):
+                continue
+            if is_attention(node, graph):
+                found.shares.add(node.first.name)
+            elif not _gives_scores(node, graph):
+                continue
+            found.products.add(node.name)
+            for name in node.inputs:
+                while graph.only_user(name) and graph[name].op in RESHAPES | TRANSPOSES:
+                    name = graph[name].first.name
+                found.projections.update([name] * bool(graph.only_user(name)))
+        return found
+
+    @property
+    def integers_only(self) -> bool:
+        return bool(self.graph.spelling and self.graph.spelling.integers_only)
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.graph.spelling) and not self.integers_only
+
+    def has_kernel(self, node: Node) -> bool:
+        """Whether a device of integers runs it, beside what its target file lists."""
+        norms = self.graph.spelling.whole_norms if self.graph.spelling else ()
+        return self.integers_only and node.op in (SOFTMAX, RSQRT, "embedding", *norms)
+
+    def index_bits(self, node: Node, activation_bits: int) -> int:
+        """Zero unless the node is to take an exact formula. A short table is the faster."""
+        if not (self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))):
+            return 0
+        hidden = node.op == "gelu" or node.name in self.shares
+        return exact.COARSE if hidden and activation_bits <= 8 else exact.FINE
+
+
+def _positions(graph: Graph) -> set[str]:
+    """Floats that are made from whole inputs alone, and become angles or whole numbers again."""
+    data = {name for name in graph.inputs if graph[name].is_float}
+    for node in graph:
+        if node.op == "embedding" or not (node.reads_shapes_only or data.isdisjoint(node.inputs)):
+            data.add(node.name)
+    found: set[str] = set()
+    for node in reversed(graph.nodes.values()):
+        ends = node.op in ("sin", "cos") or node.dtype in (torch.int32, torch.int64)
+        if (ends or node.name in found) and node.name not in data:
+            found.update(name for name in node.inputs if graph[name].is_float)
+    return found
+
+
+def _gives_scores(node: Node, graph: Graph) -> bool:
+    while (user := graph.only_user(node.name)) and user.op != SOFTMAX:
+        if not (operator_for(user).elementwise or user.op in RESHAPES | TRANSPOSES):
+            return False
+        node = user
+    return user is not None
+
+
+def with_margins(plan: Plan, graph: Graph) -> Plan:
+    """A masked score takes the lowest code, so that has to lie well below all others."""
+    grids = dict(plan.grids)
+    for step in plan.steps:
+        if step.kind is Kind.INTEGER and graph[step.name].op == SOFTMAX:
+            if graph[step.name].args["keep"] and (key := plan.producers[step.operands[0]].grid):
+                grids[key] = replace(grids[key], margin=MASK_MARGIN)
+    return replace(plan, grids=grids)
