@@ -219,9 +219,13 @@ def export_graph(
     return written
 
 
-def _write(qmodel: QuantizedModel, graph: Graph, path: Path, request: Request, merges: bool = False) -> Written:
+def _write(
+    qmodel: QuantizedModel, graph: Graph, path: Path, request: Request, merges: bool = False
+) -> Written:
     # The reader of a float graph quantizes it, and makes it legal, itself.
     passes = (*qmodel.simulation.passes, *qmodel.target.file.passes) * (request.form == "qdq")
+    if graph.spelling and graph.spelling.integers_only and graph is not qmodel.simulation.graph:
+        passes += ("fold_constants",) * (request.form == "qdq")
     if graph.spelling and qmodel.plan.hardware.is_onnx_runtime and merges:
         passes += ("merge_layers",)
     program = qmodel.simulation.program(graph, passes)
@@ -302,7 +306,7 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool
 def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
     graph = qmodel.simulation.graph
     for step in qmodel.plan.steps:
-        if step.kind is not Kind.FLOAT:
+        if step.kind is not Kind.FLOAT or (graph.spelling and step.name in graph.known):
             continue
         node, role = graph[step.name], step.operator(graph).role
         follows = role is Role.MOVE and step.rule == "its input is float"

@@ -37,6 +37,7 @@ from bittrue.terminal import progress as progress_bar
 # A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
 MAX_COLUMNS = 10_000
 _BAND = 576
+_FAR_OFF = 4.0
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,13 @@ class _Cursor:
             axis = layer.operator.channel_axis(layer.node)
             gain, shift = (along(factor, axis, layer.node.rank) for factor in layer.input_factors)
             exact = (exact - shift) * gain
-        codes = self._lowered.stages[layer.step.name].operands[0]
-        given, grid = self.values.real(codes), codes.grid
-        if layer.graph.spelling:  # making up for a few tokens' clipped outliers would harm the rest
-            exact = exact.clamp(grid.low * grid.scale, grid.high * grid.scale)
-        tokens = self._tokens if layer.node.op == "linear" else None
-        return without_padding(exact, tokens), without_padding(given, tokens)
+        given = self.values.real(self._lowered.stages[layer.step.name].operands[0])
+        if not (layer.graph.spelling and layer.node.op == "linear"):
+            return exact, given
+        exact, given = (without_padding(x, self._tokens) for x in (exact, given))
+        # A few tokens hold huge values. Making up for their errors would harm all the others.
+        errors = (exact - given).norm(dim=-1, keepdim=True)
+        return torch.where(errors > _FAR_OFF * errors.median(), given, exact), given
 
 
 def reconstruct(
@@ -130,7 +132,8 @@ def reconstruct(
     deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
     graphs = {id(sample.graph): sample.graph for sample in samples}
     lowered = {
-        key: _Lowered(Lowering(deployment, g, qmodel.simulation.passes)) for key, g in graphs.items()
+        key: _Lowered(Lowering(deployment, g, qmodel.simulation.passes))
+        for key, g in graphs.items()
     }
 
     def start() -> list[_Cursor]:

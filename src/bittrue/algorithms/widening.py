@@ -53,7 +53,10 @@ class _Measured(IsolatedRun):
 def _note_weight(
     harm: dict[str, float], layer: Layer, key: str, held: list[Tensor], grad: Tensor
 ) -> None:
-    x, grad = held.pop().square_().reshape(-1, layer.raw.shape[1]), grad.square().reshape(-1, len(layer.raw)).nan_to_num(0, 0, 0)
+    x, grad = (
+        held.pop().square_().reshape(-1, layer.raw.shape[1]),
+        grad.square().reshape(-1, len(layer.raw)).nan_to_num(0, 0, 0),
+    )
 
     def noise(gain: Tensor) -> float:
         steps = (layer.raw / gain).abs().amax(1) / 2 ** (layer.format.bits - 1)
@@ -75,7 +78,9 @@ def _work(step: Step, qmodel: QuantizedModel) -> float:
     return math.prod(graph[step.name].example) * graph[step.operands[0]].example[-1]
 
 
-def grids_to_widen(qmodel: QuantizedModel, samples: list[Sample], progress: bool | None) -> list[str]:
+def grids_to_widen(
+    qmodel: QuantizedModel, samples: list[Sample], progress: bool | None
+) -> list[str]:
     plan, simulation = qmodel.plan, qmodel.simulation
     candidates = simulation.free_to_widen(plan, simulation.setup.options)
     if not candidates:

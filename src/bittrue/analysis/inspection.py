@@ -80,6 +80,8 @@ def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
 
 
 def _fix(step: Step, graph: Graph, target: Target) -> str | None:
+    if graph.spelling and step.name in graph.known:
+        return None
     if step.fix:
         return step.fix
     node, role = graph[step.output], step.operator(graph).role if step.covers else None
@@ -96,6 +98,8 @@ def _fix(step: Step, graph: Graph, target: Target) -> str | None:
         return None
     if all(graph[name].shape is None for name in node.inputs):  # it only makes a tensor of a size
         return None
+    if step.index_bits:
+        return "Nothing: it gives the same bits on every CPU."
     if step.rule.startswith("the override"):
         return "Remove that override."
     follows = step.rule.startswith(("its input is float", "it is in a float stretch"))

@@ -119,4 +119,4 @@ def of_activations(op: ops.MatMul, arithmetic: Arithmetic, a: Tensor, b: Tensor)
         acc = torch.stack([(p @ q).int() for p, q in pairs]).sum(0)
     if op.output.type is None:
         return acc.float() * op.unit
-    return arithmetic.matrix_product(acc, left, right, op.output.grid)
+    return arithmetic.matrix_product(acc, left, right, op.output.grid, b)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bittrue.ir.composites import SOFTMAX
-from bittrue.ir.geometry import reduced_axes
+from bittrue.ir.geometry import epsilon, reduced_axes
 from bittrue.ir.types import Grid, QType
 from bittrue.ir.values import AtenCall, Shaped, Value
 
@@ -65,7 +65,9 @@ def has_formula(call: AtenCall, args: dict[str, Any]) -> bool:
     if call.op not in FORMULAS or call.dtype != torch.float32:
         return False
     tensors = [x for x in args.values() if isinstance(x, Shaped)]
-    if any(0 in x.sizes for x in tensors) or not (tensors and tensors[0].rank and tensors[0].is_float):
+    if any(0 in x.sizes for x in tensors) or not (
+        tensors and tensors[0].rank and tensors[0].is_float
+    ):
         return False
     if call.op in ("matmul", "bmm", "mm"):  # an outer product has no sum, and is exact as it is
         return min(x.rank for x in tensors) > 1 and tensors[0].sizes[-1] != 1
@@ -178,8 +180,7 @@ def _root_of(s: Steps, count: Any) -> Any:
 @_formula("layer_norm rms_norm")
 def _layer_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     x, axes = args["input"], list(range(-len(args["normalized_shape"]), 0))
-    count, eps = _count(s, x, call.first, axes), args["eps"]
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    count, eps = _count(s, x, call.first, axes), epsilon(call)
     y, gain = _normalized(s, x, axes, count, eps, call.op == "layer_norm"), _root_of(s, count)
     y = y * (gain if args["weight"] is None else args["weight"] * gain)
     return y if args.get("bias") is None else y + args["bias"]

@@ -162,6 +162,10 @@ def reduced_axes(call: AtenCall, source: Shaped) -> list[int]:
     return sorted(axis % rank for axis in call.args.get("dim") or range(rank)) if rank else []
 
 
+def epsilon(norm: AtenCall) -> float:
+    return torch.finfo(torch.float32).eps if norm.args["eps"] is None else norm.args["eps"]
+
+
 def clamp_bounds(call: AtenCall) -> Bounds:
     if call.op in ("relu", "relu6"):
         return 0.0, 6.0 if call.op == "relu6" else math.inf

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.ir.geometry import Convolution, Window
+from bittrue.ir.geometry import Convolution, Window, epsilon
 from bittrue.ir.types import Grid, QType, Weight
 from bittrue.ir.values import AtenCall, Value, map_refs
 from bittrue.numerics.formats import UNBOUNDED, Bounds, as_float32
@@ -253,6 +253,14 @@ class Norm(Op):
     gains: Weight
     bias: Tensor | None  # int32, which counts in the gains' scale over BIAS_PARTS
     BIAS_PARTS: ClassVar[int] = 2**12
+
+    @property
+    def centres(self) -> bool:
+        return self.call.op == "layer_norm"
+
+    @property
+    def eps(self) -> float:
+        return float(epsilon(self.call))
 
 
 class Resize(Op):

@@ -25,7 +25,10 @@ def _text(value: Any) -> str:
 def line(op: ops.Op) -> str:
     kind, parts = type(op).__name__, [x.name for x in op.inputs]
     if isinstance(op, _BY_CALL):
-        kind, parts = f"{kind}.{op.call.op.removeprefix('bittrue::')}", list(map(_text, op.call.args.values()))
+        kind, parts = (
+            f"{kind}.{op.call.op.removeprefix('bittrue::')}",
+            list(map(_text, op.call.args.values())),
+        )
     own = {f.name: getattr(op, f.name) for f in fields(op) if f.name not in _COMMON}
     own["limits"] = op.limits if any(limit is not None for limit in op.limits) else None
     own["then"] = op.activation and op.activation.call.op

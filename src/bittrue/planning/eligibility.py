@@ -74,6 +74,8 @@ def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> 
     """Why an operation that could run in integers is better off without, where it stands."""
     if role in (Role.WEIGHTED, Role.LOOKUP) or node.name in draft.transformer.products:
         return None
+    if draft.transformer.index_bits(node, 8) and draft.format(node.name).bits > 8:
+        return "a wide grid has too many codes for a table"
     if role is not Role.ARITHMETIC and not draft.available(operands[0]):
         return "its input is float"
     if role in (Role.MOVE, Role.CLAMP):

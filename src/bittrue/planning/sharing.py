@@ -6,6 +6,7 @@ from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.targets import Target
+from bittrue.targets.arithmetic import ARITHMETIC
 
 _BY_STRICTNESS = ("asymmetric", "unsigned", "symmetric", "narrow")
 
@@ -13,6 +14,13 @@ _BY_STRICTNESS = ("asymmetric", "unsigned", "symmetric", "narrow")
 def _touched(plan: Plan, step: Step) -> list[str]:
     keys = [step.grid, *(plan.producers[name].grid for name in step.operands)]
     return [key for key in dict.fromkeys(keys) if key is not None]
+
+
+def narrow_factor(step: Step, plan: Plan, graph: Graph) -> str | None:
+    """The grid of a transformer's second factor, on a device that takes it as it takes weights."""
+    is_product = step.kind is Kind.INTEGER and step.operator(graph).kernel == "matmul"
+    narrow = graph.spelling and ARITHMETIC[plan.hardware.arithmetic].narrow_factors
+    return plan.producers[step.operands[1]].grid if is_product and narrow else None
 
 
 def restrict_schemes(plan: Plan, graph: Graph, target: Target) -> Plan:
@@ -23,7 +31,11 @@ def restrict_schemes(plan: Plan, graph: Graph, target: Target) -> Plan:
             continue
         enters = step.kind is Kind.QUANTIZE
         family = "input" if enters else step.operator(graph).family(graph[step.name], graph)
-        for key in _touched(plan, step) if family in schemes else ():
+        keys = _touched(plan, step) if family in schemes else []
+        if factor := narrow_factor(step, plan, graph):
+            keys, fmt = [factor] * bool(keys), grids[factor].format
+            grids[factor] = replace(grids[factor], format=replace(fmt, bits=min(fmt.bits, 8)))
+        for key in keys:
             fmt = grids[key].format
             scheme = max(fmt.scheme, schemes[family], key=_BY_STRICTNESS.index)
             grids[key] = replace(grids[key], format=replace(fmt, scheme=scheme))

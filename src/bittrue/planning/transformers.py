@@ -65,7 +65,9 @@ class Transformer:
 
     def index_bits(self, node: Node, activation_bits: int) -> int:
         """Zero unless the node is to take an exact formula. A short table is the faster."""
-        if not (self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))):
+        if not (
+            self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
+        ):
             return 0
         hidden = node.op == "gelu" or node.name in self.shares
         return exact.COARSE if hidden and activation_bits <= 8 else exact.FINE

@@ -6,6 +6,7 @@ from dataclasses import replace
 from bittrue.capture.graph import Graph
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import Kind, Plan, Step
+from bittrue.planning.sharing import narrow_factor
 from bittrue.targets import Target
 
 WIDE = 16
@@ -49,7 +50,7 @@ def widenable(
         family = step.operator(graph).family(graph[step.name], graph)
         takes_both = family in kernels and step.kind is not Kind.EMULATED and not step.within
         for key in found.keys() & {*read, step.grid}:
-            if not takes_both:
+            if not takes_both or key == narrow_factor(step, plan, graph):
                 del found[key]
             elif key in read:
                 found[key].append(step)

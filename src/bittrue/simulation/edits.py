@@ -97,7 +97,9 @@ def _difference(model: nn.Module, call: Call, main: Capture, device: torch.devic
         graph = capture(scratch, call, main.axes, thorough=False).graph
     except QuantizationError as error:
         return f"it can no longer be captured ({first_line(error)})"
-    pairs = zip(*(_steps(each, scratch, device) for each in (main.graph.captured, graph)), strict=True)
+    pairs = zip(
+        *(_steps(each, scratch, device) for each in (main.graph.captured, graph)), strict=True
+    )
     name = main.graph.inputs[0]
     try:
         for (name, ours, constants), (_, theirs, others) in pairs:  # noqa: B007

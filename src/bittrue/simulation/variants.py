@@ -66,7 +66,9 @@ class Variants:
                 return known
             found = capture(model, call, self._axes(call, key in self._others), thorough=False)
             main = self.main.graph
-            found = replace(found, graph=respelled(align(found.graph, main.captured), main.spelling))
+            found = replace(
+                found, graph=respelled(align(found.graph, main.captured), main.spelling)
+            )
             self._others.setdefault(key, []).append(found)
             return found.graph
 

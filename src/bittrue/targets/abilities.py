@@ -44,7 +44,9 @@ ABILITIES: dict[Form, Abilities] = {
         transformers=True,
     ),
     "qdq": Abilities(signed_types=True),
-    "qnn": Abilities(one_width=True, clips=False, transformers=True, whole_norms=("layer_norm",)),
+    "qnn": Abilities(
+        one_width=True, clips=False, transformers=True, whole_norms=("layer_norm", "rms_norm")
+    ),
     "litert": replace(_LITERT, transformers=True, wide_softmax=True),
     "tflite-micro": replace(_LITERT, runtime="tflite-micro", integers_only=True),
     "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True, transformers=True),

@@ -76,7 +76,8 @@ def gravest(found: list[Difference]) -> Difference | None:
     worst = max(found, key=lambda difference: difference.cause.gravity, default=None)
     if worst is None or not worst.cause.is_rounding:
         return worst
-    return Difference(found[0].layer, worst.cause)
+    named = dict.fromkeys(each.detail for each in found if each.cause is Cause.EMULATOR)
+    return Difference(found[0].layer, worst.cause, ", ".join(filter(None, named)))
 
 
 def other_form(ours: Tensor, theirs: Tensor, rank: int) -> str | None:

@@ -17,7 +17,7 @@ from bittrue.execution import Interpreter, Values
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
 from bittrue.ir.values import Value
-from bittrue.targets import Target
+from bittrue.simulation.core import Simulation
 from bittrue.verification import judging
 from bittrue.verification.causes import Cause, Difference, gravest, other_form, steps_apart
 from bittrue.verification.runner import Piece, Runner
@@ -38,6 +38,12 @@ class _Trace:
 
 def _layer(stage: Stage) -> str:
     return op.inputs[0].name if isinstance(op := stage.ops[-1], ops.Quantize) else stage.name
+
+
+def _kernel(stage: Stage) -> str:
+    op = next((op for op in reversed(stage.ops) if op.aten), stage.ops[-1])
+    name = op.call.op.removeprefix("bittrue::") if op.aten else type(op).__name__.lower()
+    return f"{op.output.grid.bits}-bit {name}"
 
 
 class Locator:
@@ -147,7 +153,7 @@ class Locator:
             simulation.interpreter(simulation.graph_for(call)),
             _results(session, call),
         )
-        walk = _Walk(interpreter, inner, session.emulated, simulation.target)
+        walk = _Walk(interpreter, inner, session.emulated, simulation)
         with suppress(_OtherForm):
             outputs = interpreter.run(call.tensors, walk.tap)
             for value, ours, name in zip(
@@ -170,14 +176,10 @@ class _Walk:
     """Compares each stage's result with the file's, and has the run go on from the file's."""
 
     def __init__(
-        self, interpreter: Interpreter, inner: dict[str, Tensor], emulated: bool, target: Target
+        self, interpreter: Interpreter, inner: dict[str, Tensor], emulated: bool, model: Simulation
     ) -> None:
-        self._interpreter, self._inner, self._emulated, self._target = (
-            interpreter,
-            inner,
-            emulated,
-            target,
-        )
+        self._interpreter, self._inner, self._emulated = interpreter, inner, emulated
+        self._target, self._known = model.target, model.graph.known
         self.found: list[Difference] = []
         self._absent: str | None = None
 
@@ -199,7 +201,8 @@ class _Walk:
 
     def _codes(self, stage: Stage, values: Values, ours: Tensor) -> Tensor:
         if (stored := self._inner.get(stage.output.name)) is None:
-            if not isinstance(stage.ops[-1], ops.Move):  # a file may do without those
+            # A file may do without moves, and hold what it knows as a constant.
+            if not (isinstance(stage.ops[-1], ops.Move) or _layer(stage) in self._known):
                 self._absent = self._absent or _layer(stage)
             return ours
         if form := other_form(ours, stored.float(), stage.output.rank):
@@ -212,7 +215,8 @@ class _Walk:
                 cause = judging.codes_on_emulator(*given)
             else:
                 cause = judging.codes_on_cpu(*given, self._target)
-            self._note(_layer(stage), cause, slight=judging.coarse_steps(stage, ours, theirs) <= 1)
+            detail = _kernel(stage) * (cause is Cause.EMULATOR)
+            self._note(_layer(stage), cause, detail, judging.coarse_steps(stage, ours, theirs) <= 1)
         return theirs
 
     def _real(self, stage: Stage, values: Values, ours: Any, index: int | None) -> Any:

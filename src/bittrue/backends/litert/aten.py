@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from bittrue.backends.litert import layers, moves
+from bittrue.backends.litert import layers, logic, moves
 from bittrue.backends.litert.writer import Held, Writer
 from bittrue.backends.protocol import registering
 from bittrue.errors import Unwritable
@@ -25,6 +25,7 @@ _RENAMED = {
     "sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN",
     "rsub": "SUB", "true_divide": "DIV",
 }  # fmt: skip
+_RESHAPES = "reshape flatten unflatten squeeze unsqueeze"
 _PICKS = (
     "slice select narrow flip repeat tile index index_select gather repeat_interleave unfold "
     "expand broadcast_to roll channel_shuffle upsample_nearest1d upsample_nearest3d "
@@ -33,7 +34,10 @@ _PICKS = (
 
 
 def translate(e: Writer, call: AtenCall) -> Held:
-    if call.op not in _TRANSLATIONS or not (call.is_float or call.op in ("argmax", "argmin")):
+    if found := logic.translate(e, call):
+        return found
+    any_type = call.op in ("argmax", "argmin", *f"{_PICKS} {_RESHAPES} {TRANSPOSES}".split())
+    if call.op not in _TRANSLATIONS or not (call.is_float or any_type):
         raise Unwritable(f"the operation {call.op.removeprefix('bittrue::')}")
     return _TRANSLATIONS[call.op](e, call)
 
@@ -47,6 +51,7 @@ def combined(e: Writer, kind: str, *operands: Any, grid: Grid | None = None) -> 
     given = [_operand(e, x) for x in operands]
     shape = tuple(torch.broadcast_shapes(*(x.shape for x in given)))
     held = [x for x in given if isinstance(x, Held) and len(x.shape) == len(shape)]
+    held = [x for x in held if x.tensor.data is None] or held
     order = max(held, key=lambda x: math.prod(x.shape)).order if held else plain(len(shape))
 
     def aligned(x: Any) -> Held:
@@ -61,9 +66,9 @@ def combined(e: Writer, kind: str, *operands: Any, grid: Grid | None = None) -> 
 
 def _operand(e: Writer, x: Any) -> Any:
     if isinstance(x, Value) and not (x.is_constant or x.is_float):
-        raise Unwritable("arithmetic on a tensor of whole numbers")
+        return logic.read(e, x, torch.float32, x.rank)
     if isinstance(x, Value):
-        return torch.as_tensor(x.data) if x.is_constant else e.read(x)
+        return torch.as_tensor(x.data) if x.is_constant and not x.type else e.read(x)
     return x if isinstance(x, Held) else torch.as_tensor(x)
 
 
@@ -189,7 +194,7 @@ def _pool(e: Writer, call: AtenCall) -> Held:
     return layers.pooled(e, kind, x, window, call.example)
 
 
-@translates("reshape flatten unflatten squeeze unsqueeze")
+@translates(_RESHAPES)
 def _reshape(e: Writer, call: AtenCall) -> Held:
     return e.reshaped(e.read(call.first), call.example)
 

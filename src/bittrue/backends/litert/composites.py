@@ -9,10 +9,12 @@ import torch
 
 from bittrue.backends.litert.aten import along_last, combined, product, reduced, translates
 from bittrue.backends.litert.flatbuffer import schema
+from bittrue.backends.litert.logic import selected
 from bittrue.backends.litert.moves import padded
 from bittrue.backends.litert.writer import Held, Writer
 from bittrue.errors import Unwritable
-from bittrue.ir.geometry import Convolution
+from bittrue.ir.composites import RSQRT, SOFTMAX
+from bittrue.ir.geometry import Convolution, epsilon
 from bittrue.ir.values import AtenCall
 
 _FAR = 1e30  # in place of a mask's infinity, which a product with zero would turn into NaN
@@ -62,8 +64,8 @@ def _affine(e: Writer, x: Held, call: AtenCall, trailing: int = 0) -> Held:
 @translates("layer_norm rms_norm")
 def _layer_norm(e: Writer, call: AtenCall) -> Held:
     axes = range(call.rank - len(call.args["normalized_shape"]), call.rank)
-    eps = torch.finfo().eps if call.args["eps"] is None else call.args["eps"]
-    return _affine(e, _normalized(e, e.read(call.first), axes, eps, call.op != "rms_norm"), call)
+    y = _normalized(e, e.read(call.first), axes, epsilon(call), call.op != "rms_norm")
+    return _affine(e, y, call)
 
 
 @translates("group_norm instance_norm")
@@ -81,6 +83,21 @@ def _group_norm(e: Writer, call: AtenCall) -> Held:
 def _masked_fill(e: Writer, call: AtenCall) -> Held:
     mask, value = call.known("mask"), max(min(float(call.known("value")), _FAR), -_FAR)
     return combined(e, "ADD", combined(e, "MUL", call.first, ~mask), mask * value)
+
+
+@translates(SOFTMAX)
+def _masked_softmax(e: Writer, call: AtenCall) -> Held:
+    x, axis, keep, bias = call.args.values()
+    x = along_last(e, e.read(x) if bias is None else combined(e, "ADD", x, bias), axis)
+    if keep is None:
+        return e.op("SOFTMAX", [x], beta=1.0)
+    return selected(e, keep, e.op("SOFTMAX", [selected(e, keep, x, -_FAR)], beta=1.0), 0)
+
+
+@translates(RSQRT)
+def _inverse_root(e: Writer, call: AtenCall) -> Held:
+    squares = e.op("RELU", [e.read(call.first)])
+    return e.op("RSQRT", [combined(e, "ADD", squares, call.args["eps"])])
 
 
 @translates("scaled_dot_product_attention")

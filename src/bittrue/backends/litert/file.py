@@ -22,6 +22,7 @@ from bittrue.targets.arithmetic.litert import stored_offset
 _OPTIONS = {
     "CONV_2D": "Conv2D", "DEPTHWISE_CONV_2D": "DepthwiseConv2D", "MAX_POOL_2D": "Pool2D",
     "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul", "CONV_3D": "Conv3D",
+    "SELECT_V2": "SelectV2",
 } | dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "Reducer")  # fmt: skip
 _NOT_ON_MICRO = {"GATHER", "RESIZE_BILINEAR"}  # at 16 bits
 
@@ -66,8 +67,10 @@ def write(program: Program, path: Path, request: Request) -> Written:
 
 
 def _check_kernels(e: Writer, operators: list[Operator]) -> None:
+    # The Ethos-U that takes transformers gathers these itself.
+    lacking = _NOT_ON_MICRO - ({"GATHER"} if e.target.transformers == "integer" else set())
     for op in operators if e.target.abilities.integers_only else ():
-        if op.kind in _NOT_ON_MICRO and op.output.type == "INT16":
+        if op.kind in lacking and op.output.type == "INT16":
             raise Unwritable(f"a {op.kind} of 16 bits for a microcontroller")
 
 

@@ -6,7 +6,7 @@ from functools import singledispatch
 
 import torch
 
-from bittrue.backends.litert import aten, layers
+from bittrue.backends.litert import aten, layers, logic, moves
 from bittrue.backends.litert.flatbuffer import schema
 from bittrue.backends.litert.writer import Held, Operator, Writer
 from bittrue.errors import Unwritable
@@ -15,6 +15,7 @@ from bittrue.ir.types import Grid
 from bittrue.targets.arithmetic import ARITHMETIC, integer
 from bittrue.targets.arithmetic.litert import own_grid, shares_grid, stored_offset
 
+_LANES = 16
 _FUSING = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MUL"}
 _FUSED = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 
@@ -110,8 +111,23 @@ def _(op: ops.MatMul, e: Writer) -> Held:
 
 @_unclamped.register
 def _(op: ops.Binary, e: Writer) -> Held:
-    kind = "ADD" if isinstance(op, ops.Add) else "MUL"
-    return aten.combined(e, kind, *op.inputs, grid=_whole(op))
+    if isinstance(op, ops.Mul):
+        return aten.combined(e, "MUL", *op.inputs, grid=_whole(op))
+    if op.output.grid.bits <= 8 or e.target.arithmetic != "xnnpack":
+        return aten.combined(e, "ADD", *op.inputs, grid=_whole(op))
+    # Other kernels, which round otherwise, take broadcasts and what is left after each 16 values.
+    shape, count = op.output.example, math.prod(op.output.example)
+    parts = [_broadcast(e, e.read(x), shape) for x in op.inputs]
+    if not count % _LANES:
+        return aten.combined(e, "ADD", *parts, grid=_whole(op))
+    rows = [moves.padded(e, e.reshaped(x, (count,)), [(0, -count % _LANES)], 0) for x in parts]
+    return moves.sliced(e, aten.combined(e, "ADD", *rows, grid=_whole(op)), {0: range(count)})
+
+
+def _broadcast(e: Writer, x: Held, shape: tuple[int, ...]) -> Held:
+    x = e.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    sizes = e.numbers(x.by_stored_axis(shape))
+    return x if x.shape == shape else e.op("BROADCAST_TO", [x, sizes], shape)
 
 
 @_unclamped.register
@@ -150,8 +166,12 @@ def _(op: ops.PRelu, e: Writer) -> Held:
 
 @_unclamped.register
 def _(op: ops.Softmax, e: Writer) -> Held:
-    x = aten.along_last(e, _narrow(op, e), op.call.args["dim"])
-    return e.op("SOFTMAX", [x], grid=own_grid("softmax", op.output.grid), beta=1.0)
+    x = aten.along_last(e, e.read(op.inputs[0]), op.call.args["dim"])
+    if op.output.grid.bits > 8 and e.target.file.form == "tflite-micro":
+        raise Unwritable("a softmax of 16 bits")  # its tables are not quite LiteRT's
+    x = logic.selected(e, op.keep, x, op.inputs[0].grid.storage_range[0]) if op.keep else x
+    y = e.op("SOFTMAX", [x], grid=own_grid("softmax", op.output.grid), beta=1.0)
+    return logic.selected(e, op.keep, y, 0) if op.keep else y
 
 
 @_unclamped.register

@@ -14,6 +14,7 @@ _BY_TYPE = {
     (2, 1): "DEPTH_TO_SPACE GELU SPACE_TO_DEPTH STRIDED_SLICE",
     (1, 2): "LEAKY_RELU QUANTIZE",
     (3, 1): "CAST",
+    (3, 3): "BROADCAST_TO",
     (3, 4): "CONV_2D",
     (3, 5): "DEPTHWISE_CONV_2D",
     (4, 7): "FULLY_CONNECTED",

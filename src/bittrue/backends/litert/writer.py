@@ -108,10 +108,10 @@ class Writer:
         data = torch.as_tensor(data).detach().cpu()
         laid = Laid(tuple(data.shape), order or plain(data.dim()))
         tensor = _tensor("", laid.stored_shape, grid, data.dtype)
-        stored = (
-            data.permute(laid.order) + stored_offset(grid) if grid else data.permute(laid.order)
-        )
-        tensor.data = stored.double().numpy().astype(tensor.type.lower())
+        stored = data.permute(laid.order)
+        stored = stored.int() + stored_offset(grid) if grid else stored
+        stored = stored.float() if stored.is_floating_point() else stored
+        tensor.data = stored.numpy().astype(tensor.type.lower())
         return Held(laid.shape, laid.order, tensor, grid)
 
     def filled(self, like: Held, number: float) -> Held:
@@ -122,7 +122,7 @@ class Writer:
 
     def read(self, value: Value, order: Order | None = None) -> Held:
         if value.is_constant:
-            return self.constant(value.data, order)
+            return self.constant(value.data, order, value.type)
         x = self.values[value.name]
         return x if order is None else self.arranged(x, order)
 
@@ -130,6 +130,10 @@ class Writer:
         """The same tensor, stored in another order."""
         if x.lies_as(order):
             return self.recut(x, x.shape, order)
+        if x.tensor.data is not None:
+            data = x.tensor.data.transpose(tuple(map(x.axis, order)))
+            tensor = replace(x.tensor, shape=list(data.shape), data=data)
+            return replace(x, order=order, tensor=tensor, source=None)
         if (key := (x.tensor, tuple(map(x.axis, order)))) not in self._moved:
             self._moved[key] = self.op("TRANSPOSE", [x, self.numbers(key[1])], None, order).tensor
         return replace(x, order=order, tensor=self._moved[key], source=None)
@@ -141,6 +145,9 @@ class Writer:
             y = replace(y, tensor=y.tensor.maker.inputs[0])  # type: ignore[union-attr]
         if y.tensor.shape == y.stored_shape and not anew:
             return y
+        if y.tensor.data is not None and not anew:
+            data = y.tensor.data.reshape(y.stored_shape)
+            return replace(y, tensor=replace(y.tensor, shape=list(y.stored_shape), data=data))
         return self.op("RESHAPE", [y, self.numbers(y.stored_shape)])
 
     def reshaped(self, x: Held, shape: Sequence[int]) -> Held:

@@ -123,7 +123,9 @@ class NodeSteps:
         branches = {}
         for name, dtype in ("then_branch", _SINGLE), ("else_branch", _DOUBLE):
             with e.subgraph() as nodes:
-                terms = x.value if dtype == _SINGLE else e.op("Cast", x.value, to=ir.DataType.DOUBLE)
+                terms = (
+                    x.value if dtype == _SINGLE else e.op("Cast", x.value, to=ir.DataType.DOUBLE)
+                )
                 total = e.cast(e.op("ReduceSum", terms, e.ints([axis])), torch.float32)
             total.type = ir.TensorType(ir.DataType.FLOAT)
             branches[name] = ir.Graph([], [total], nodes=nodes, name=name)

@@ -50,6 +50,12 @@ class Float(Standard):
         self.parameters[stored] = weight.type, axis
         return stored
 
+    def code(self, code: int, grid: Grid) -> ir.Value:
+        return self.constant([code * grid.scale], np.float32)
+
+    def whole_bias(self, codes: Tensor, scale: Tensor, bits: int) -> ir.Value:
+        return self.constant(codes * scale, np.float32, f"{self.scope}.bias")
+
     def bias(self, op: ops.Weighted) -> ir.Value:
         return self.constant(op.real_bias, np.float32, f"{self.scope}.bias")
 

@@ -8,14 +8,15 @@ import onnx
 import onnx_ir as ir
 
 OPSET = 21
-IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10}
+IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10, 23: 11}
+RMS_NORM_FROM = 23
 EXPANDED_BEFORE = {"Gelu": 20, "Mish": 18}
 _GRID_SAMPLE_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 
 
 def adapt(node: ir.Node, opset: int) -> None:
     """What has no older form is left for the checker to name."""
-    if opset == OPSET or not onnx.defs.has(node.op_type, opset):
+    if opset >= OPSET or not onnx.defs.has(node.op_type, opset):
         return
     old, new = (onnx.defs.get_schema(node.op_type, version) for version in (opset, OPSET))
     attributes, axes = node.attributes, node.inputs[-1] if len(node.inputs) > 1 else None

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch.nn.functional as F
+from torch import Tensor
 
 from bittrue.backends.onnx.aten import translate
 from bittrue.backends.onnx.aten.layers import conv_options, transposed_ending
 from bittrue.backends.onnx.dialect import Dialect
-from bittrue.backends.onnx.opsets import EXPANDED_BEFORE
+from bittrue.backends.onnx.opsets import EXPANDED_BEFORE, RMS_NORM_FROM
 from bittrue.errors import QuantizationError
 from bittrue.ir import ops
 from bittrue.ir.geometry import padded, swapped_channels
@@ -32,7 +33,9 @@ class Standard(Dialect):
     def __init__(self, program: Program, target: Target) -> None:
         # Written out in opset 17, Mish would need a Softplus, which TIDL lacks.
         has_mish = any(isinstance(op, ops.Table) and op.call.op == "mish" for op in program)
-        super().__init__(program, max(target.file.opset, EXPANDED_BEFORE["Mish"] * has_mish))
+        has_rms = any(isinstance(op, ops.Norm) and not op.centres for op in program)
+        least = max(EXPANDED_BEFORE["Mish"] * has_mish, RMS_NORM_FROM * has_rms)
+        super().__init__(program, max(target.file.opset, least))
         self.signs_constants, self._clips = target.abilities.signed_types, target.abilities.clips
 
     def integer(self, op: ops.Op) -> Any:
@@ -47,9 +50,13 @@ class Standard(Dialect):
         ends = zip(("Max", "Min"), (grid.low, grid.high), grid.storage_range, strict=True)
         for kind, code, end in ends:
             if code != end:
-                limit = self.dequantize(self.constant([code + grid.stored_zero], grid.dtype), grid)
+                limit = self.code(code, grid)
                 value = self.op(kind, self.on_grid(value, grid), limit)
         return self.quantize_linear(value, grid)
+
+    def code(self, code: int, grid: Grid) -> ir.Value:
+        """The real value of one centred code."""
+        return self.dequantize(self.constant([code + grid.stored_zero], grid.dtype), grid)
 
     def on_grid(self, value: ir.Value, grid: Grid) -> ir.Value:
         return self.dequantize(self.quantize_linear(value, grid), grid)
@@ -93,9 +100,12 @@ class Standard(Dialect):
         if op.bias is None:
             return None
         shift, bits = op.bias_shift or 0, 32 if op.bias_shift is None else 8
+        return self.whole_bias(op.bias >> shift, op.unit * 2**shift, bits)
+
+    def whole_bias(self, codes: Tensor, scale: Tensor, bits: int) -> ir.Value:
         limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-        kind = QType(op.unit * 2**shift, 0, *limits, bits, signed=True, block=op.weight.type.block)
-        stored = self.constant(op.bias >> shift, kind.dtype, f"{self.scope}.bias")
+        kind = QType(scale, 0, *limits, bits, signed=True, block=(1,) * (len(scale) > 1))
+        stored = self.constant(codes, kind.dtype, f"{self.scope}.bias")
         self.parameters[stored] = kind, 0
         return self.dequantize_channels(
             stored, kind.scale, np.zeros((), kind.dtype), f"{stored.name}"
@@ -115,13 +125,33 @@ def _(op: ops.Move | ops.Clamp, e: Standard) -> ir.Value:
 @_standard.register
 def _(op: ops.Fence, e: Standard) -> ir.Value:
     grid = op.output.grid
-    least = e.dequantize(e.constant([grid.low + grid.stored_zero], grid.dtype), grid)
+    least = e.code(grid.low, grid)
     return e.quantize_linear(e.op("Max", e.read(op.inputs[0]), least), grid)
 
 
 @_standard.register
 def _(op: ops.Lookup, e: Standard) -> ir.Value:
-    return e.op("Gather", e.weight(op.weight), e.read(op.inputs[0]), main=True)
+    rows = e.op("Gather", e.weight(op.weight), e.read(op.call.args["indices"]), main=True)
+    return e.finish(rows, op)
+
+
+@_standard.register
+def _(op: ops.Softmax, e: Standard) -> ir.Value:
+    if op.keep is None:
+        return e.finish(e.result(op), op)
+    keep, grid, out = e.read(op.keep), op.inputs[0].grid, op.output.grid
+    scores = e.op("Where", keep, e.read(op.inputs[0]), e.code(grid.storage_range[0], grid))
+    shares = e.op("Softmax", e.on_grid(scores, grid), axis=op.call.args["dim"], main=True)
+    return e.finish(e.op("Where", keep, e.on_grid(shares, out), e.code(0, out)), op)
+
+
+@_standard.register
+def _(op: ops.Norm, e: Standard) -> ir.Value:
+    inputs = [e.read(op.inputs[0]), e.weight(op.gains)]
+    if op.bias is not None:
+        inputs.append(e.whole_bias(op.bias, op.gains.scale / op.BIAS_PARTS, 32))
+    kind = "LayerNormalization" if op.centres else "RMSNormalization"
+    return e.finish(e.op(kind, *inputs, axis=-1, epsilon=op.eps, main=True), op)
 
 
 @_standard.register

@@ -62,7 +62,9 @@ def take_apart(e: Editor, node: Node) -> None:
         return
     query, key, value, mask = (args[name] for name in ("query", "key", "value", "attn_mask"))
     sizes = [size for x in (query, key, value) for size in e[x].sizes]
-    fixed = e[query].sizes[-1:] * (args["scale"] is None) + e[query].sizes[-3:-2] * args["enable_gqa"]
+    fixed = (
+        e[query].sizes[-1:] * (args["scale"] is None) + e[query].sizes[-3:-2] * args["enable_gqa"]
+    )
     if 0 in sizes or any(isinstance(size, str) for size in fixed):
         return
     if args["enable_gqa"]:

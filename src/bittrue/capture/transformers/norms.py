@@ -8,6 +8,7 @@ import torch
 from bittrue.capture.graph import Node
 from bittrue.capture.transformers.editor import Editor
 from bittrue.ir.composites import RSQRT
+from bittrue.ir.geometry import epsilon
 from bittrue.ir.values import Ref
 
 
@@ -106,8 +107,8 @@ def take_apart(e: Editor, node: Node, whole: tuple[str, ...]) -> None:
     # One product gives the sum of squares unrounded, however far apart the values lie.
     row, column = e.unsqueezed("row", x, -2), e.unsqueezed("column", x, -1)
     squares = e.with_(e.matmul("squares", row, column), wide=True)
-    eps = torch.finfo(torch.float32).eps if node.args["eps"] is None else node.args["eps"]
-    inverse = e.add("inverse", RSQRT, e.shape(squares), self=squares, eps=max(eps * width, 1e-30))
+    eps = max(epsilon(node) * width, 1e-30)
+    inverse = e.add("inverse", RSQRT, e.shape(squares), self=squares, eps=eps)
     options = {"self": e.with_(inverse, wide=True), "dim": node.rank}
     factor = e.add("factor", "squeeze.dim", e.shape(squares)[:-1], **options)
     x = e.with_(e.binary("unit", "mul", x, factor), wide=True)

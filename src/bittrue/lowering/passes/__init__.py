@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from bittrue.ir.program import Program
-from bittrue.lowering.passes import as_layers, bytewise, kernels, lookups, merging, regridding, smoothing, widening
+from bittrue.lowering.passes import (
+    as_layers,
+    bytewise,
+    folding,
+    kernels,
+    lookups,
+    merging,
+    regridding,
+    smoothing,
+    widening,
+)
 
 PASSES: dict[str, Callable[[Program], Program]] = {
     "widen_layers": widening.widen_layers,
@@ -17,6 +27,7 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "averages_as_layers": as_layers.averages_as_layers,
     "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
     "bytewise": bytewise.bytewise,
+    "fold_constants": folding.fold_constants,
     "fold_smoothing": smoothing.fold_smoothing,
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,

@@ -58,6 +58,12 @@ def _merged(group: list[ops.Linear]) -> ops.Linear:
 
 
 def _slice(op: ops.Linear, whole: Value, start: int) -> ops.Move:
-    args = {"self": whole, "dim": -1, "start": start, "end": start + len(op.weight.codes), "step": 1}
+    args = {
+        "self": whole,
+        "dim": -1,
+        "start": start,
+        "end": start + len(op.weight.codes),
+        "step": 1,
+    }
     call = replace(op.call, op="slice", overload="Tensor", args=args)
     return ops.Move(inputs=(whole,), output=op.output, aten=call)

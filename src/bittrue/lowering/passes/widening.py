@@ -16,12 +16,15 @@ def _wide(x: Value, name: str, program: Program) -> Value:
 
 
 def _widened(op: ops.Op, program: Program) -> list[ops.Op]:
-    widths = {x.type.storage_bits for x in (*op.inputs, op.output) if x.type}
+    narrow = isinstance(op, ops.MatMul) and ARITHMETIC[program.arithmetic].narrow_factors
+    kept = {x for x in op.inputs[1:] if narrow and x.grid.bits <= 8} - set(op.inputs[:1])
+    widths = {x.type.storage_bits for x in (*op.inputs, op.output) if x.type and x not in kept}
     if len(widths) < 2 or op.output.type is None or isinstance(op, ops.Convert):
         return [op]
     layer = op.call.name if op.aten else op.output.name.removesuffix("/codes")
     wide = {
-        x: _wide(x, f"{layer}/wide{i}", program) for i, x in enumerate(dict.fromkeys(op.inputs))
+        x: x if x in kept else _wide(x, f"{layer}/wide{i}", program)
+        for i, x in enumerate(dict.fromkeys(op.inputs))
     }
     result = _wide(op.output, f"{layer}/wide", program)
     new = replace(op.reading(*(wide[x] for x in op.inputs)), output=result)

@@ -22,7 +22,9 @@ def smoothing_factors(extremes: Tensor, readers: list[Layer]) -> Tensor:
     grid = readers[0].plan.grids[readers[0].step.reads_scaled or ""].format
     # A one-sided tensor, such as a GELU's, spends most of its time near zero and is left there.
     shift = (low + high) / 2 if -low.sum() > 0.25 * high.sum() else torch.zeros_like(low)
-    if grid.bits > 12 and readers[0].graph.spelling:  # the grid has room for them, which the weights have not
+    if (
+        grid.bits > 12 and readers[0].graph.spelling
+    ):  # the grid has room for them, which the weights have not
         return torch.stack([torch.ones_like(shift), shift])
 
     def noise(gain: Tensor) -> Tensor:

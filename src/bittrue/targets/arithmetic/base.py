@@ -61,6 +61,14 @@ def divided(x: Tensor, divisor: float) -> Tensor:
     return x.double() / torch.full((1,), divisor, dtype=torch.float64, device=x.device).squeeze()
 
 
+def normalized(op: ops.Norm, k: Tensor) -> Tensor:
+    """The true result, in float64."""
+    x = k.double() * op.inputs[0].grid.scale
+    x = x - x.mean(-1, keepdim=True) if op.centres else x
+    y = x / (x.square().mean(-1, keepdim=True) + op.eps).sqrt() * op.gains.codes
+    return (y if op.bias is None else y + op.bias.double() / op.BIAS_PARTS) * op.gains.scale
+
+
 class Arithmetic:
     """Each result is the true value, rounded once. With power-of-two scales that is a shift.
 
@@ -74,6 +82,8 @@ class Arithmetic:
     short_multipliers = False
     # The most that a kernel can multiply by, from its operands' steps to those of an 8-bit result.
     largest_ratio: float | None = None
+    # Whether a product of activations takes its second factor as it takes a weight: in 8 bits.
+    narrow_factors = False
 
     def usable_scale(self, scale: float) -> float:
         """The nearest activation scale that the device handles exactly."""
@@ -142,12 +152,9 @@ class Arithmetic:
         return self.tabulate(scores.softmax(op.call.args["dim"]), op.output.grid)
 
     def norm(self, op: ops.Norm, k: Tensor) -> Tensor:
-        x, eps = k.double() * op.inputs[0].grid.scale, op.call.args["eps"]
-        bias = None if op.bias is None else op.bias.double() / op.BIAS_PARTS
-        y = torch.nn.functional.layer_norm(x, x.shape[-1:], op.gains.codes.double(), bias, eps)
-        return self.tabulate(y * op.gains.scale, op.output.grid)
+        return self.tabulate(normalized(op, k), op.output.grid)
 
-    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid, kb: Tensor) -> Tensor:
         return self.tabulate(acc.double() * (a.scale * b.scale), out)
 
     def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:

@@ -39,10 +39,10 @@ def scaled(x: Tensor, ratio: Any) -> Tensor:
     return times(x, *multiplier(ratio))
 
 
-def scaled_upward(x: Tensor, ratio: float) -> Tensor:
-    """For a ratio below 1. The second rounding takes ties upward too."""
+def shifted_first(x: Tensor, ratio: float) -> Tensor:
+    """For a ratio below 1. It drops the bits that it shifts out, and then rounds once."""
     m, e = map(int, multiplier(ratio))
-    return (high_half(x, m) + (1 << -e >> 1)) >> -e
+    return high_half(x >> -e, m)
 
 
 def short(m: Tensor) -> Tensor:

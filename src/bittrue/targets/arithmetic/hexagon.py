@@ -23,6 +23,7 @@ from bittrue.targets.arithmetic.base import (
     Sums,
     Window,
     divided,
+    normalized,
     product_ratio,
 )
 
@@ -79,7 +80,7 @@ def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
 
 
 class Hexagon(Arithmetic):
-    fuses_silu = True
+    fuses_silu = narrow_factors = True
 
     def usable_scale(self, scale: float) -> float:
         # Its float multiplication rounds in a way of its own; these products need no rounding.
@@ -107,7 +108,8 @@ class Hexagon(Arithmetic):
             return lambda acc: _codes((acc + offset).mul_(factor), out, out.zero_point)
         if _wide(out):  # the sum of the stored codes, and each constant, loses its low byte
             stored = sums.weight_sums * sums.source.zero_point
-            offset = (offset / 256).floor_() + _half_up(-stored / 256)
+            total = sums.bias.float() + torch.full_like(ratio, out.zero_point) / ratio
+            offset = (_half_up(total.double()) / 256).floor_() - _half_up(stored / 256)
             factor = _shortened(ratio, _MATRIX_BITS) * 256
             return lambda acc: _codes(
                 (acc + stored).div_(256).floor_().add_(offset).mul_(factor), out, out.zero_point
@@ -164,17 +166,30 @@ class Hexagon(Arithmetic):
         # Its weights are whole numbers, so a tie is one whatever float64 makes of it.
         return _codes(divided(exact, op.output.grid.scale) + 1e-6, op.output.grid)
 
-    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
-        if _wide(a, b, out):
-            return super().matrix_product(acc, a, b, out)
-        return self._without_bias(acc, a, b.scale, out)
+    def norm(self, op: ops.Norm, k: Tensor) -> Tensor:
+        if op.centres:
+            return super().norm(op, k)
+        return _codes(divided(normalized(op, k), op.output.grid.scale).floor_(), op.output.grid)
+
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid, kb: Tensor) -> Tensor:
+        if _wide(b) or _wide(a) != _wide(out):
+            return super().matrix_product(acc, a, b, out, kb)
+        return self._without_bias(acc, a, b.scale, out, columns=kb.double().sum(-2, keepdim=True))
 
     def _without_bias(
-        self, acc: Tensor, source: Grid, weight_scale: float, out: Grid, depthwise: Window = None
+        self,
+        acc: Tensor,
+        source: Grid,
+        weight_scale: float,
+        out: Grid,
+        depthwise: Window = None,
+        columns: Tensor | None = None,
     ) -> Tensor:
         scale = torch.tensor([weight_scale], device=acc.device)
         zeros = torch.zeros_like(scale)
-        sums = Sums(source, scale, zeros.int(), zeros.double(), depthwise)
+        sums = Sums(
+            source, scale, zeros.int(), zeros.double() if columns is None else columns, depthwise
+        )
         return self.requantizer(sums, out)(acc)
 
     def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:

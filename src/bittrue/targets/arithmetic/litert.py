@@ -91,7 +91,7 @@ class LiteRt(Arithmetic):
     def multiply(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         return _codes(fp.scaled(ka.long() * kb.long(), a.scale * b.scale / out.scale), out)
 
-    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid, kb: Tensor) -> Tensor:
         scaled = fp.scaled_once if _wide(out) else fp.scaled
         return _codes(scaled(acc, a.scale * b.scale / out.scale), out)
 
@@ -187,10 +187,8 @@ class Xnnpack(LiteRt):
         return lambda acc: integer.requantize(acc, sums.bias, ratio, out)
 
     def add(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
-        if _wide(out):  # its vector kernel takes operands of one shape
-            return _added(
-                ka, kb, a, b, out, fp.scaled_upward if ka.shape == kb.shape else fp.scaled
-            )
+        if _wide(out):  # files see to it that every element goes through its vector kernel
+            return _added(ka, kb, a, b, out, fp.shifted_first)
         ratios = [float(f32(grid.scale) / f32(out.scale)) for grid in (a, b)]
         one = 2.0 ** (21 - math.frexp(max(ratios))[1])
         total = ka.double() * round(ratios[0] * one) + kb.double() * round(ratios[1] * one)
@@ -201,9 +199,9 @@ class Xnnpack(LiteRt):
             return super().multiply(ka, kb, a, b, out)
         return integer.to_codes(ka * kb * product_ratio(a, b, out), out)
 
-    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid, kb: Tensor) -> Tensor:
         if _wide(out):
-            return super().matrix_product(acc, a, b, out)
+            return super().matrix_product(acc, a, b, out, kb)
         return integer.to_codes(acc.float() * product_ratio(a, b, out), out)
 
     def global_average(

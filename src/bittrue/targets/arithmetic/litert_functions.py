@@ -1,6 +1,7 @@
 """LiteRT's own formulas for curved functions. Arguments and results are centred int64 codes."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bittrue.ir.types import Grid
+from bittrue.numerics.rounding import round_to_integer
 from bittrue.targets.arithmetic import fixed_point as fp
 
 _INT16 = -(2**15), 2**15 - 1
@@ -54,6 +56,37 @@ def wide_sigmoid(k: Tensor, source: Grid) -> Tensor:
 def wide_tanh(k: Tensor, source: Grid) -> Tensor:
     y, negative = _interpolated(k, source, 8, 0xFFFF << 8)
     return (torch.where(negative, 2**23 - 1 - y, y - 2**23) + 2**7) >> 8
+
+
+@cache
+def _line_ends(function: Callable[[Tensor], Tensor], start: float, stop: float) -> Tensor:
+    """Of 512 straight pieces, in 2 ** -15. Each is moved by half of its error in the middle."""
+    values = function(torch.linspace(start, stop, 1025, dtype=torch.float64)) * 2**15
+    ends = round_to_integer(values, "half_away")
+    middles = round_to_integer((values[2::2] + ends[:-1:2]) / 2, "half_away")
+    ends[:-1:2] -= round_to_integer((middles - ends[1::2]) / 2, "half_away")
+    return ends[::2].clamp(*_INT16).long()
+
+
+def _on_lines(ends: Tensor, x: Tensor) -> Tensor:
+    x, ends = x.clamp(*_INT16), ends.to(x.device)
+    first, second = (ends[(x >> 7) + 256 + step] for step in (0, 1))
+    return first + (((second - first) * (x & 127) + 64) >> 7)
+
+
+def _over_one_plus(x: Tensor) -> Tensor:
+    return 1 / (1 + x)
+
+
+def wide_softmax(k: Tensor, axis: int, source: Grid) -> Tensor:
+    """In 2 ** -15."""
+    below = fp.scaled(k - k.amax(axis, keepdim=True), source.scale / (10 / 65535))
+    powers = _on_lines(_line_ends(torch.exp, -10.0, 0.0), below + 2**15 - 1)
+    total = powers.sum(axis, keepdim=True)
+    length = torch.frexp(total.double()).exponent.long()
+    mantissa = ((total << (31 - length)) + 2**13) >> 14
+    inverse = _on_lines(_line_ends(_over_one_plus, 0.0, 1.0), mantissa - 3 * 2**15)
+    return (powers * inverse + (1 << (length - 2))) >> (length - 1)
 
 
 def softmax(k: Tensor, axis: int, source: Grid) -> Tensor:

@@ -36,7 +36,7 @@ class OnnxRuntime(Arithmetic):
         steps = ka * kb * product_ratio(a, b, out) + out.zero_point
         return integer.to_codes(steps, out, out.zero_point)
 
-    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
+    def matrix_product(self, acc: Tensor, a: Grid, b: Grid, out: Grid, kb: Tensor) -> Tensor:
         return integer.to_codes(acc.float() * product_ratio(a, b, out), out)
 
     def rescale(self, k: Tensor, source: Grid, out: Grid) -> Tensor:

@@ -70,7 +70,9 @@ def _gather(e: Writer, call: AtenCall) -> ir.Value | None:
 def _index(e: Writer, call: AtenCall) -> ir.Value | None:
     """By whole numbers along the leading axes."""
     x, indices = call.first, call.args["indices"]
-    if not all(index is not None and index.dtype in (torch.int32, torch.int64) for index in indices):
+    if not all(
+        index is not None and index.dtype in (torch.int32, torch.int64) for index in indices
+    ):
         return None
     places = [e.read(index, torch.int64) for index in indices]
     if len(places) == 1:
