@@ -1,95 +1,144 @@
-"""Pretrained transformers with every Linear in integers, scored on the exported file.
+"""Pretrained transformers at the default effort, scored on the exported file.
 
-python benchmarks/transformers_accuracy.py IMAGES [--models vit distilbert] [--effort fast]
+python benchmarks/transformers_accuracy.py DATA [--models minilm vit] [--target litert]
+
+DATA holds imagenet/, wikitext-2/ and spoken-digits.npz.
 """
 
 import argparse
-import random
 import tempfile
 import time
 from pathlib import Path
 
-import onnxruntime as ort
+import numpy as np
 import torch
-from imagenet import load_images, load_model, run_file, run_module, sqnr, top1
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+import transformers as hf
+from imagenet import load_images, load_model, sqnr
 from zoo import LENGTH
 
 import bittrue as bt
+from bittrue.simulation.batches import call_for
+from bittrue.verification.runner import Runner
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SUBJECTS = [
-    "the plot", "her performance", "this sequel", "the soundtrack", "every scene", "the script",
-    "the ending", "his directing", "the dialogue", "the whole film", "the pacing",
-]  # fmt: skip
-VERDICTS = [
-    "is wonderful", "drags badly", "feels honest", "is a mess", "made me laugh", "is not bad",
-    "never quite works", "is oddly moving", "is forgettable", "rewards patience", "is long",
-    "tries too hard", "could hardly be better", "is what you expect", "left me cold",
-]  # fmt: skip
-LINKS = [", but ", ", and ", ", although ", ". still, ", "; worse, ", " because "]
+FIXED_LENGTH = 64  # for the targets that take no dynamic shapes
 
 
-def sentences(count):
-    """Distinct reviews of one to five clauses, many of them mixed in feeling."""
-    generator, found = random.Random(0), {}
-    while len(found) < count:
-        text = ""
-        for _ in range(generator.randint(1, 5)):
-            link = generator.choice(LINKS) if text else ""
-            text += f"{link}{generator.choice(SUBJECTS)} {generator.choice(VERDICTS)}"
-        found[f"{text}."] = None
-    return generator.sample(list(found), count)
+def sentences(data, name, part, count, fixed=False):
+    """Batches of sentences that are spread evenly over WikiText's file."""
+    lines = (data / "wikitext-2" / f"{part}.txt").read_text("utf-8").splitlines()
+    lines = [line for line in lines if not line.strip().startswith("=")]
+    found = [f"{s.strip()} ." for line in lines for s in line.split(" . ") if len(s.split()) > 3]
+    found, tokenizer = found[:: len(found) // count][:count], hf.AutoTokenizer.from_pretrained(name)
+    padding = {"padding": "max_length", "max_length": FIXED_LENGTH} if fixed else {"padding": True}
+    options = padding | {"truncation": True, "return_tensors": "pt", "return_token_type_ids": False}
+    return [dict(tokenizer(found[i : i + 16], **options)) for i in range(0, count, 16)]
 
 
-def vit(args, path):
+def text_job(name, kind, args):
+    fixed = bt.Target.load(args.target).file.static_shapes
+    calibration = sentences(args.data, name, "calibration", 128, fixed)
+    held = sentences(args.data, name, "evaluation", args.count or 1024, fixed)
+    return kind.from_pretrained(name), calibration, held, None if fixed else LENGTH
+
+
+def vit(args):
     model, normalization = load_model("vit")
-    calibration, _ = load_images(args.images / "calibration", normalization)
-    images, labels = load_images(args.images / "evaluation", normalization)
-    qmodel = bt.quantize(model, calibration.split(8), effort=args.effort)
-    result = bt.verify(qmodel, bt.export(qmodel, path), images[:4])
-    return result, run_module(model, images, 10), run_file(path, images, 10)[0], labels
+    calibration, held = (
+        load_images(args.data / "imagenet" / part, normalization)[0]
+        for part in ("calibration", "evaluation")
+    )
+    return model, calibration.split(8), held[: args.count].split(10), None
+
+
+def whisper(args):
+    """Each clip joins 20 recordings of digits, at twice their rate. The two sets share no take."""
+    digits, name = np.load(args.data / "spoken-digits.npz"), "openai/whisper-tiny"
+    recordings = np.split(digits["samples"] / 2**15, digits["lengths"].cumsum()[:-1])
+    extractor, generator = hf.AutoFeatureExtractor.from_pretrained(name), np.random.default_rng(0)
+
+    def clips(chosen, count):
+        for rows in generator.choice(np.flatnonzero(chosen), (count, 20), replace=False):
+            wave = np.concatenate([recordings[row] for row in rows])
+            wave = np.fft.irfft(np.fft.rfft(wave), 2 * len(wave)) * 2
+            yield extractor(wave, sampling_rate=16_000, return_tensors="pt").input_features
+
+    sets = list(clips(digits["take"] >= 5, 24)), list(clips(digits["take"] < 5, args.count or 15))
+    return hf.WhisperModel.from_pretrained(name).encoder, *sets, None
+
+
+def pooled(states, batch):
+    mask = batch["attention_mask"][..., None]
+    return (states * mask).sum(1) / mask.sum(1)
+
+
+def cosines(expected, actual):
+    cosine = torch.cosine_similarity(expected, actual, -1)
+    return f"mean cosine {cosine.mean():.4f}, least {cosine.min():.3f}"
+
+
+def classes(expected, actual):
+    same = (expected.argmax(1) == actual.argmax(1)).double().mean()
+    return f"same class on {same:.1%}, {sqnr(expected, actual):.1f} dB"
+
+
+def frames(expected, actual):
+    return f"{sqnr(expected, actual):.1f} dB, {cosines(expected, actual)}"
+
+
+JOBS = {
+    "minilm": (lambda args: text_job(MINILM, hf.AutoModel, args), cosines),
+    "distilbert": (
+        lambda args: text_job(SST2, hf.AutoModelForSequenceClassification, args),
+        classes,
+    ),
+    "vit": (vit, classes),
+    "whisper": (whisper, frames),
+}
 
 
 @torch.no_grad()
-def distilbert(args, path):
-    model = AutoModelForSequenceClassification.from_pretrained(SST2).eval()
-    tokenizer, texts = AutoTokenizer.from_pretrained(SST2), sentences(128 + 400)
-    options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
-    data = [dict(tokenizer(texts[i : i + 16], **options)) for i in range(0, len(texts), 16)]
-    qmodel = bt.quantize(model, data[:8], effort=args.effort, dynamic_shapes=LENGTH)
-    result = bt.verify(qmodel, bt.export(qmodel, path), data[8:10])
-    session = ort.InferenceSession(str(path))
-    deployed = [session.run(None, {k: v.numpy() for k, v in b.items()})[0] for b in data[8:]]
-    expected = torch.cat([model(**batch).logits for batch in data[8:]])
-    return result, expected, torch.cat(list(map(torch.from_numpy, deployed))), None
+def row(name, args, folder):
+    load, score = JOBS[name]
+    (model, calibration, held, shapes), start = load(args), time.perf_counter()
+    options = {"target": args.target, "effort": args.effort, "dynamic_shapes": shapes}
+    qmodel = bt.quantize(model.eval(), calibration, activation_bits=args.bits, **options)
+    seconds = time.perf_counter() - start
+    batch_size = 1 if qmodel.target.file.static_shapes else None
+    path = bt.export(qmodel, folder / f"m{qmodel.target.abilities.suffix}", batch_size=batch_size)
+    runner, pairs, equal, count = Runner(qmodel, path, None), [], 0, 0
+    for index, batch in enumerate(held):
+        call = call_for(qmodel.simulation.example, batch, "")
+        parts = [runner.cropped(piece, piece.outputs) for piece in runner.pieces(call)]
+        deployed = [torch.cat(column) for column in zip(*parts, strict=True)]
+        if index < (args.compared or len(held)):
+            for ours, theirs in zip(qmodel.simulation.run(call), deployed, strict=True):
+                equal, count = equal + int((ours == theirs).sum()), count + ours.numel()
+        pair = call.run(model)[0], deployed[0]
+        pairs.append([pooled(y, batch) if name == "minilm" else y for y in pair])
+    wide = sum(grid.planned is not None for grid in qmodel.plan.grids.values())
+    print(qmodel.improvements, bt.verify(qmodel, path, held[:1]).cause or "")
+    return (
+        f"| {name} | {equal:,} of {count:,} | {score(*map(torch.cat, zip(*pairs, strict=True)))} "
+        f"| {wide} of {len(qmodel.plan.grids)} | {path.stat().st_size / 1e6:.1f} | {seconds:.0f} |"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", type=Path, help="holds calibration/ and evaluation/")
-    parser.add_argument("--models", nargs="+", default=["distilbert", "vit"])
-    parser.add_argument("--effort", default="fast")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--target", default="onnxruntime")
+    parser.add_argument("--effort", default="default")
+    parser.add_argument("--bits", type=int, default=8, help="of the activations")
+    parser.add_argument("--count", type=int, help="of the samples that are scored")
+    parser.add_argument("--compared", type=int, help="batches that eval() runs too")
     args = parser.parse_args()
-    print(
-        "| Model | Same class | SQNR (dB) | Top-1, float and file | Float Conv or Gemm | Seconds |"
-    )
-    print("|---" * 6 + "|")
+    print("| Model | Equal to eval() | To float | Widened | MB | Seconds |\n" + "|---" * 6 + "|")
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
-            start, job = time.perf_counter(), {"vit": vit, "distilbert": distilbert}[name]
-            result, expected, deployed, labels = job(args, Path(folder) / "model.onnx")
-        assert result.exact or result.float_rounding_only, result
-        scores = (
-            "" if labels is None else f"{top1(expected, labels):.1f}, {top1(deployed, labels):.1f}"
-        )
-        print(
-            f"| {name} | {top1(deployed, expected.argmax(1)):.1f}% | "
-            f"{sqnr(expected, deployed):.1f} "
-            f"| {scores} | {sum(op in ('Conv', 'Gemm') for op in result.float_ops)} "
-            f"| {time.perf_counter() - start:.0f} |",
-            flush=True,
-        )
+            print(row(name, args, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

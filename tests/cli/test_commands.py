@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from scipy.io import wavfile
 from support import run_python
+from transformer_cases import SIZES, TEXT
 
 from bittrue.cli import main
 
@@ -125,6 +127,51 @@ def test_a_text_model_from_a_folder(run, tmp_path):
     (tmp_path / "lines.txt").write_bytes(b"good film\r\n\r\nbad\r\nbad bad good film\r\nfilm\r\n")
     code, out, _ = run("quantize hf:bert --data lines.txt --batch-size 2 --effort fast --json")
     assert (code, json.loads(out)["samples"]) == (0, 4)
+
+
+@pytest.mark.parametrize("target", [pytest.param("onnxruntime", marks=pytest.mark.slow), "litert"])
+def test_embeddings_are_judged_by_their_cosine(run, tmp_path, target):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("bert")
+    TEXT["bert"]().save_pretrained("bert")
+    (tmp_path / "lines.txt").write_text("good film\nbad\nbad bad good film\nfilm\n")
+    job = "hf:bert --data lines.txt --batch-size 2"
+    code, out, _ = run(f"quantize {job} --target {target} --effort fast --json")
+    result = json.loads(out)
+    assert (code, result["exact"], result["agreement"]) == (0, True, None)
+    assert 0.98 < result["least_cosine"] < result["cosine"] < 1
+    assert result["preprocessing"].get("padded_to") == (6 if target == "litert" else None)
+    code, out, _ = run(f"verify {job}")
+    assert code == 0 and f"cosine to float {result['cosine']:.4f}" in out
+
+
+def saved_speech_model(name):
+    if name == "whisper":
+        transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(name)
+        sizes = {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32}
+        config = transformers.WhisperConfig(max_source_positions=50, **sizes)
+        return transformers.WhisperForConditionalGeneration(config).save_pretrained(name)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(name)
+    front = {"conv_dim": (16, 16), "conv_kernel": (40, 8), "conv_stride": (20, 8)}
+    config = transformers.Wav2Vec2Config(**SIZES, **front, num_conv_pos_embeddings=8)
+    return transformers.Wav2Vec2ForCTC(config).save_pretrained(name)
+
+
+@pytest.mark.parametrize("name", ["whisper", pytest.param("wav2vec2", marks=pytest.mark.slow)])
+def test_a_speech_model_and_a_folder_of_recordings(run, tmp_path, name):
+    saved_speech_model(name)
+    (tmp_path / "sounds").mkdir()
+    for index in range(5):
+        noise = np.random.default_rng(index).integers(-9000, 9000, 2000 + 700 * index, np.int16)
+        wavfile.write(tmp_path / f"sounds/{index}.WAV", 8000, noise)
+    code, out, err = run(f"quantize hf:{name} --data sounds --effort fast --json")
+    result = json.loads(out)
+    assert (code, result["exact"], result["samples"]) == (0, True, 5)
+    assert result["preprocessing"]["sample_rate"] == 16_000
+    assert ("Only the encoder" in err) == (name == "whisper")
+    assert result["cosine" if name == "whisper" else "agreement"] > 0.8
+    assert "holds no .wav" in run(f"quantize hf:{name} --data data")[2]
+    assert "holds recordings" in run("quantize net.py:build --size 8 --data sounds")[2]
 
 
 def test_inspect_takes_the_shape_from_the_model(run, tmp_path):

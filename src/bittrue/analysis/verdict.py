@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bittrue.algorithms.samples import decibels
+from bittrue.analysis.measures import Measures
 from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
@@ -20,6 +21,7 @@ from bittrue.errors import QuantizationError
 from bittrue.exporting import export
 from bittrue.planning import Options, make_plan
 from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.padding import tokens_of, without_padding
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
 
@@ -47,6 +49,8 @@ class Verdict:
     rounding_only: bool
     cause: str | None
     vela: Compilation | None = None
+    cosine: float | None = None  # of an embedding with the float model's: the mean, and the least
+    least_cosine: float | None = None
 
 
 @torch.no_grad()
@@ -62,7 +66,8 @@ def judge_file(
     runtime = runtime or qmodel.target.abilities.runtime or "onnxruntime"
     runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
     energies = torch.zeros(len(runner.session.outputs), 2).double()
-    classes: list[Tensor] = []
+    main = qmodel.simulation.graph
+    measures = Measures(main.output_names[0], main.spelling is not None)
     counts: list[int] = []
     last: list[Call] = []
 
@@ -70,19 +75,19 @@ def judge_file(
         graph = qmodel.simulation.graph_for(piece.call)
         expected = runner.cropped(piece, FloatRun(graph, qmodel.model, piece.call.tensors).run())
         actual = runner.cropped(piece, piece.outputs)
+        tokens = tokens_of(graph, [x.cpu() for x in piece.call.tensors])
+        tokens = None if tokens is None else tokens[: piece.rows]
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
             if f.is_floating_point() and f.numel() == y.numel():
-                pair = torch.stack([f, f - y.view(f.shape)]).nan_to_num(0, 0, 0)
-                energies[slot] += pair.double().square().view(2, -1).sum(1)
-        if (f := expected[0]).dim() == 2 and f.shape[1] > 1 and f.is_floating_point():
-            chosen = actual[0].argmax(1) if actual[0].shape == f.shape else -torch.ones(len(f))
-            classes.append(torch.stack([f.argmax(1), chosen.long()]))
+                pair = torch.stack([without_padding(x, tokens) for x in (f, f - y.view(f.shape))])
+                energies[slot] += pair.nan_to_num(0, 0, 0).double().square().view(2, -1).sum(1)
+        measures.add(expected[0], actual[0], tokens)
         counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
         last[:] = [piece.call]
 
     checked = compare(runner, data, None, visit)
     ratios = [decibels(signal, noise) for signal, noise in energies.tolist() if signal]
-    chosen = torch.cat(classes, 1) if classes else None
+    chosen = torch.cat(measures.classes, 1) if measures.classes else None
     scores = (
         [None] * 2
         if chosen is None or labels is None
@@ -95,7 +100,7 @@ def judge_file(
         sum(file.stat().st_size for file in files if file.exists()),
         sum(4 * t.numel() for t in (*qmodel.model.parameters(), *qmodel.model.buffers())),
         statistics.mean(ratios or [0.0]),
-        None if chosen is None else float((chosen[0] == chosen[1]).double().mean()),
+        measures.agreement,
         scores[1],
         scores[0],
         checked.exact,
@@ -108,21 +113,21 @@ def judge_file(
         checked.rounding_only,
         checked.cause,
         compiled(path, qmodel.target),
+        *measures.cosines,
     )
 
 
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"})
-    plan = make_plan(qmodel.simulation.graph, qmodel.target, options, {"": [""]})
+    capture = replace(qmodel.simulation.setup.variants.main, graph=qmodel.simulation.graph.captured)
+    plan = make_plan(capture.graph, qmodel.target, options, {"": [""]})
     example = qmodel.simulation.example.with_tensors(
         [
             torch.empty_like(t, device=qmodel.simulation.device)
             for t in qmodel.simulation.example.tensors
         ]
     )
-    twin = QuantizedModel(
-        qmodel.model, example, qmodel.simulation.setup.variants.main, qmodel.target, options, plan
-    )
+    twin = QuantizedModel(qmodel.model, example, capture, qmodel.target, options, plan)
     twin.quantizers.set_ranges([])
     return twin
 

@@ -34,7 +34,9 @@ class Effort(StrEnum):
 Model = Annotated[
     str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory.")
 ]
-Data = Annotated[Path, Option(help="A folder of images, a .npy or .npz file, or lines of text.")]
+Data = Annotated[
+    Path, Option(help="A folder of images or .wav files, a .npy or .npz file, or lines of text.")
+]
 Out = Annotated[
     Path, Option("--out", "-o", help="The folder of the model file and the other results.")
 ]

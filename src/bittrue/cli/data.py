@@ -1,4 +1,4 @@
-"""Samples as people keep them: a folder of images, NumPy arrays, or lines of text."""
+"""Samples as people keep them: a folder of images or recordings, NumPy arrays, or lines of text."""
 
 import math
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bittrue.cli import images
+from bittrue.cli import images, speech
 from bittrue.cli.arrays import read_arrays
 from bittrue.cli.models import Source
 from bittrue.errors import QuantizationError, QuantizationWarning
@@ -17,6 +17,7 @@ from bittrue.schema import read_text
 
 MAX_TEXT_BYTES = 100_000_000
 _MAX_TOKENS = 512
+_COMPRESSED = {".mp3", ".flac", ".ogg", ".opus", ".m4a"}
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,11 @@ class Samples:
 
     names: Sequence[str]  # of all the samples: relative paths, texts, or row numbers
     read: Callable[[Sequence[int]], Any]
-    kind: str  # "images", "arrays" or "text"
+    kind: str  # "images", "speech", "arrays" or "text"
     rows: Sequence[int]  # the samples in use, in the order of the batches
     batch_size: int
     labels: Sequence[str] | None = None  # those that the file itself holds
-    root: Path | None = None  # the folder of the images
+    root: Path | None = None  # the folder of the images or recordings
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
@@ -51,9 +52,11 @@ class Samples:
 
 def load_samples(path: Path, source: Source, batch_size: int, flag: str = "--data") -> Samples:
     place, labels, root = f"{flag} {str(path)!r}", None, None
-    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES | speech.SUFFIXES:
         root = path if path.is_dir() else path.parent
-        kind, (names, read) = "images", _images(path, root, source, place)
+        heard = source.extractor is not None or path.suffix.lower() in speech.SUFFIXES
+        kind, find = ("speech", _recordings) if heard else ("images", _images)
+        names, read = find(path, root, source, place)
     elif path.suffix.lower() in (".npy", ".npz"):
         count, read, labels = read_arrays(path, source.model, place)
         kind, names = "arrays", list(map(str, range(count)))
@@ -66,6 +69,8 @@ def _images(
     path: Path, root: Path, source: Source, place: str
 ) -> tuple[list[str], Callable[..., Any]]:
     files, preprocessing = images.find(path) if path.is_dir() else [path], source.preprocessing
+    if not files and images.find(path, speech.SUFFIXES):
+        raise _no_extractor(place)
     if not files:
         raise QuantizationError(
             f"{place} holds no image ({', '.join(sorted(images.SUFFIXES))}). Check the folder."
@@ -83,15 +88,43 @@ def _images(
     return names, lambda rows: torch.stack([preprocessing(files[row]) for row in rows])
 
 
-def most_tokens(tokenizer: Any) -> int:
-    return min(tokenizer.model_max_length, _MAX_TOKENS)
+def _no_extractor(place: str) -> QuantizationError:
+    return QuantizationError(
+        f"{place} holds recordings, and the model does not say how to prepare them. Give an hf: "
+        "speech model, or ready inputs as a .npy file."
+    )
+
+
+def _recordings(
+    path: Path, root: Path, source: Source, place: str
+) -> tuple[list[str], Callable[..., Any]]:
+    if source.extractor is None:
+        raise _no_extractor(place)
+    found = images.find(path, speech.SUFFIXES | _COMPRESSED) if path.is_dir() else [path]
+    files = [file for file in found if file.suffix.lower() in speech.SUFFIXES]
+    if not files:
+        raise QuantizationError(
+            f"{place} holds no .wav file, and the model reads speech. Check the folder, or convert "
+            "the recordings to WAV."
+        )
+    if others := len(found) - len(files):
+        message = f"{place} has {others} recordings that are not WAV. They are left out."
+        warnings.warn(message, QuantizationWarning, stacklevel=1)
+    names = [file.relative_to(root).as_posix() for file in files]
+    return names, lambda rows: speech.batch(
+        [files[r] for r in rows], source.extractor, source.length
+    )
+
+
+def most_tokens(source: Source) -> int:
+    return source.length or min(source.tokenizer.model_max_length, _MAX_TOKENS)
 
 
 def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
     if (tokenizer := source.tokenizer) is None:
         raise QuantizationError(
-            f"{place} is taken for text, and the model has no tokenizer. Give a folder of images, "
-            "a .npy or .npz file, or an hf: text model."
+            f"{place} is taken for text, and the model has no tokenizer. Give a folder of images "
+            "or recordings, a .npy or .npz file, or an hf: text model."
         )
     text, is_unicode = read_text(path, place, MAX_TEXT_BYTES)
     if not is_unicode:
@@ -104,14 +137,15 @@ def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[
     lines = [" ".join(line.split()) for line in text.split("\n")]
     if not (lines := [line for line in lines if line]):
         raise QuantizationError(f"{place} holds no text. Put one sample on each line.")
-    limit = most_tokens(tokenizer)
+    limit, padding = most_tokens(source), "max_length" if source.length else True
 
     def read(rows: Sequence[int]) -> dict[str, torch.Tensor]:
         texts = [lines[row] for row in rows]
         batch = tokenizer(
-            texts, padding=True, truncation=True, max_length=limit, return_tensors="pt"
+            texts, padding=padding, truncation=True, max_length=limit, return_tensors="pt"
         )
-        if batch["input_ids"].shape[1] == limit:
+        full = batch["input_ids"].shape[1] == limit
+        if full and max(map(len, tokenizer(texts, verbose=False)["input_ids"])) > limit:
             warnings.warn(
                 f"Long lines are cut to {limit} tokens.", QuantizationWarning, stacklevel=1
             )

@@ -1,4 +1,4 @@
-"""An `hf:` model, with its own tokenizer or image preprocessing. No remote code is run."""
+"""An `hf:` model, with its own way to prepare text, images or speech. No remote code is run."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from bittrue.cli.images import Preprocessing
 
 def load(
     transformers: Any, name: str, pretrained: bool
-) -> tuple[Any, Preprocessing, Any, list[list[str]]]:
-    """The model, how to prepare images, the tokenizer if it reads text, and its class names."""
+) -> tuple[Any, Preprocessing, Any, list[list[str]], Any]:
+    """The model, how to prepare images, a tokenizer, its class names, and a feature extractor."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
@@ -24,15 +24,19 @@ def load(
     if model.main_input_name == "input_ids":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return model, Preprocessing(), tokenizer, classes
+        return model, Preprocessing(), tokenizer, classes, None
+    if model.main_input_name in ("input_values", "input_features"):
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        return model, Preprocessing(), None, classes, extractor
     if model.main_input_name != "pixel_values":
-        return model, Preprocessing(), None, classes
+        return model, Preprocessing(), None, classes, None
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     return (
         model,
         preprocessing_of(processor.to_dict(), getattr(config, "num_channels", 3)),
         None,
         classes,
+        None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -86,12 +86,12 @@ def _open(path: Path, mode: str) -> Image.Image:
         ) from error
 
 
-def find(root: Path) -> list[Path]:
-    """The images at any depth, in sorted order, leaving out hidden files and folders."""
+def find(root: Path, suffixes: Collection[str] = SUFFIXES) -> list[Path]:
+    """Such files at any depth, in sorted order, leaving out hidden files and folders."""
 
     def refuse(error: OSError) -> None:
         raise QuantizationError(
-            f"The folder {error.filename!r} cannot be read ({error.strerror}), so its images "
+            f"The folder {error.filename!r} cannot be read ({error.strerror}), so its files "
             "would be missing. Make it readable, or move it out of the data."
         ) from error
 
@@ -103,7 +103,7 @@ def find(root: Path) -> list[Path]:
         visited.add(Path(folder).resolve())
         inner[:] = sorted(name for name in inner if not name.startswith(_NO_DATA))
         for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if file.suffix.lower() in SUFFIXES:
+            if file.suffix.lower() in suffixes:
                 files.append(file)
             elif not file.suffix:  # a link to a folder that is out of reach passes for a file
                 try:

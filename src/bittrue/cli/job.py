@@ -14,7 +14,7 @@ from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
-from bittrue.cli import notices
+from bittrue.cli import notices, speech
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import load_model
@@ -29,6 +29,7 @@ from bittrue.terminal import table
 
 CHECKPOINT, REPORT = "checkpoint.safetensors", "report.html"
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
+_MEASURED = 2000  # the samples among which the longest is sought
 _FAR_SQNR, _FAR_AGREEMENT, _ENOUGH_SAMPLES = 15.0, 0.8, 20
 
 
@@ -76,8 +77,11 @@ class Job:
         return self.out / f"model{target.abilities.suffix}"
 
     def _follow_the_file(self, file: Path) -> None:
-        """Prepare images as they were prepared for the file, but for what the flags change."""
-        if (record := Record.in_file(file)) is None or record.kind != "images":
+        """Prepare samples as they were prepared for the file, but for what the flags change."""
+        if (record := Record.in_file(file)) is None:
+            return
+        self.source = replace(self.source, length=record.padded_to)
+        if record.kind != "images":
             return
         stored = record.over(self.source.preprocessing)
         self._prepare_like(stored)
@@ -96,7 +100,22 @@ class Job:
                 )
 
     def _samples(self, path: Path, flag: str = "--data") -> Samples:
-        return load_samples(path, self.source, self.recipe.batch_size, flag)
+        # Attention over 30 seconds of speech takes a gigabyte for each few recordings.
+        few = self.source.extractor is not None and "batch_size" not in self.recipe.model_fields_set
+        return load_samples(path, self.source, 2 if few else self.recipe.batch_size, flag)
+
+    @property
+    def _lengths_vary(self) -> bool:
+        source = self.source
+        heard = source.extractor is not None and not speech.has_one_length(source.extractor)
+        return (heard or source.tokenizer is not None) and source.length is None
+
+    def _fix_length(self, data: Path) -> None:
+        """A target that takes one shape gets that of the longest sample."""
+        fixes = self._lengths_vary and bt.Target.load(self.recipe.target).file.static_shapes
+        if fixes and (samples := self._samples(data)).kind != "arrays":
+            lengths = (next(iter(x.values())).shape[1] for x in samples.spread(_MEASURED))
+            self.source = replace(self.source, length=max(lengths))
 
     def _preprocessing(self, *data: Samples) -> Record:
         kinds = [samples.kind for samples in data]
@@ -110,7 +129,7 @@ class Job:
 
     def _options(self, batch: Any) -> dict[str, Any]:
         options = self.recipe.prepare_options()
-        if self.source.tokenizer is not None:
+        if self._lengths_vary:
             example = example_from(self.source.model, batch)
             length = {1: torch.export.Dim("length")}
             options["dynamic_shapes"] = (
@@ -121,6 +140,7 @@ class Job:
     def quantize(
         self, data: Path, evaluation: Path | None, labels: Path | None, limits: Limits
     ) -> int:
+        self._fix_length(data)
         if evaluation is None:
             everything = labelled(self._samples(data), self.source, labels, "")
             calibration, scoring = split(everything, self.recipe.samples)
@@ -180,6 +200,9 @@ class Job:
             batch = dict(
                 tokenizer(["An example.", "A longer example."], padding=True, return_tensors="pt")
             )
+        elif (extractor := self.source.extractor) is not None:
+            silence, rate = torch.zeros(2, 16_000).numpy(), extractor.sampling_rate
+            batch = dict(extractor(list(silence), sampling_rate=rate, return_tensors="pt"))
         elif preprocessing.size is not None:
             batch = torch.zeros(2, preprocessing.channels, *preprocessing.size)
         else:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from torch import nn
 from bittrue.cli import hugging_face
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.weights import load_weights, read_weights
-from bittrue.errors import QuantizationError, first_line, suggest
+from bittrue.errors import QuantizationError, QuantizationWarning, first_line, suggest
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Source:
     preprocessing: Preprocessing
     tokenizer: Any = None
     classes: Sequence[Sequence[str]] = ()  # the spellings of each class
+    extractor: Any = None  # a speech model's
+    length: int | None = None  # of every text or recording, for a file that takes only one
 
 
 def load_model(spec: str, weights: Path | None) -> Source:
@@ -40,9 +43,9 @@ def load_model(spec: str, weights: Path | None) -> Source:
                 "or give --weights."
             ) from error
     elif spec.rpartition(":")[0].endswith(".py"):
-        model = _from_file(*spec.rsplit(":", 1))
-        first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
-        source = Source(model, Preprocessing(channels=first.in_channels if first else 3))
+        own = _from_file(*spec.rsplit(":", 1))
+        first = next((m for m in own.modules() if isinstance(m, nn.Conv2d)), None)
+        source = Source(own, Preprocessing(channels=first.in_channels if first else 3))
     else:
         raise QuantizationError(
             f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME, hf:NAME or "
@@ -50,7 +53,14 @@ def load_model(spec: str, weights: Path | None) -> Source:
         )
     if weights is not None:
         load_weights(source.model, weights)
-    source.model.eval()
+    model: Any = source.model.eval()
+    if source.extractor is not None and model.config.is_encoder_decoder:
+        warnings.warn(
+            f"Only the encoder of {spec!r} is quantized, since its decoder reads text as well.",
+            QuantizationWarning,
+            stacklevel=1,
+        )
+        return replace(source, model=model.get_encoder(), classes=())
     return source
 
 

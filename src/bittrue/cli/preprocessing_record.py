@@ -24,7 +24,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    kind: Literal["images", "text", "arrays"]
+    kind: Literal["images", "text", "speech", "arrays"]
     channels: Literal[1, 3] | None = None
     size: tuple[_Side, _Side] | None = None
     crop_share: Annotated[float, Field(ge=0.1, le=10)] | None = None
@@ -34,6 +34,11 @@ class Record(BaseModel):
     std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
     tokenizer: str | None = None
     most_tokens: int | None = None
+    extractor: str | None = None
+    sample_rate: int | None = None
+    padded_to: Annotated[int, Field(ge=1, le=2**24)] | None = (
+        None  # tokens or samples, for a file that takes one length
+    )
 
     @classmethod
     def of(cls, source: Source, kind: str) -> "Record":
@@ -42,8 +47,11 @@ class Record(BaseModel):
             fields = dataclasses.asdict(source.preprocessing)
             fields["interpolation"] = source.preprocessing.interpolation.lower()
         elif kind == "text":
-            tokenizer = source.tokenizer
-            fields = {"tokenizer": type(tokenizer).__name__, "most_tokens": most_tokens(tokenizer)}
+            fields = {"tokenizer": type(source.tokenizer).__name__, "padded_to": source.length}
+            fields["most_tokens"] = most_tokens(source)
+        elif kind == "speech":
+            fields = {"extractor": type(source.extractor).__name__, "padded_to": source.length}
+            fields["sample_rate"] = source.extractor.sampling_rate
         return validated(cls, fields | {"kind": kind}, "The model's preprocessing")
 
     @classmethod
@@ -74,8 +82,11 @@ class Record(BaseModel):
     def __str__(self) -> str:
         if self.kind == "arrays":
             return "none: the arrays are the model's inputs"
+        padded = f", padded to {self.padded_to}" * bool(self.padded_to)
         if self.kind == "text":
-            return f"{self.tokenizer}, at most {self.most_tokens} tokens"
+            return f"{self.tokenizer}, at most {self.most_tokens} tokens{padded}"
+        if self.kind == "speech":
+            return f"one channel at {self.sample_rate} Hz, {self.extractor}{padded}"
         assert self.size and self.crop_share and self.mean and self.std
         height, width = self.size
         outer = f"{height // self.crop_share:.0f}x{width // self.crop_share:.0f}"

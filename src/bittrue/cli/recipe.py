@@ -29,6 +29,7 @@ class Recipe(BaseModel):
     weight_bits: int = 8
     activation_bits: int = 8
     wide_outputs: bool = False
+    transformers: Literal["integer", "float"] | None = None
     overrides: dict[str, Any] = {}
     size: Annotated[int, Field(ge=1, le=8192)] | None = None
     mean: list[float] | None = None
@@ -38,7 +39,7 @@ class Recipe(BaseModel):
 
     def prepare_options(self) -> dict[str, Any]:
         keys = {"target", "weight_bits", "activation_bits", "wide_outputs", "overrides"}
-        return self.model_dump(include=keys)
+        return self.model_dump(include=keys | {"transformers"})
 
 
 def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:

@@ -33,9 +33,9 @@ def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> 
     """A CSV that does not fit is an error. Folders that are no classes only earn a warning."""
     if file is not None:
         indices = partial(_classes(samples, source).indices, place=f"--labels {str(file)!r}")
-        labels = csv_labels(file, samples.names, samples.kind == "images", samples.root, indices)
+        labels = csv_labels(file, samples.names, samples.root is not None, samples.root, indices)
         return Scoring(samples, what, indices(labels))
-    folders = folder_labels(samples.names) if samples.kind == "images" else None
+    folders = folder_labels(samples.names) if samples.root else None
     if not (found := samples.labels or folders):
         return Scoring(samples, what, None)
     try:

@@ -214,6 +214,14 @@ class Move(Op):
     """Its call, on the codes themselves: it only rearranges them, or picks some."""
 
 
+@dataclass(frozen=True, eq=False)
+class Piece(Move):
+    """A slice of the last axis, which is cut into pieces of these widths."""
+
+    widths: tuple[int, ...]
+    index: int
+
+
 class Table(Op):
     """A function of one variable, worked out for each code of the input."""
 

@@ -4,9 +4,9 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -71,6 +71,10 @@ class Shaped:
     def rank(self) -> int:
         return len(self.sizes)
 
+    def with_last_axis(self, size: int, **changes: Any) -> Self:
+        shape, example = (*self.sizes[:-1], size), (*self.example[:-1], size)
+        return replace(self, shape=shape, example=example, **changes)
+
 
 @dataclass(frozen=True, eq=False)
 class Value(Shaped, Ref):
@@ -81,6 +85,11 @@ class Value(Shaped, Ref):
     data: Any = None  # a constant's value, or with a type its centred codes
 
     __eq__, __hash__ = Ref.__eq__, Ref.__hash__
+
+    @classmethod
+    def constant(cls, name: str, data: torch.Tensor, grid: Grid | None = None) -> "Value":
+        form: Any = {"shape": tuple(data.shape), "example": tuple(data.shape)}
+        return cls(name, type=grid, is_constant=True, data=data, dtype=torch.float32, **form)
 
     @property
     def grid(self) -> Grid:

@@ -36,9 +36,11 @@ def feeding_sensitive(graph: Graph, products: Collection[str] = ()) -> set[str]:
         )
         if operator_for(node).role is Role.RECURRENT:
             found.add(node.first.name)
-        elif node.name in products:
-            found.update(node.inputs)
-        elif _is_sensitive(node) or (node.name in found and (reduces or _passes_through(node))):
+        elif (
+            node.name in products
+            or _is_sensitive(node)
+            or (node.name in found and (reduces or _passes_through(node)))
+        ):
             found.update(node.inputs)
     return found
 
@@ -58,9 +60,9 @@ def masked(graph: Graph) -> set[str]:
     for node in graph:
         # A mask's finite part has been clamped, where it was taken out of the scores.
         ends = node.op == "linear" or (node.op == "clamp_min" and node.origin)
-        if _carries_floats(node) and not _starts_stretch(node):
-            if _makes_mask(node) or not (ends or found.isdisjoint(node.inputs)):
-                found.add(node.name)
+        holds = _makes_mask(node) or not (ends or found.isdisjoint(node.inputs))
+        if holds and _carries_floats(node) and not _starts_stretch(node):
+            found.add(node.name)
     return found
 
 

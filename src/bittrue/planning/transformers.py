@@ -99,7 +99,7 @@ def with_margins(plan: Plan, graph: Graph) -> Plan:
     """A masked score takes the lowest code, so that has to lie well below all others."""
     grids = dict(plan.grids)
     for step in plan.steps:
-        if step.kind is Kind.INTEGER and graph[step.name].op == SOFTMAX:
-            if graph[step.name].args["keep"] and (key := plan.producers[step.operands[0]].grid):
-                grids[key] = replace(grids[key], margin=MASK_MARGIN)
+        masks = step.kind is Kind.INTEGER and graph[step.name].args.get("keep")
+        if masks and (key := plan.producers[step.operands[0]].grid):
+            grids[key] = replace(grids[key], margin=MASK_MARGIN)
     return replace(plan, grids=grids)

@@ -21,6 +21,8 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
         exact += f"; {v.cause}"
     top = "" if v.agreement is None else f"same top class as float on {v.agreement:.1%}, "
+    if v.cosine is not None:
+        top += f"cosine to float {v.cosine:.4f} (least {v.least_cosine:.4f}), "
     beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
     rows = [
         (

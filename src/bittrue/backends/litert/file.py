@@ -60,10 +60,20 @@ def write(program: Program, path: Path, request: Request) -> Written:
         ]
         for stage in program.stages
     }
+    if request.target.abilities.integers_only:
+        _shorten_whole_numbers(e)
     model = _Model(e.operators, inputs, outputs)
     model.describe(inner, {**request.metadata, TARGET_KEY: request.target.name}, ends)
     path.write_bytes(packed(model.whole))
     return Written()
+
+
+def _shorten_whole_numbers(e: Writer) -> None:
+    """Microcontrollers' kernels and Vela take token numbers and masks in 32 bits."""
+    every = [x.tensor for x in e.values.values()] + [x for op in e.operators for x in op.inputs]
+    for tensor in (x for x in every if x.type == "INT64" and not x.scales):
+        tensor.type = "INT32"
+        tensor.data = None if tensor.data is None else tensor.data.astype(np.int32)
 
 
 def _check_kernels(e: Writer, operators: list[Operator]) -> None:

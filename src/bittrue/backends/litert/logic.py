@@ -23,7 +23,7 @@ _ARITHMETIC = {"add": "ADD", "sub": "SUB", "rsub": "SUB", "mul": "MUL"}
 
 
 def translate(e: Writer, call: AtenCall) -> Held | None:
-    """None unless the call is a cast, gathers by an input, or gives truth values or whole numbers by arithmetic."""
+    """None unless the call casts, compares, gathers by an input, or works on whole numbers."""
     given = list(call.args.values())[:2]
     if call.op == "to":
         return read(e, call.first, call.dtype, call.rank)

@@ -47,6 +47,8 @@ class Session:
         self.shapes: list[Any] = [
             stored if shape else [] for stored, shape in zip(self._stored, shapes, strict=True)
         ]
+        types = (graph.tensors[i].type for i in graph.inputs)
+        self._shortened = [i for i, kind in enumerate(types) if kind == schema.TensorType.INT32]
         self._inner = {name: inner[name] for name in expose if name in inner}
         self._wanted = [*map(int, graph.outputs), *(entry[0] for entry in self._inner.values())]
         self.outputs += list(self._inner)
@@ -79,6 +81,8 @@ class Session:
         given = [
             np.ascontiguousarray(x).reshape(s) for x, s in zip(inputs, self._stored, strict=True)
         ]
+        for slot in self._shortened:
+            given[slot] = given[slot].astype(np.int32, casting="same_kind")
         with self._explained("run"):
             found = dict(zip(self._shown, self._invoke(given), strict=True))
         results = [found[index] for index in self._wanted]

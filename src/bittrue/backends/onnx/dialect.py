@@ -14,7 +14,6 @@ from bittrue.ir.types import Grid, QType, Weight
 from bittrue.ir.values import Value
 from bittrue.targets.arithmetic import dpu
 
-
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice")
 
 

@@ -74,7 +74,7 @@ class Traced:
     def round(self) -> "Traced":
         return self.node("Round", self)
 
-    def clamp(self, min: Any, max: Any = None) -> "Traced":  # noqa: A002 (a tensor's keywords)
+    def clamp(self, min: Any, max: Any = None) -> "Traced":
         return self.node("Clip", self, min, max)
 
     def amax(self, axes: Sequence[int], keepdim: bool) -> "Traced":
@@ -120,7 +120,7 @@ class NodeSteps:
             fits = isinstance(length, int) and length <= longest
             return (x if fits else x.double()).sum([axis], keepdim=True).float()
         # Both branches give the same sum, and float32 is five times as fast.
-        branches = {}
+        branches: dict[str, Any] = {}
         for name, dtype in ("then_branch", _SINGLE), ("else_branch", _DOUBLE):
             with e.subgraph() as nodes:
                 terms = (

@@ -13,7 +13,7 @@ from bittrue.backends.protocol import Run
 from bittrue.ir import ops
 from bittrue.ir.program import Program
 
-_INTEGER = ("QLinear", "QGemm", "QuantizeLinear", "DequantizeLinear")
+_INTEGER = ("QLinear", "QGemm", "MatMulInteger", "QuantizeLinear", "DequantizeLinear")
 _NO_ARITHMETIC = {
     "Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity",
     "Concat", "Slice", "Split", "Gather", "Expand", "Cast", "ConstantOfShape", "DepthToSpace",

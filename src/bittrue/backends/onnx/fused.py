@@ -128,6 +128,12 @@ def _(op: ops.Move | ops.Clamp, e: Fused) -> ir.Value:
 
 
 @form_of.register
+def _(op: ops.Piece, e: Fused) -> ir.Value:
+    given = [e.stored(op.inputs[0]), e.ints(op.widths)]
+    return e.once((*given,), lambda: e.node("Split", given, len(op.widths), axis=-1))[op.index]
+
+
+@form_of.register
 def _(op: ops.Linear, e: Fused) -> ir.Value:
     (x,), is_matrix = op.inputs, op.output.rank == 2
     # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.

@@ -81,7 +81,7 @@ class Editor:
         while label and (own in self.nodes or own in self.graph.nodes):
             own += "_"
         sizes, example = (None, None) if shape is None else map(tuple, _columns(shape))
-        form = {"shape": sizes, "example": example, "origin": node.origin or node.name}
+        form: Any = {"shape": sizes, "example": example, "origin": node.origin or node.name}
         self.nodes[own] = replace(
             node, name=own, op=name, overload=overload or "default", args=args, impure=False, **form
         )

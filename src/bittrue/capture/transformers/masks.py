@@ -62,9 +62,8 @@ class Separator:
         if e.number(x) == 0:
             return None, None
         found = _two_valued(e, x)
-        if found and sorted([found.chosen, found.other])[1] == 0:
-            if min(found.chosen, found.other) <= MASKED:
-                return None, _truth(e, found.condition, found.chosen == 0)
+        if found and max(both := (found.chosen, found.other)) == 0 and min(both) <= MASKED:
+            return None, _truth(e, found.condition, found.chosen == 0)
         if e.maker(x, "add") and isinstance(node.args["other"], Ref):
             return _joined(e, self._split(e, node.first), self._split(e, node.args["other"]))
         if choice := _choice(node):

@@ -36,11 +36,7 @@ def lookups_as_moves(program: Program) -> Program:
 
 
 def _gathered(op: ops.Lookup, label: str, codes: Tensor, grid: Grid) -> ops.Move:
-    shape = tuple(codes.shape)
-    form = {"shape": shape, "example": shape, "dtype": op.output.dtype}
-    table = Value(f"{op.weight.name}/{label}", type=grid, is_constant=True, data=codes, **form)
-    sizes = {"shape": (*op.output.sizes[:-1], shape[1])}
-    sizes["example"] = (*op.output.example[:-1], shape[1])
-    rows = replace(op.output, name=f"{op.call.name}/{label}", type=grid, **sizes)
-    call = replace(op.call, args={"weight": table, "indices": op.call.args["indices"]}, **sizes)
-    return ops.Move(inputs=op.inputs, output=rows, aten=call)
+    table, width = Value.constant(f"{op.weight.name}/{label}", codes, grid), codes.shape[1]
+    rows = op.output.with_last_axis(width, name=f"{op.call.name}/{label}", type=grid)
+    args = {"weight": table, "indices": op.call.args["indices"]}
+    return ops.Move(inputs=op.inputs, output=rows, aten=op.call.with_last_axis(width, args=args))

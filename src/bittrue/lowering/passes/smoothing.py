@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from bittrue.ir import ops
 from bittrue.ir.program import Program
 from bittrue.ir.values import Value
+
+_NORMS = ("layer_norm", "rms_norm")
 
 
 def fold_smoothing(program: Program) -> Program:
@@ -25,15 +25,10 @@ def fold_smoothing(program: Program) -> Program:
         if list(norm.call.args["normalized_shape"]) != [len(gain)] or len(norm.inputs) > 1:
             return [op]
         stem = op.output.name.removesuffix("/codes")
-
-        def constant(key: str, data: Tensor) -> Value:
-            form = {"shape": (len(data),), "example": (len(data),), "dtype": data.dtype}
-            return Value(f"{stem}/{key}", is_constant=True, data=data, **form)
-
         offset = ((0 if bias is None else bias.data) - shift) * gain
         folded = {
-            "weight": constant("weight", gain if weight is None else weight.data * gain),
-            "bias": constant("bias", offset) if offset.any() else None,
+            "weight": Value.constant(f"{stem}/weight", gain * (weight.data if weight else 1)),
+            "bias": Value.constant(f"{stem}/bias", offset) if offset.any() else None,
         }
         y = replace(norm.output, name=f"{stem}/smoothed")
         steps: list[ops.Op] = [
@@ -45,6 +40,3 @@ def fold_smoothing(program: Program) -> Program:
         return [*steps, replace(op, inputs=(steps[-1].output,), factors=None)]
 
     return program.rewritten(rewrite)
-
-
-_NORMS = ("layer_norm", "rms_norm")

@@ -8,6 +8,7 @@ from torch import Tensor
 from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.planning import Kind, Plan, Step
+from bittrue.planning.plan import GridPlan
 
 _KEEP_NO_RESULT = ("batch_norm", "add", "conv1d", "conv2d", "conv3d", "linear")
 
@@ -18,6 +19,13 @@ def _is_disposable(step: Step, graph: Graph) -> bool:
     if step.clamps and (source := graph[node.first]) and graph.only_user(source.name):
         node = source
     return step.kind is not Kind.QUANTIZE and node.op in _KEEP_NO_RESULT
+
+
+def _slack(grid: GridPlan, graph: Graph) -> float:
+    """How many times its range a batch may usually reach. Fewer bits call for more clipping."""
+    if graph.spelling and (grid.format.bits > 12 or grid.observed in graph.known):
+        return 1.0
+    return max(2 ** (5 - grid.format.bits / 2), 1.5)
 
 
 class TrainingProgram:
@@ -82,10 +90,7 @@ class TrainingProgram:
         self.reach_limits = torch.minimum(
             windows[self.grid_rows], self.bounds * torch.tensor([-1, 1])
         )
-        # Fewer bits call for more clipping.
-        self.slack = torch.tensor([max(2 ** (5 - g.format.bits / 2), 1.5) for g in grids]).view(
-            -1, 1
-        )
+        self.slack = torch.tensor([_slack(grid, main) for grid in grids]).view(-1, 1)
 
     def tensors(
         self, device: torch.device, scaled: frozenset[str]

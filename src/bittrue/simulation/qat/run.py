@@ -105,6 +105,11 @@ class TrainingRun(FloatRun):
             if (y := self._compactly(layer, node, weight, replaced)) is not None:
                 return y
             replaced["weight"] = self._weight(layer, weight)
+            if layer.input_factors and node.op == "linear" and self.graph.spelling:
+                # The deployed bias undoes the input's shift with the unrounded weight.
+                missed = (weight - replaced["weight"]).detach().float() @ layer.input_factors[1]
+                bias = self.values[node.args["bias"].name] if node.args["bias"] else 0
+                replaced["bias"] = (bias + missed).to(weight.dtype)
         if (found := program.approximations.get(node.name)) is None:
             return super().compute(node, **replaced)
         x = next(iter(replaced.values())) if replaced else self.values[node.first.name]

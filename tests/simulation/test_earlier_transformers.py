@@ -1,0 +1,35 @@
+"""States from before transformers were integer keep their float form."""
+
+import pytest
+import safetensors.torch
+import torch
+from support import TESTS, sqnr
+from transformer_cases import Block, tokens
+
+import bittrue as bt
+
+RECORDED = safetensors.torch.load_file(TESTS / "data/transformer-outputs.safetensors")
+BATCH = {key: RECORDED[key] for key in ("input_ids", "attention_mask")}
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "qualcomm-htp"])
+def test_a_checkpoint_and_a_state_dict_of_version_2(target):
+    file = TESTS / f"data/transformer-v2-{target}.safetensors"
+    loaded, model = bt.load(file, Block()), Block().eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    prepared = bt.prepare(model, tokens(), target=target, optimizer=optimizer)
+    prepared.load_state_dict(safetensors.torch.load_file(file))
+    assert prepared.target.transformers == loaded.target.transformers == "float"
+    assert torch.equal(prepared(**BATCH), loaded(**BATCH))
+    assert sqnr(RECORDED[target], loaded(**BATCH)) > 60  # its float layers differ by CPU
+    prepared.train()(**BATCH).square().sum().backward()
+    optimizer.step()
+    assert prepared.quantizers.range_gain.any()
+
+
+def test_a_checkpoint_of_version_5():
+    qmodel = bt.load(TESTS / "data/checkpoint-v5.safetensors", Block())
+    assert torch.equal(qmodel(**BATCH), RECORDED["v5"])
+    earlier = bt.prepare(Block().eval(), tokens(), transformers="float")
+    with pytest.raises(bt.QuantizationError, match='made for transformers="integer"'):
+        earlier.load_state_dict(qmodel.state_dict())
