@@ -17,6 +17,12 @@ from zoo import ZOO
 import bittrue as bt
 from bittrue.capture.structure import flatten
 
+# What a transformer's exact formulas are made of.
+EXACT_STEPS = {
+    "Add", "Sub", "Mul", "Div", "Sqrt", "Neg", "Abs", "Round", "Clip", "Relu", "Where", "Greater",
+    "ReduceMax", "ReduceSum", "MatMul",
+}  # fmt: skip
+
 
 def run(model, batch):
     outputs = model(**batch) if isinstance(batch, dict) else model(*batch)
@@ -63,7 +69,10 @@ def main():
             verdict = "exact" if result.exact else f"rounding, {result.max_steps:.2g} steps"
             if not (result.exact or result.rounding_only):
                 verdict = f"FAILED: differs at {result.first_difference}"
-            floats = ", ".join(f"{n} {op}" for op, n in Counter(result.float_ops).most_common())
+            counts = Counter(result.float_ops)
+            steps = counts.keys() & EXACT_STEPS if "Round" in counts else ()
+            floats = [f"{n} {op}" for op, n in counts.most_common() if op not in steps]
+            floats = ", ".join(["exact steps"] * bool(steps) + floats)
         failed |= verdict.startswith("FAILED")
         print(f"| {name} | {verdict} | {floats or 'nothing'} |", flush=True)
     sys.exit(failed)

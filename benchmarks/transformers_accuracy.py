@@ -8,6 +8,7 @@ DATA holds imagenet/, wikitext-2/ and spoken-digits.npz.
 import argparse
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from imagenet import load_images, load_model, sqnr
 from zoo import LENGTH
 
 import bittrue as bt
+from bittrue.ir import ops
 from bittrue.simulation.batches import call_for
 from bittrue.verification.runner import Runner
 
@@ -87,6 +89,28 @@ def frames(expected, actual):
     return f"{sqnr(expected, actual):.1f} dB, {cosines(expected, actual)}"
 
 
+def print_operators(runner, call):
+    """Each kind of layer against the runtime's, given the runtime's own input."""
+    piece, stages = next(runner.pieces(call)), runner.qmodel.program.stages
+    session = runner.reopened(runner.session.mode, [s.output.name for s in stages])
+    inner = dict(zip(session.outputs, session.run(piece.call.arrays()), strict=True))
+    steps = defaultdict(list)
+
+    def tap(stage, values):
+        if stage.output.type and (stored := inner.get(stage.output.name)) is not None:
+            theirs = torch.from_numpy(stored.astype(np.float32)) - stage.output.grid.stored_zero
+            op = next((op for op in reversed(stage.ops) if op.aten), stage.ops[-1])
+            kind = op.call.op if isinstance(op, ops.Table) else type(op).__name__
+            steps[kind, op.output.grid.bits].append((theirs - values[stage.output]).flatten())
+            values[stage.output] = theirs
+
+    simulation = runner.qmodel.simulation
+    simulation.interpreter(simulation.graph).run(piece.call.tensors, tap)
+    for (kind, bits), found in sorted(steps.items()):
+        apart = torch.cat(found).abs()
+        print(f"{kind}, {bits} bits: {(apart == 0).double().mean():.4%} equal, {apart.max():.0f}")
+
+
 JOBS = {
     "minilm": (lambda args: text_job(MINILM, hf.AutoModel, args), cosines),
     "distilbert": (
@@ -117,8 +141,10 @@ def row(name, args, folder):
                 equal, count = equal + int((ours == theirs).sum()), count + ours.numel()
         pair = call.run(model)[0], deployed[0]
         pairs.append([pooled(y, batch) if name == "minilm" else y for y in pair])
+    if runner.session.emulated:
+        print_operators(runner, call)
     wide = sum(grid.planned is not None for grid in qmodel.plan.grids.values())
-    print(qmodel.improvements, bt.verify(qmodel, path, held[:1]).cause or "")
+    print(runner.session.runtime, *qmodel.improvements, sep="\n")
     return (
         f"| {name} | {equal:,} of {count:,} | {score(*map(torch.cat, zip(*pairs, strict=True)))} "
         f"| {wide} of {len(qmodel.plan.grids)} | {path.stat().st_size / 1e6:.1f} | {seconds:.0f} |"

@@ -23,6 +23,7 @@ from bittrue.exporters.side_files import earlier_side_files, side_files
 from bittrue.files import PathLike, as_path, staged, write_json
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
+from bittrue.lowering.passes import for_file
 from bittrue.operators import Role
 from bittrue.planning import Kind
 from bittrue.simulation import batches
@@ -198,7 +199,7 @@ def export_graph(
         foreign = [other for other in map(file.with_suffix, (".cc", ".h")) if other.is_file()]
     with staged(file, outdated) as scratch:
         # An encodings file names each layer's own weight and scales.
-        built = _write(qmodel, graph, scratch, request, form == "qdq" and encodings is None)
+        built = _write(qmodel, graph, scratch, request, merges=encodings is None)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
         if c_source:
             beside |= importlib.import_module("bittrue.backends.litert.c_source").c_source(scratch)
@@ -223,11 +224,7 @@ def _write(
     qmodel: QuantizedModel, graph: Graph, path: Path, request: Request, merges: bool = False
 ) -> Written:
     # The reader of a float graph quantizes it, and makes it legal, itself.
-    passes = (*qmodel.simulation.passes, *qmodel.target.file.passes) * (request.form == "qdq")
-    if graph.spelling and graph.spelling.integers_only and graph is not qmodel.simulation.graph:
-        passes += ("fold_constants",) * (request.form == "qdq")
-    if graph.spelling and qmodel.plan.hardware.is_onnx_runtime and merges:
-        passes += ("merge_layers",)
+    passes = for_file(graph, qmodel.target, merges) * (request.form == "qdq")
     program = qmodel.simulation.program(graph, passes)
     return format_of(path.suffix).backend.write(program, path, request)
 

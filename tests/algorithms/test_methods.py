@@ -104,7 +104,7 @@ def test_more_effort_does_better_and_is_repeatable():
 
 def test_a_harmful_step_is_undone():
     model, data = plain(), smooth(8)
-    with mock.patch.object(recipe, "tune_ranges", lambda q, *_: q.quantizers.ranges.mul_(0.01)):
+    with mock.patch.object(recipe, "tuned_ranges", lambda q, *_: q.quantizers.ranges * 0.01):
         qmodel = bt.quantize(model, data)
     step = next(s for s in qmodel.improvements if s.name == "tune_ranges")
     assert not step.kept and step.after < step.before and score(model, qmodel) > 30
@@ -120,10 +120,11 @@ def test_tuning_that_loses_narrowly_is_judged_with_float_weights(tuned_is_better
 
     def tune(qmodel, *_):
         seen[False] = qmodel.quantizers.ranges.clone()
-        seen[True] = qmodel.quantizers.ranges.mul_(1 / 4 if tuned_is_better else 4).clone()
+        seen[True] = seen[False] * (1 / 4 if tuned_is_better else 4)
+        return seen[True]
 
     with (
-        mock.patch.multiple(recipe, apply_statistics=too_wide, tune_ranges=tune),
+        mock.patch.multiple(recipe, apply_statistics=too_wide, tuned_ranges=tune),
         # As if the weights' noise decided the score, and each step lost a little.
         mock.patch.object(recipe.Judge, "__call__", side_effect=itertools.count(30, -0.1)),
     ):

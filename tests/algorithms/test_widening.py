@@ -21,7 +21,9 @@ def test_the_default_effort_widens_what_needs_it_and_the_state_carries_that(targ
     narrow, qmodel = calibrated(model, data, target=target), bt.quantize(model, data, target=target)
     x = data[0]
     assert sqnr(model(x), qmodel(x)) > 22 > 15 > sqnr(model(x), narrow(x))
-    assert [qmodel.plan[name].format.bits for name in ("input", "0", "2")] == [16, 16, 8]
+    assert qmodel.plan["input"].format.bits == qmodel.plan["0"].format.bits == 16
+    calm = bt.quantize(model, [x[:, 1:] for x in data], target=target)
+    assert calm.plan["input"].format.bits == calm.plan["0"].format.bits == 8
     narrow.load_state_dict(qmodel.state_dict())
     bt.save(qmodel, tmp_path / "m.safetensors")
     for twin in narrow, bt.load(tmp_path / "m.safetensors", model):

@@ -205,14 +205,15 @@ def test_the_wrong_kernels_are_not_passed_off_as_rounding(tmp_path):
 
 def test_a_float_layer_is_reported_or_refused(tmp_path):
     model, data = after_conv(nn.LayerNorm(12), nn.Conv2d(8, 4, 1), nn.Softmax(1)), images(side=12)
-    qmodel = calibrated(model.eval(), data, target="litert")
+    qmodel = calibrated(model.eval(), data, target="litert", transformers="float")
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.tflite"), data)
     assert result.float_rounding_only and set(result.float_layers) == {"1", "3"}
     with pytest.raises(bt.QuantizationError, match="'output' comes from a float layer"):
         bt.export(qmodel, tmp_path / "m.tflite", io="integer")
     for target in ("litert-micro", "ethos-u55", "ethos-u85"):
         with pytest.raises(bt.QuantizationError, match="integers only, and '1' stays float"):
-            bt.export(calibrated(model, data, target=target), tmp_path / "other.tflite")
+            qmodel = calibrated(model, data, target=target, transformers="float")
+            bt.export(qmodel, tmp_path / "other.tflite")
     with pytest.raises(bt.QuantizationError, match="cannot hold the operation erf, at '1"):
         model = after_conv(torch.erf)
         bt.export(calibrated(model, data, target="litert"), tmp_path / "other.tflite")
@@ -237,11 +238,11 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
         *(CASES[name] for name in ("convolutions", "transposed", "uneven averages", "bilinear")),
     ],
 )
-def test_float_layers(tmp_path, make):
+@pytest.mark.parametrize("form", ["float", pytest.param(None, marks=pytest.mark.slow)])
+def test_float_layers(tmp_path, make, form):
     model = make() if make in CASES.values() else after_conv(make())
-    qmodel = calibrated(
-        model.eval(), data := images(1, side=12), target="litert", overrides={"*": "float"}
-    )
+    options = {"target": "litert", "overrides": {"*": "float"}, "transformers": form}
+    qmodel = calibrated(model.eval(), data := images(1, side=12), **options)
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.tflite"), data)
     assert result.max_steps < 0.005 and result.float_ops, result
 

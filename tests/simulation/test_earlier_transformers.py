@@ -33,3 +33,15 @@ def test_a_checkpoint_of_version_5():
     earlier = bt.prepare(Block().eval(), tokens(), transformers="float")
     with pytest.raises(bt.QuantizationError, match='made for transformers="integer"'):
         earlier.load_state_dict(qmodel.state_dict())
+
+
+@pytest.mark.parametrize("form", ["integer", "float"])
+def test_encodings_bring_the_form_that_they_were_made_for(form, tmp_path):
+    target = bt.Target.load("qualcomm-htp").changed(activations={"smoothing": False})
+    model, data = Block().eval(), [tokens() for _ in range(4)]
+    qmodel = bt.quantize(model, data, effort="fast", target=target, transformers=form)
+    bt.export(qmodel, tmp_path / "m.onnx", form="float")
+    fresh = bt.prepare(model, data[0], target=target)
+    bt.load_encodings(fresh, tmp_path / "m.encodings")
+    assert fresh.target.transformers == form
+    assert sqnr(qmodel(**data[0]), fresh(**data[0])) > 40

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.halves import factors_from
 from bittrue.algorithms.samples import Sample
 from bittrue.algorithms.sensitivity import probe
 from bittrue.numerics.formats import Format, fit
@@ -15,6 +16,7 @@ from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.state.layers import along
 
 _CANDIDATES = 24
+_MOST_ROOM = 3.0  # times the calibrated range
 
 
 def _clipping_harm(x: Tensor, grad: Tensor, limits: Tensor) -> Tensor:
@@ -40,9 +42,13 @@ def _interpolated(at: Tensor, limits: Tensor, harm: Tensor) -> Tensor:
     return torch.from_numpy(np.interp(at.numpy(), limits.numpy(), harm.numpy()))
 
 
-def tune_ranges(
+def tuned_ranges(
     qmodel: QuantizedModel, samples: list[Sample], statistics: Statistics, progress: bool | None
-) -> None:
+) -> Tensor:
+    """(grids, 2)."""
+    halves = samples[::2], samples[1::2]
+    others = [factors_from(qmodel, half) for half in halves[::-1]]
+    unseen = {id(s): found for half, found in zip(halves, others, strict=True) for s in half}
     plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
     limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
@@ -62,6 +68,7 @@ def tune_ranges(
                 torch.tensor(choose_range(histogram, grid.format, "mse", window=grid.window)).abs()
                 * 0.5
             )
+        widest = widest * _MOST_ROOM if key in others[0] else widest
         shares = torch.linspace(0, 1, _CANDIDATES)
         if widest.any():
             limits[key] = narrowest[:, None] ** (1 - shares) * widest[:, None] ** shares
@@ -69,10 +76,11 @@ def tune_ranges(
     clipping = {key: torch.zeros(2, _CANDIDATES, dtype=torch.float64) for key in limits}
     rounding = dict.fromkeys(limits, 0.0)
 
-    def visit(name: str, x: Tensor, grad: Tensor) -> None:
+    def visit(sample: Sample, name: str, x: Tensor, grad: Tensor) -> None:
         key = keys[name]
         scaling = plan.grids[key].scaling
-        if scaling and (factors := quantizers.factors(scaling)):
+        if scaling and (own := quantizers.factors(scaling)):
+            factors = unseen[id(sample)].get(key, own)
             gain, shift = (
                 along(factor, plan.scalings[scaling].axis, x.dim()) for factor in factors
             )
@@ -102,4 +110,4 @@ def tune_ranges(
                 harm = harm + _interpolated(end, limits[key][side].double(), clipping[key][side])
             best = harm.argmin()
             ranges[quantizers.grid_index[key]] = torch.stack([low[best], high[best]]).float()
-    quantizers.set_ranges(ranges.tolist())
+    return ranges

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from torch import nn
 
 from bittrue.algorithms.equalization import equalize_on
-from bittrue.algorithms.range_tuning import tune_ranges
+from bittrue.algorithms.halves import smoothed_grids
+from bittrue.algorithms.range_tuning import tuned_ranges
 from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
 from bittrue.algorithms.samples import Judge, Reservoir, Sample, snapshot, undone_on_error
 from bittrue.algorithms.widening import grids_to_widen
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
-from bittrue.planning.widening import widened
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import is_function
 from bittrue.simulation.calibration.observation import Statistics
@@ -153,7 +153,7 @@ def improve(
             return kept
 
         def widen() -> None:
-            simulation.reformat(qmodel.target, widened(qmodel.plan, qmodel.target, wide))
+            simulation.widen(wide)
             apply_statistics(qmodel, statistics, method, percentile)
 
         if wide := grids_to_widen(qmodel, fitting, progress):
@@ -175,8 +175,16 @@ def improve(
         ):
             statistics = rescaled[0]
         if method == "auto":
+            tuned, quantizers = (
+                tuned_ranges(qmodel, fitting, statistics, progress),
+                qmodel.quantizers,
+            )
+            # The judge's samples have set the smoothing too, so it cannot see what these gain.
+            if rows := [quantizers.grid_index[key] for key in smoothed_grids(qmodel)]:
+                quantizers.ranges[rows] = tuned[rows]
+                tried.append(Improvement("leave_room", True, score, score := judge()))
             # The weights' noise, most of which rounding removes next, can hide what tuning gains.
-            tune = partial(tune_ranges, qmodel, fitting, statistics, progress)
+            tune = partial(quantizers.set_ranges, tuned.tolist())
             attempt("tune_ranges", tune, judge.with_float_weights)
         rounded = attempt("round_weights", lambda: reconstruct(qmodel, fitting, QUICK, progress))
         if effort == "best":

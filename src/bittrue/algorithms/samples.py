@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from bittrue.algorithms.isolation import Errors, IsolatedRun
 from bittrue.capture.calls import BATCH
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
+from bittrue.capture.transformers.norms import is_norm
 from bittrue.errors import QuantizationError
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
@@ -24,6 +25,7 @@ from bittrue.simulation.padding import tokens_of, without_padding
 MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
 _CHUNK = 8
+_ENOUGH_VALUES = 1000
 
 
 @dataclass(frozen=True)
@@ -143,12 +145,31 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
 
 
+def _last_norm(graph: Graph) -> Graph:
+    """The graph that returns what its last norm gives, in place of its outputs."""
+    norms = [node.name for node in graph.captured if is_norm(node) and node.name in graph.nodes]
+    if not norms:
+        return graph
+    shorter = replace(graph, outputs=norms[-1:], output_names=["norm"])
+    vars(shorter)["constants"] = graph.constants  # by which it is known as the same capture
+    return shorter
+
+
 class Judge:
-    """Scores a model by the mean SQNR of its outputs on some samples, in dB."""
+    """Scores a model by the mean SQNR of its outputs on some samples, in dB.
+
+    A transformer's few logits would be decided by one or two samples, so its last norm stands in.
+    """
 
     def __init__(self, qmodel: QuantizedModel, samples: list[Sample]) -> None:
         self._qmodel, self._samples = qmodel, samples
         self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
+        count = sum(torch.as_tensor(y).numel() for outputs in self._expected for y in outputs)
+        graphs = {id(sample.graph): sample.graph for sample in samples}
+        if qmodel.simulation.graph.spelling and count < _ENOUGH_VALUES:
+            graphs = {key: _last_norm(graph) for key, graph in graphs.items()}
+            self._samples = samples = [replace(s, graph=graphs[id(s.graph)]) for s in samples]
+            self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
 
     def __call__(self) -> float:
         simulation = self._qmodel.simulation

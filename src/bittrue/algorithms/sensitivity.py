@@ -7,6 +7,7 @@ is first divided by its own size, so that all count alike.
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.padding import without_padding
 from bittrue.terminal import progress as progress_bar
 
-# Given a node's name, its values and their gradient.
-Visitor = Callable[[str, Tensor, Tensor], None]
+# Given a sample, a node's name, its values and their gradient.
+Visitor = Callable[[Sample, str, Tensor, Tensor], None]
 
 
 class _Probe(FloatRun):
@@ -28,7 +29,7 @@ class _Probe(FloatRun):
         self, qmodel: QuantizedModel, sample: Sample, names: Collection[str], visit: Visitor
     ) -> None:
         super().__init__(sample.graph, qmodel.model, sample.inputs)
-        self.names, self.visit = names, visit
+        self.names, self.visit = names, partial(visit, sample)
 
     def result(self, node: Node, value: Any) -> Any:
         if node.op == "state":
@@ -98,7 +99,7 @@ class ChannelStatistics:
         self.peaks: dict[tuple[str, int], Tensor] = {}
         visits: Counter[tuple[str, int]] = Counter()
 
-        def visit(name: str, x: Tensor, grad: Tensor) -> None:
+        def visit(_: Sample, name: str, x: Tensor, grad: Tensor) -> None:
             for axis in axes[name]:
                 key = name, axis
                 # Exact zeros, as after a ReLU, are on every grid.

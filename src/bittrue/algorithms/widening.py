@@ -18,10 +18,12 @@ from bittrue.simulation.state.layers import Layer
 from bittrue.terminal import progress as progress_bar
 
 # Widening stops once the activations' noise is this far below the outputs.
-GOAL_DB = 26.0
+GOAL_DB, GOAL_ON_CPU_DB = 26.0, 40.0
 # On a CPU a wide input doubles a product's work. It is paid for only if it removes this many
 # times the share of the noise that it adds to the work.
-LEAST_RETURN = 8.0
+# Where there are only a few scores, any noise changes some decisions, and less will do.
+LEAST_RETURN, LEAST_RETURN_FOR_SCORES = 3.0, 0.3
+_FEW_SCORES = 16
 _LEAST_SHARE = 0.01
 _MOST_VALUES = 2**22  # in the largest tensors of the samples that are tried, together
 
@@ -89,9 +91,12 @@ def grids_to_widen(
     noise, chosen = sum(harm.values()), []
     on_cpu = not qmodel.target.abilities.compiled
     work = sum(_work(s, qmodel) for s in plan.steps if s.operands and s.weight) * on_cpu
-    worth = LEAST_RETURN * noise / work if work else 0.0
+    graph = simulation.graph
+    scores = sum(math.prod(graph[name].example[1:]) for name in graph.outputs if graph[name].rank)
+    least = LEAST_RETURN_FOR_SCORES if scores <= _FEW_SCORES else LEAST_RETURN
+    worth = least * noise / work if work else 0.0
     for key in sorted(candidates, key=harm.__getitem__, reverse=True):
-        if noise <= 10 ** (-GOAL_DB / 10):
+        if noise <= 10 ** (-(GOAL_ON_CPU_DB if on_cpu else GOAL_DB) / 10):
             break
         # A product of activations leaves the integer kernels, which costs about four times.
         cost = sum(_work(step, qmodel) * (1 if step.weight else 4) for step in candidates[key])

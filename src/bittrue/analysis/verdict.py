@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
 from bittrue.errors import QuantizationError
 from bittrue.exporting import export
-from bittrue.planning import Options, make_plan
-from bittrue.simulation.model import QuantizedModel
+from bittrue.planning import Options
+from bittrue.simulation.model import QuantizedModel, twin_of
 from bittrue.simulation.padding import tokens_of, without_padding
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
@@ -119,15 +119,7 @@ def judge_file(
 
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"})
-    capture = replace(qmodel.simulation.setup.variants.main, graph=qmodel.simulation.graph.captured)
-    plan = make_plan(capture.graph, qmodel.target, options, {"": [""]})
-    example = qmodel.simulation.example.with_tensors(
-        [
-            torch.empty_like(t, device=qmodel.simulation.device)
-            for t in qmodel.simulation.example.tensors
-        ]
-    )
-    twin = QuantizedModel(qmodel.model, example, capture, qmodel.target, options, plan)
+    twin = twin_of(qmodel, qmodel.simulation.graph.captured, qmodel.target, options)
     twin.quantizers.set_ranges([])
     return twin
 

@@ -20,7 +20,7 @@ def _int32(value: Any) -> Tensor:
 
 def _entries(stage: Stage, request: Request) -> Iterator[tuple[str, Tensor]]:
     op, out = stage.ops[-1], stage.output.type
-    if weight := getattr(op, "weight", None):
+    if weight := getattr(op, "weight", None) or getattr(op, "gains", None):
         kind = weight.type
         # Asymmetric codes are unsigned; half of their range is taken off to fit a signed type.
         zero_point = kind.zero_point - 2 ** (kind.bits - 1) * (not kind.signed)
@@ -34,6 +34,8 @@ def _entries(stage: Stage, request: Request) -> Iterator[tuple[str, Tensor]]:
             yield key, _int32(value)
     if isinstance(op, ops.Quantize) and op.factors:
         yield from zip(("gain", "shift"), op.factors, strict=True)
+    if isinstance(op, ops.Lookup) and op.factors:
+        yield "gain", op.factors[0]
     grids = {f"input{i or ''}": x.grid for i, x in enumerate(stage.operands)}
     for role, grid in (grids | ({"output": out} if out else {})).items():
         yield f"{role}_scale", torch.tensor(grid.scale)

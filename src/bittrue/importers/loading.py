@@ -1,9 +1,10 @@
 """`load_encodings`."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from bittrue.planning import Kind
 from bittrue.schema import read_json
 from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
-from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.model import QuantizedModel, twin_of, unwrap
 
 _MAX_BYTES = 1_000_000_000
 # Several tensors of a file can lie on one grid here. The entry with the best claim sets it.
@@ -52,6 +53,38 @@ def load_encodings(
     entries = parse(read_json(file, place, _MAX_BYTES) if file else source, place)  # type: ignore[arg-type]
     if not activations:
         entries = [entry for entry in entries if entry.name in qmodel.model.state_dict()]
+    if qmodel.simulation.graph.spelling and activations and not qmodel.quantizers.ranges.any():
+        _take_their_form(qmodel, partial(_load, entries=entries, file=file, place=place))
+    return _load(qmodel, entries, file, place, strict, freeze)
+
+
+def _take_their_form(qmodel: QuantizedModel, load: Callable[[QuantizedModel], object]) -> None:
+    """Encodings that are whole only for a transformer's float form bring that form with them."""
+    simulation = qmodel.simulation
+    graph, target = simulation.graph, qmodel.target
+
+    def is_completed(twin: QuantizedModel) -> bool:
+        with suppress(QuantizationError), warnings.catch_warnings(action="ignore"):
+            load(twin)
+        return twin.calibrated
+
+    earlier = graph.captured, target.with_float_transformers()
+    own, twin = (
+        twin_of(qmodel, g, t, simulation.setup.options) for g, t in ((graph, target), earlier)
+    )
+    plan = twin.plan
+    if not is_completed(own) and is_completed(twin):
+        simulation.switch(*earlier, plan)
+
+
+def _load(
+    qmodel: QuantizedModel,
+    entries: list[Entry],
+    file: Path | None,
+    place: str,
+    strict: bool = False,
+    freeze: bool = False,
+) -> list[str]:
     claims = _claims(qmodel, entries, file, place, strict)
     tensors, best = qmodel.encodings, {}
     for claim in sorted(claims, key=lambda claim: (claim.rank, claim.entry.name)):
@@ -80,7 +113,7 @@ def load_encodings(
             f"{place} rounds {unused[0]!r}{f' and {len(unused) - 1} more' * (len(unused) > 1)}, "
             "which here stay float, are fused or share another's grid. See qmodel.plan.",
             QuantizationWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return done
 

@@ -19,7 +19,7 @@ from bittrue.ir.geometry import epsilon, reduced_axes
 from bittrue.ir.types import Grid, QType
 from bittrue.ir.values import AtenCall, Shaped, Value
 
-COARSE, FINE = 8, 12  # the bits of a table's index
+COARSE, FINE = 8, 12  # the bits of a table's index. A norm is less fine with the first too
 WHOLE_FLOATS = 2**24  # float32 holds every whole number up to this
 _FAR = 1e30  # in place of a mask's infinity, since two of those have no difference
 _TINY = 1e-12
@@ -155,12 +155,12 @@ def _whole(s: Steps, x: Any, axes: Sequence[int], most: float) -> tuple[Any, Any
     return (x * gain).round(), gain
 
 
-def _normalized(s: Steps, x: Any, axes: list[int], count: Any, eps: float, centres: bool) -> Any:
+def _normalized(s: Steps, x: Any, axes: list[int], count: Any, call: AtenCall, bits: int) -> Any:
     """Divided by the root of the sum of its squares, and not of their mean."""
     # In a short row, even the sum of 15-bit numbers is whole in float32.
-    short = isinstance(count, int) and count <= 2**10
-    k, gain = _whole(s, x, axes, min(2**15, WHOLE_FLOATS // count) if short else 2**15)
-    if centres:
+    short, eps = bits == COARSE and isinstance(count, int) and count <= 2**10, epsilon(call)
+    k, gain = _whole(s, x, axes, min(2**15, WHOLE_FLOATS // count) if short else 2**18)
+    if call.op != "rms_norm":
         total = (k if short else k.double()).sum(axes, keepdim=True)
         k = k - s.quotient(total, count).round().float()
     squares = (k * k).double().sum(axes, keepdim=True).float()
@@ -180,8 +180,8 @@ def _root_of(s: Steps, count: Any) -> Any:
 @_formula("layer_norm rms_norm")
 def _layer_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     x, axes = args["input"], list(range(-len(args["normalized_shape"]), 0))
-    count, eps = _count(s, x, call.first, axes), epsilon(call)
-    y, gain = _normalized(s, x, axes, count, eps, call.op == "layer_norm"), _root_of(s, count)
+    count = _count(s, x, call.first, axes)
+    y, gain = _normalized(s, x, axes, count, call, bits), _root_of(s, count)
     y = y * (gain if args["weight"] is None else args["weight"] * gain)
     return y if args.get("bias") is None else y + args["bias"]
 
@@ -190,7 +190,7 @@ def _layer_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> An
 def _group_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     x = s.viewed(args["input"], None, args.get("num_groups", call.example[1]))
     count, column = s.count(x, [2]), [-1] + [1] * (call.rank - 2)
-    y = _normalized(s, x, [2], count, args["eps"], True) * _root_of(s, count)
+    y = _normalized(s, x, [2], count, call, bits) * _root_of(s, count)
     y = s.viewed(y, args["input"])
     y = y if args["weight"] is None else y * args["weight"].reshape(column)
     return y if args["bias"] is None else y + args["bias"].reshape(column)

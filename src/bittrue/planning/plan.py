@@ -169,6 +169,10 @@ class Plan:
     def layers(self) -> dict[str, Step]:
         return {step.name: step for step in self.steps if step.weight is not None}
 
+    @property
+    def widened(self) -> set[str]:
+        return {key for key, grid in self.grids.items() if grid.planned}
+
     def parts(self, name: str, graph: Graph) -> dict[str, Step]:
         """A recurrence's products ("hidden", "projection") and the grid of its "cell"."""
         return {graph.probes[step.output][1]: step for step in self._inner.get(name, ())}

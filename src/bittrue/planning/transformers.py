@@ -32,16 +32,20 @@ class Transformer:
 
     positions: set[str] = field(default_factory=set)
 
+    hidden: set[str] = field(default_factory=set)  # what some layer comes after
+
     @classmethod
     def of(cls, graph: Graph) -> "Transformer":
-        found = cls(graph, positions=_positions(graph) if graph.spelling else set())
+        if graph.spelling is None:
+            return cls(graph)
+        found = cls(graph, positions=_positions(graph), hidden=regions.before_layers(graph))
         masked = regions.masked(graph) if found.is_exact else set()
         for node in graph if found.is_exact else ():
             if node.op not in PRODUCTS or not (masked | graph.known).isdisjoint(node.inputs):
                 continue
             if is_attention(node, graph):
                 found.shares.add(node.first.name)
-            elif not _gives_scores(node, graph):
+            elif not gives_scores(node, graph):
                 continue
             found.products.add(node.name)
             for name in node.inputs:
@@ -69,7 +73,7 @@ class Transformer:
             self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
         ):
             return 0
-        hidden = node.op == "gelu" or node.name in self.shares
+        hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
         return exact.COARSE if hidden and activation_bits <= 8 else exact.FINE
 
 
@@ -87,7 +91,7 @@ def _positions(graph: Graph) -> set[str]:
     return found
 
 
-def _gives_scores(node: Node, graph: Graph) -> bool:
+def gives_scores(node: Node, graph: Graph) -> bool:
     while (user := graph.only_user(node.name)) and user.op != SOFTMAX:
         if not (operator_for(user).elementwise or user.op in RESHAPES | TRANSPOSES):
             return False

@@ -1,6 +1,6 @@
 """What the rest of bittrue may ask of a quantized model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,8 +16,9 @@ from bittrue.errors import QuantizationError
 from bittrue.execution import Interpreter
 from bittrue.ir.program import Program
 from bittrue.lowering import Deployment, Lowering
+from bittrue.lowering.passes import for_eval
 from bittrue.planning import Options, Plan, Step, make_plan
-from bittrue.planning.widening import widenable
+from bittrue.planning.widening import widenable, widened
 from bittrue.simulation.edits import Edits
 from bittrue.simulation.qat.delayed_checks import Reports
 from bittrue.simulation.qat.run import TrainingSettings
@@ -79,12 +80,7 @@ class Simulation:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        """Those that make the program of `eval()`."""
-        if (spelling := self.graph.spelling) is None:
-            return self.target.passes
-        if spelling.integers_only:
-            return "lookups_as_moves", *self.target.passes, "widen"
-        return "fold_smoothing", "bytewise", *self.target.passes
+        return for_eval(self.graph, self.target)
 
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
         return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
@@ -107,6 +103,15 @@ class Simulation:
         self._owner.built_for = identity_module(self.target, options, plan).to(device)
         self._owner.improvements = ()
 
+    def switch(self, graph: Graph, target: Target, plan: Plan) -> None:
+        """Start afresh with the plan of another target, for this graph or the captured one."""
+        learned, self.graph = dict(self.quantizers.named_parameters()), graph
+        self.setup.variants = Variants(replace(self.setup.variants.main, graph=graph))
+        self.adopt(self.setup.options, plan, target=target)
+        for name, parameter in learned.items():  # an optimizer may hold them
+            parameter.data, parameter.grad = getattr(self.quantizers, name).data, None
+            setattr(self.quantizers, name, parameter)
+
     def reformat(self, target: Target, plan: Plan) -> None:
         """Take a plan that differs only in its formats, and so suits the same state."""
         if (target, plan) != (self.target, self.plan):
@@ -115,6 +120,10 @@ class Simulation:
             self._owner.built_for = identity_module(target, self.setup.options, plan).to(
                 self.device
             )
+
+    def widen(self, keys: Iterable[str]) -> None:
+        """Give 16 bits to these grids too."""
+        self.reformat(self.target, widened(self.plan, self.target, {*keys, *self.plan.widened}))
 
     def follow_edits(self) -> None:
         main = self.setup.variants.main
@@ -173,8 +182,9 @@ class Simulation:
         """What `eval()` runs for this graph."""
         self.deployment()
         if id(graph) not in (known := self.setup.cache["interpreters"]):
-            known[id(graph)] = Interpreter(self.program(graph, self.passes))
-        return known[id(graph)]
+            # The graph is kept too, so that no other takes its id.
+            known[id(graph)] = graph, Interpreter(self.program(graph, self.passes))
+        return known[id(graph)][1]
 
     def run(self, call: Call) -> list[Any]:
         return self.interpreter(self.graph_for(call)).run(call.tensors)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -12,7 +11,6 @@ from bittrue.planning import make_plan
 from bittrue.simulation.core import Simulation
 from bittrue.simulation.state.identity import check_state, facts_in, identity_module
 from bittrue.simulation.state.quantizers import Quantizers
-from bittrue.simulation.variants import Variants
 from bittrue.targets import catalogue
 
 
@@ -32,7 +30,7 @@ def follow_earlier_release(
     if made_for(facts_in(identity(target, options, simulation.plan))) == wanted or not wanted[1]:
         return
     if graph.spelling and not wanted[2]:
-        targets, graph = [target.model_copy(update={"transformers": "float"})], graph.captured
+        targets, graph = [target.with_float_transformers()], graph.captured
     if changes := catalogue.earlier_keys(target.name):
         targets.append(reduce(lambda known, keys: known.changed(**keys), changes, targets[0]))
     for target in targets:
@@ -52,10 +50,4 @@ def follow_earlier_release(
             QuantizationWarning,
             stacklevel=3,
         )
-    learned = dict(simulation.quantizers.named_parameters())
-    simulation.setup.variants = Variants(replace(simulation.setup.variants.main, graph=graph))
-    simulation.graph = graph
-    simulation.adopt(options, plan, target=target)
-    for name, parameter in learned.items():  # an optimizer may hold them
-        parameter.data, parameter.grad = getattr(simulation.quantizers, name).data, None
-        setattr(simulation.quantizers, name, parameter)
+    simulation.switch(graph, target, plan)

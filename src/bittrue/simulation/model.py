@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from bittrue import exclusion, torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
+from bittrue.capture.graph import Graph
+from bittrue.capture.naming import module_aliases
 from bittrue.capture.packing import packed
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.ir.program import Program
-from bittrue.planning import Options, Plan
+from bittrue.planning import Options, Plan, make_plan
 from bittrue.simulation.core import Setup, Simulation
 from bittrue.simulation.earlier_states import follow_earlier_release
 from bittrue.simulation.edits import Edits
@@ -208,6 +210,18 @@ class QuantizedModel(nn.Module):
             check_state(self.state_dict(), mine, "This state_dict", complete=False)
         self.simulation.reformat(*formats_of(mine, self.target, self.plan))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def twin_of(
+    qmodel: QuantizedModel, graph: Graph, target: Target, options: Options
+) -> QuantizedModel:
+    """An uncalibrated model with the same float module, for its own graph or the captured one."""
+    simulation = qmodel.simulation
+    blank = [torch.empty_like(t, device=simulation.device) for t in simulation.example.tensors]
+    capture = replace(simulation.setup.variants.main, graph=graph)
+    plan = make_plan(graph, target, options, module_aliases(qmodel.model))
+    example = simulation.example.with_tensors(blank)
+    return QuantizedModel(qmodel.model, example, capture, target, options, plan)
 
 
 def unwrap(qmodel: Any, function: str) -> QuantizedModel:

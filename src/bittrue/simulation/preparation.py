@@ -91,7 +91,7 @@ def _with_transformers(target: Target, form: Transformers | None) -> Target:
             f'prepare sets transformers="integer", which the target {target.name!r} cannot do. '
             'Leave it out, or choose "onnxruntime", "qualcomm-htp", "litert" or "ethos-u85".'
         )
-    return target.model_copy(update={"transformers": form})
+    return target.with_float_transformers()
 
 
 def require_float_model(model: Any) -> None:

@@ -72,7 +72,7 @@ def take_apart(e: Editor, node: Node) -> None:
     rank = e[key].rank
     columns = e.permuted("columns", key, [*range(rank - 2), rank - 1, rank - 2])
     scale = e[query].example[-1] ** -0.5 if args["scale"] is None else args["scale"]
-    scores = e.matmul("scores", _scaled(e, query, scale), columns)
+    scores = e.matmul("scores", _scaled(e, query, e.node, scale), columns)
     if args["is_causal"]:
         mask = _causal(e, query, key)
     elif mask is not None and not e[mask].rank:
@@ -114,17 +114,17 @@ def scale_queries(e: Editor, node: Node) -> None:
     if product is None or not e.graph.only_user(product.name) or e.is_constant(product.first):
         return
     del e.nodes[node.name]
-    args = product.args | {"self": _scaled(e, product.first, found[1])}
+    args = product.args | {"self": _scaled(e, product.first, product, found[1])}
     e.nodes[node.name] = replace(product, name=node.name, args=args)
 
 
-def _scaled(e: Editor, x: Ref, scale: float) -> Ref:
+def _scaled(e: Editor, x: Ref, product: Node, scale: float) -> Ref:
     """The multiplication goes right after the layer that gives `x`, which then takes it in."""
     if scale == 1:
         return x
     source, reader = x, None
     while source.name in e.graph.nodes and e.graph.only_user(source.name):
-        if e[source].op == "linear" and reader and e.node.inputs.count(x.name) < 2:
+        if e[source].op == "linear" and reader and product.inputs.count(x.name) < 2:
             e.between(source, reader, lambda: e.binary("scaled", "mul", source, scale))  # noqa: B023
             return x
         if e[source].op not in RESHAPES | TRANSPOSES:

@@ -78,4 +78,6 @@ def prepared(
         if bits not in allowed:
             raise refuse(caller, option, bits, f"Choose from: {', '.join(map(str, allowed))}")
     widths = {"weight_bits": weight_bits, "activation_bits": activation_bits}
-    return bt.prepare(model, dummy_input, target=target, overrides=overrides, **widths)
+    return bt.prepare(
+        model, dummy_input, target=target, overrides=overrides, transformers="float", **widths
+    )

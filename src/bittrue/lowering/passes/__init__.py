@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from bittrue.capture.graph import Graph
 from bittrue.ir.program import Program
 from bittrue.lowering.passes import (
     as_layers,
@@ -14,6 +15,7 @@ from bittrue.lowering.passes import (
     smoothing,
     widening,
 )
+from bittrue.targets import Target
 
 PASSES: dict[str, Callable[[Program], Program]] = {
     "widen_layers": widening.widen_layers,
@@ -26,9 +28,30 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "pool_as_conv": kernels.pool_as_conv,
     "averages_as_layers": as_layers.averages_as_layers,
     "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
+}
+# No target names these. They go with a transformer's spelling.
+TRANSFORMER_PASSES: dict[str, Callable[[Program], Program]] = {
     "bytewise": bytewise.bytewise,
     "fold_constants": folding.fold_constants,
     "fold_smoothing": smoothing.fold_smoothing,
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,
 }
+
+
+def for_eval(graph: Graph, target: Target) -> tuple[str, ...]:
+    if graph.spelling is None:
+        return target.passes
+    if graph.spelling.integers_only:
+        return "lookups_as_moves", *target.passes, "widen"
+    return "fold_smoothing", "bytewise", *target.passes
+
+
+def for_file(graph: Graph, target: Target, merges: bool) -> tuple[str, ...]:
+    """Unless `merges`, each layer keeps its own weight and scales."""
+    passes = *for_eval(graph, target), *target.file.passes
+    if graph.spelling is None:
+        return passes
+    if graph.spelling.integers_only:
+        return *passes, *["fold_constants"] * target.file.static_shapes
+    return *passes, *["merge_layers"] * (merges and target.arithmetic == "onnxruntime")

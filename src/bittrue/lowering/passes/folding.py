@@ -32,9 +32,9 @@ def fold_constants(program: Program) -> Program:
         makers[op.output] = op = _with_least_mask(_as_reshape(op), makers)
         return [op]
 
-    folded, live = program.rewritten(rewrite), returned
+    folded, live = program.rewritten(rewrite), set(returned)
     for op in reversed(list(folded)):
-        live = live.union(op.inputs) if op.output in live else live
+        live.update(op.inputs if op.output in live else ())
     stages = folded.rewritten(lambda op: [op] * (op.output in live)).stages
     return replace(program, stages=tuple(stage for stage in stages if stage.ops))
 

@@ -18,6 +18,7 @@ from bittrue.planning.plan import GridPlan
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
+from bittrue.simulation.calibration.sharp_attention import too_coarse
 from bittrue.simulation.calibration.smoothing import smoothing_factors
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.qat.guard import explain_nonfinite, is_distributed
@@ -207,6 +208,8 @@ def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
 def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
+    if sharp := too_coarse(qmodel.simulation, statistics.histograms):
+        qmodel.simulation.widen(sharp)
     plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
     rounded = len(quantizers.weight_offset) > 0

@@ -14,7 +14,7 @@ def replan(simulation: Simulation, options: Options) -> None:
     options.check(simulation.target)
     plan = simulation.planned(options)
     plan = narrowed(plan, simulation.target, but=full_range(simulation.plan, simulation.target))
-    wide = [key for key, grid in simulation.plan.grids.items() if grid.planned]
+    wide = simulation.plan.widened
     plan = widened(plan, simulation.target, simulation.free_to_widen(plan, options).keys() & wide)
     old_plan, old = simulation.plan, simulation.quantizers
     simulation.adopt(options, plan)

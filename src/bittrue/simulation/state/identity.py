@@ -48,7 +48,7 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         facts["portable"] = _bits(plan.weights, set(full_range(plan, target)))
     if plan.hardware.transformers == "integer":
         facts["transformers"] = "integer"
-        facts["wide"] = _bits(plan.grids, {key for key, grid in plan.grids.items() if grid.planned})
+        facts["wide"] = _bits(plan.grids, plan.widened)
     module = nn.Module()
     for fact, value in facts.items():
         module.register_buffer(f"{fact}={value}", torch.zeros(()))
