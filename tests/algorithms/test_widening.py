@@ -59,3 +59,32 @@ def test_a_tied_head_is_smoothed_and_its_table_stored_once(tmp_path):
     path = bt.export(qmodel, tmp_path / "m.onnx")
     assert bt.verify(qmodel, path, data).exact and path.stat().st_size < 1.7 * embed.weight.numel()
     assert sqnr(qmodel(data[0]), qmodel.train()(data[0])) > 35
+
+
+@pytest.mark.parametrize(("size", "bits"), [(1, 8), (12, 16)])
+def test_calibration_widens_attention_whose_scores_are_large(size, bits, tmp_path):
+    def forward(m, x):
+        return nn.functional.scaled_dot_product_attention(m.q(x), m.k(x), x)
+
+    model, data = Lambda(forward, q=nn.Linear(16, 16), k=nn.Linear(16, 16)), torch.randn(8, 9, 16)
+    qmodel = calibrated(model, [data * size])
+    assert qmodel.plan["q"].format.bits == qmodel.plan["k"].format.bits == bits
+    assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [data * size]).exact
+
+
+def test_smoothed_ranges_leave_room_for_channels_that_calibration_saw_quiet():
+    def rare_features(count):
+        return torch.randn(count, 4, 256) * 0.1 + 10 * (torch.rand(count, 1, 256) < 0.02)
+
+    model = Lambda(
+        lambda m, x: m.fc(m.norm(x).relu()), norm=nn.LayerNorm(256), fc=nn.Linear(256, 64)
+    )
+    data, new = list(rare_features(64).split(8)), rare_features(200)
+    with torch.no_grad():
+        model.norm.weight.copy_(torch.rand(256) + 0.5)
+    qmodel = bt.quantize(model, data)
+    steps = [step.name for step in qmodel.improvements]
+    plain = calibrated(model, data)
+    assert (
+        "leave_room" in steps and sqnr(model(new), qmodel(new)) > sqnr(model(new), plain(new)) + 3
+    )

@@ -101,6 +101,16 @@ def before_layers(graph: Graph) -> set[str]:
     return found
 
 
+def after_layers(graph: Graph) -> set[str]:
+    """Nodes with a convolution, a linear layer or an embedding somewhere before them."""
+    found: set[str] = set()
+    for node in graph:
+        is_layer = operator_for(node).role in (Role.WEIGHTED, Role.LOOKUP)
+        if is_layer or not (node.reads_shapes_only or found.isdisjoint(node.inputs)):
+            found.add(node.name)
+    return found
+
+
 def only_returned(graph: Graph) -> set[str]:
     """Nodes whose values are merely rearranged on their way to the model's outputs."""
     found: set[str] = set()

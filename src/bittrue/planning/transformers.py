@@ -39,9 +39,11 @@ class Transformer:
         if graph.spelling is None:
             return cls(graph)
         found = cls(graph, positions=_positions(graph), hidden=regions.before_layers(graph))
-        masked = regions.masked(graph) if found.is_exact else set()
+        masked, rounded = regions.masked(graph), regions.after_layers(graph)
         for node in graph if found.is_exact else ():
             if node.op not in PRODUCTS or not (masked | graph.known).isdisjoint(node.inputs):
+                continue
+            if node.name not in rounded:  # all before it is exact, and so it is left exact too
                 continue
             if is_attention(node, graph):
                 found.shares.add(node.first.name)

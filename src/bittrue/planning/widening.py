@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from bittrue.capture.graph import Graph
+from bittrue.ir.composites import SOFTMAX
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.sharing import narrow_factor
@@ -37,7 +38,9 @@ def widenable(
     if graph.spelling.integers_only:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}
     found: dict[str, list[Step]] = {
-        key: [] for key, grid in plan.grids.items() if grid.format.bits == 8 and not grid.fixed
+        key: []
+        for key, grid in plan.grids.items()
+        if grid.format.bits == 8 and (not grid.fixed or graph[grid.observed].op == SOFTMAX)
     }
     for step in plan.steps:
         named = *step.covers, step.output

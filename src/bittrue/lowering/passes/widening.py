@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from bittrue.ir import ops
+from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.program import Program
 from bittrue.ir.values import Value
 from bittrue.targets.arithmetic import ARITHMETIC
@@ -16,9 +17,12 @@ def _wide(x: Value, name: str, program: Program) -> Value:
 
 
 def _widened(op: ops.Op, program: Program) -> list[ops.Op]:
-    narrow = isinstance(op, ops.MatMul) and ARITHMETIC[program.arithmetic].narrow_factors
+    arithmetic = ARITHMETIC[program.arithmetic]
+    narrow = isinstance(op, ops.MatMul) and arithmetic.narrow_factors
     kept = {x for x in op.inputs[1:] if narrow and x.grid.bits <= 8} - set(op.inputs[:1])
     widths = {x.type.storage_bits for x in (*op.inputs, op.output) if x.type and x not in kept}
+    if isinstance(op, ops.Softmax) and op.call.op == SOFTMAX and arithmetic.widens_softmax:
+        widths.add(16)
     if len(widths) < 2 or op.output.type is None or isinstance(op, ops.Convert):
         return [op]
     layer = op.call.name if op.aten else op.output.name.removesuffix("/codes")

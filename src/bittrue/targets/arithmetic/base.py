@@ -84,6 +84,8 @@ class Arithmetic:
     largest_ratio: float | None = None
     # Whether a product of activations takes its second factor as it takes a weight: in 8 bits.
     narrow_factors = False
+    # Whether attention takes the 16-bit softmax even between 8-bit grids, to stay within a step.
+    widens_softmax = False
 
     def usable_scale(self, scale: float) -> float:
         """The nearest activation scale that the device handles exactly."""

@@ -80,7 +80,7 @@ def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
 
 
 class Hexagon(Arithmetic):
-    fuses_silu = narrow_factors = True
+    fuses_silu = narrow_factors = widens_softmax = True
 
     def usable_scale(self, scale: float) -> float:
         # Its float multiplication rounds in a way of its own; these products need no rounding.
