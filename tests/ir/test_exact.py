@@ -25,6 +25,7 @@ FUNCTIONS = {
     "waves": (lambda x: x.sin() + x.cos(), 2e-3),
     "sum": (lambda x: x.sum((0, 2)), 1e-6),
     "mean": (lambda x: x.mean(), 1e-5),
+    "global average": (lambda x: F.adaptive_avg_pool1d(x, 1), 1e-6),
     "var": (lambda x: x.var(-1) + x.std(-1, correction=0) ** 2, 1e-6),
     "norm": (lambda x: torch.linalg.vector_norm(x, dim=1, keepdim=True), 1e-6),
     "powers": (lambda x: x.abs().rsqrt() * x**3 + x.abs().sqrt() * x.reciprocal() * x**2, 1e-6),

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from support import Lambda, calibrated, run_file, run_file_on, sqnr
 from torch import nn
-from transformer_cases import LENGTH, SIZES, TEXT, first, sharpened, tokens
+from transformer_cases import LENGTH, SIZES, TEXT, first, tokens
 
 import bittrue as bt
 from bittrue.analysis.vela import compiled
@@ -72,7 +72,9 @@ def test_the_file_is_exact_at_any_size_and_on_any_threads(name, bits, tmp_path):
 def test_signed_weights_of_long_rows_give_the_same_bits_on(cpu, tmp_path):
     if not other_cpus.is_available(cpu):
         pytest.skip("run `make other-cpus`, which needs Debian's apt")
-    model = sharpened(hf.BertModel(hf.BertConfig(**SIZES | {"hidden_size": 256})))
+    model = hf.BertModel(
+        hf.BertConfig(**SIZES | {"hidden_size": 256}, initializer_range=0.05)
+    ).eval()
     qmodel, batch = calibrated(model, [tokens(), tokens()]), tokens()
     path = bt.export(qmodel, tmp_path / "m.onnx")
     matrices = [x for x in onnx.load(path).graph.initializer if list(x.dims)[1:] == [256]]

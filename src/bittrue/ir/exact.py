@@ -71,6 +71,8 @@ def has_formula(call: AtenCall, args: dict[str, Any]) -> bool:
         return False
     if call.op in ("matmul", "bmm", "mm"):  # an outer product has no sum, and is exact as it is
         return min(x.rank for x in tensors) > 1 and tensors[0].sizes[-1] != 1
+    if call.op.startswith("adaptive"):
+        return set(call.sizes[-int(call.op[-2]) :]) == {1}
     if call.op == "pow":
         return isinstance(args["exponent"], int | float) and args["exponent"] in _POWERS
     plain = args.get("ord", 2) == 2 and args.get("use_input_stats", True)
@@ -222,6 +224,12 @@ def _product(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     factors = zip(args.values(), (-1, -2), strict=True)
     (a, left), (b, right) = (_whole(s, x.double(), [axis], 2**18) for x, axis in factors)
     return s.quotient(s.quotient(a @ b, left), right).float()
+
+
+@_formula("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
+def _global_average(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
+    x, axes = args["self"].double(), list(range(-int(call.op[-2]), 0))
+    return s.quotient(_sum(s, x, axes), _count(s, x, call.first, axes)).float()
 
 
 _POWERS: dict[float, Callable[[Steps, Any], Any]] = {
