@@ -54,7 +54,9 @@ def load_encodings(
     if not activations:
         entries = [entry for entry in entries if entry.name in qmodel.model.state_dict()]
     if qmodel.simulation.graph.spelling and activations and not qmodel.quantizers.ranges.any():
-        _take_their_form(qmodel, partial(_load, entries=entries, file=file, place=place))
+        _take_their_form(
+            qmodel, partial(_load, entries=entries, file=file, place=place, strict=strict)
+        )
     return _load(qmodel, entries, file, place, strict, freeze)
 
 
@@ -82,7 +84,7 @@ def _load(
     entries: list[Entry],
     file: Path | None,
     place: str,
-    strict: bool = False,
+    strict: bool,
     freeze: bool = False,
 ) -> list[str]:
     claims = _claims(qmodel, entries, file, place, strict)
