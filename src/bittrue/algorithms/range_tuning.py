@@ -11,7 +11,7 @@ from bittrue.numerics.formats import Format, fit
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.ranges import choose_range
 from bittrue.simulation.calibration.observation import Statistics
-from bittrue.simulation.calibration.ranges import has_headroom, returned_grids
+from bittrue.simulation.calibration.ranges import returned_grids
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.state.layers import along
 
@@ -53,8 +53,7 @@ def tuned_ranges(
     returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
     limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
     for key, grid in plan.grids.items():
-        settled = has_headroom(grid, graph) or (graph.spelling and grid.observed in graph.known)
-        if key in returned or grid.fixed or settled:
+        if key in returned or grid.fixed or grid.never_clips(graph):
             continue
         histogram: Histogram = statistics.histograms[key]
         widest = current[quantizers.grid_index[key]]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bittrue.ir.types import Grid
+from bittrue.numerics.formats import EXACT_SUM
 from bittrue.targets.arithmetic import integer
 
 
@@ -25,7 +26,7 @@ class TensorSteps:
         return integer.look_up(table, [grid.quantize(x).nan_to_num_(0.0)], [grid])
 
     def whole_sum(self, x: Tensor, axis: int, most: int) -> Tensor:
-        fits = most * x.shape[axis] <= integer.EXACT_SUM
+        fits = most * x.shape[axis] <= EXACT_SUM
         return x.sum(axis, keepdim=True, dtype=torch.float32 if fits else torch.float64).float()
 
     def count(self, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from bittrue.ir import ops
 from bittrue.ir.geometry import spans
 from bittrue.ir.types import Grid, QType
+from bittrue.numerics.formats import EXACT_SUM
 from bittrue.targets.arithmetic import Arithmetic, integer
 from bittrue.targets.arithmetic.base import Sums
 
@@ -85,7 +86,7 @@ def _exact_parts(codes: Tensor, grid: Grid, grouped: bool) -> list[_Part]:
     """Split the weight until no float32 sum over one part can lose a bit."""
 
     def fits(part: Tensor) -> bool:
-        return integer.largest_sum(part.flatten(1), grid) <= integer.EXACT_SUM
+        return integer.largest_sum(part.flatten(1), grid) <= EXACT_SUM
 
     def split(start: int, part: Tensor) -> list[_Part]:
         width = part.shape[1]
@@ -109,7 +110,7 @@ def in_float(op: ops.Weighted, x: Tensor) -> Tensor:
 
 
 def of_activations(op: ops.MatMul, arithmetic: Arithmetic, a: Tensor, b: Tensor) -> Tensor:
-    (left, right), span = (x.grid for x in op.inputs), integer.EXACT_SUM // 255**2
+    (left, right), span = (x.grid for x in op.inputs), EXACT_SUM // 255**2
     if op.fits_floats:
         acc = a @ b
     elif max(left.storage_bits, right.storage_bits) > 8:

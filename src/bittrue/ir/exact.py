@@ -18,9 +18,9 @@ from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.geometry import epsilon, reduced_axes
 from bittrue.ir.types import Grid, QType
 from bittrue.ir.values import AtenCall, Shaped, Value
+from bittrue.numerics.formats import EXACT_SUM
 
 COARSE, FINE = 8, 12  # the bits of a table's index. A norm is less fine with the first too
-WHOLE_FLOATS = 2**24  # float32 holds every whole number up to this
 _FAR = 1e30  # in place of a mask's infinity, since two of those have no difference
 _TINY = 1e-12
 
@@ -161,7 +161,7 @@ def _normalized(s: Steps, x: Any, axes: list[int], count: Any, call: AtenCall, b
     """Divided by the root of the sum of its squares, and not of their mean."""
     # In a short row, even the sum of 15-bit numbers is whole in float32.
     short, eps = bits == COARSE and isinstance(count, int) and count <= 2**10, epsilon(call)
-    k, gain = _whole(s, x, axes, min(2**15, WHOLE_FLOATS // count) if short else 2**18)
+    k, gain = _whole(s, x, axes, min(2**15, EXACT_SUM // count) if short else 2**18)
     if call.op != "rms_norm":
         total = (k if short else k.double()).sum(axes, keepdim=True)
         k = k - s.quotient(total, count).round().float()

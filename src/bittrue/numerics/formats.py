@@ -17,6 +17,8 @@ _OVERHANG = {"whole": (0.0, 0.0), "nearest": (0.5, 0.5), "open": (0.0, 1.0)}
 Bounds = tuple[float, float]
 
 UNBOUNDED: Bounds = (-math.inf, math.inf)
+# Float32 holds every integer up to this, so such sums are exact in any order.
+EXACT_SUM = 2**24
 # Products and ratios of three such scales stay normal float32 numbers.
 MIN_SCALE = 2.0**-40
 

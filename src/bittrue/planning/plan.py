@@ -85,6 +85,10 @@ class GridPlan:
     def nodes(self) -> tuple[str, ...]:
         return self.observed, *self.also
 
+    def never_clips(self, graph: Graph) -> bool:
+        """A transformer's wide grids gain nothing by it, and no data can change its constants."""
+        return bool(graph.spelling) and (self.format.bits > 12 or self.observed in graph.known)
+
 
 @dataclass(frozen=True)
 class ScalingPlan:

@@ -14,6 +14,7 @@ from bittrue.backends.onnx.writer import Writer
 from bittrue.ir import exact, ops
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
+from bittrue.numerics.formats import EXACT_SUM
 
 _MOST_ROWS = 48
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -115,7 +116,7 @@ class NodeSteps:
         return self.viewed(x.node("GatherElements", tables, codes.reshape([rows, -1]), axis=1), x)
 
     def whole_sum(self, x: Traced, axis: int, most: int) -> Traced:
-        e, length, longest = x.e, self._source.sizes[axis], exact.WHOLE_FLOATS // most
+        e, length, longest = x.e, self._source.sizes[axis], EXACT_SUM // most
         if isinstance(length, int) or not longest:
             fits = isinstance(length, int) and length <= longest
             return (x if fits else x.double()).sum([axis], keepdim=True).float()

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from bittrue.capture.graph import Graph, Node
+from bittrue.capture.rewrites import RESHAPES
 from bittrue.capture.transformers.attention import softmax
-from bittrue.capture.transformers.editor import RESHAPES, TRANSPOSES, Editor
+from bittrue.capture.transformers.editor import TRANSPOSES, Editor
 from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.values import Ref
 

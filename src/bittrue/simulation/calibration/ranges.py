@@ -14,7 +14,6 @@ from bittrue.errors import QuantizationError, QuantizationWarning, advice, check
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
-from bittrue.planning.plan import GridPlan
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
@@ -194,11 +193,6 @@ def returned_grids(qmodel: QuantizedModel) -> set[str]:
     return found
 
 
-def has_headroom(grid: GridPlan, graph: Graph) -> bool:
-    """A transformer's wide grids have a bit to spare for outliers that calibration did not see."""
-    return bool(graph.spelling) and grid.format.bits > 12 and grid.observed not in graph.known
-
-
 def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
     low, high = torch.aminmax((extremes.to(gain.device) - shift) * gain)
     return (min(float(low), 0.0), max(float(high), 0.0)) if low or high else (0.0, 1.0)
@@ -242,7 +236,8 @@ def apply_statistics(
             )
         )
     for index, grid in enumerate(plan.grids.values() if method == "auto" else ()):
-        if has_headroom(grid, graph):
+        # A wide grid has a bit to spare for outliers that calibration did not see.
+        if grid.never_clips(graph) and grid.observed not in graph.known:
             ranges[index] = ranges[index][0] * HEADROOM, ranges[index][1] * HEADROOM
     quantizers.set_ranges(ranges)
     if not rounded:

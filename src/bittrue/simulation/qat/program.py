@@ -23,7 +23,7 @@ def _is_disposable(step: Step, graph: Graph) -> bool:
 
 def _slack(grid: GridPlan, graph: Graph) -> float:
     """How many times its range a batch may usually reach. Fewer bits call for more clipping."""
-    if graph.spelling and (grid.format.bits > 12 or grid.observed in graph.known):
+    if grid.never_clips(graph):
         return 1.0
     return max(2 ** (5 - grid.format.bits / 2), 1.5)
 

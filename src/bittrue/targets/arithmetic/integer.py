@@ -10,9 +10,6 @@ from bittrue.ir.types import Grid
 from bittrue.numerics import kernels
 from bittrue.numerics.rounding import ROUNDINGS, round_to_integer
 
-# Float32 holds every integer up to this, so such sums are exact in any order.
-EXACT_SUM = 2**24
-
 
 def to_codes(steps: Tensor, out: Grid, zero_point: int = 0) -> Tensor:
     """Round and clamp values that are counted in output steps from `zero_point`."""
