@@ -7,7 +7,7 @@ from bittrue.numerics.histogram import Histogram
 from bittrue.planning.transformers import gives_scores
 from bittrue.simulation.core import Simulation
 
-MOST_NOISE = 0.1  # in a score, and so about the relative error of its share
+MOST_NOISE = 0.075  # in a score, and so about the relative error of its share
 
 
 def _noise(histogram: Histogram) -> float:
