@@ -184,3 +184,32 @@ def test_a_subclass_after_a_convolution_with_an_example_batch_of_one():
     assert type(qmodel.model.gru) is Doubled
     assert_near(model(data[3]), qmodel(data[3]))
     assert_integer_and_exact(qmodel, [torch.randn(4, 3, 77)])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "projected", "tanh"])
+def test_a_large_initial_state_does_not_blur_the_later_ones(kind, tmp_path):
+    model = KINDS[kind](4, 8, bidirectional=True).eval()
+
+    def batch(size):
+        x = torch.randn(6, 16, 4)
+        with torch.no_grad():
+            h, *c = tensors(model(x)[1])
+        return x, (size * h, *c) if c else size * h
+
+    data = [batch(40) for _ in range(3)]
+    qmodel = calibrated(model, data, example_inputs=data[0], method="minmax")
+    assert [row.format.bits for row in qmodel.plan if "hidden" in row.name and row.format] == [
+        16
+    ] * 2
+    assert_near(model(*data[0])[0][2:-2], qmodel(*data[0])[0][2:-2], 30)
+    assert_integer_and_exact(qmodel, data)
+    fresh = bt.prepare(model, data[0])
+    fresh.load_state_dict(qmodel.state_dict())
+    bt.save(qmodel, tmp_path / "wide.bittrue")
+    for twin in (fresh, bt.load(tmp_path / "wide.bittrue", model)):
+        assert torch.equal(twin.eval()(*data[0])[0], qmodel(*data[0])[0])
+
+    usual = calibrated(model, [batch(1)], example_inputs=data[0], method="minmax")
+    assert not usual.plan.widened
+    qmodel.load_state_dict(usual.state_dict())
+    assert torch.equal(qmodel(*data[0])[0], usual(*data[0])[0])

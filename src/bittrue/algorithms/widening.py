@@ -85,6 +85,7 @@ def grids_to_widen(
 ) -> list[str]:
     plan, simulation = qmodel.plan, qmodel.simulation
     candidates = simulation.free_to_widen(plan, simulation.setup.options)
+    candidates = {key: by for key, by in candidates.items() if not any(s.within for s in by)}
     if not candidates:
         return []
     harm = _harm(qmodel, samples, progress)

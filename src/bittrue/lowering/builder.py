@@ -166,11 +166,12 @@ class Lowering:
 
         def product(probe: Step) -> ops.Linear:
             own, weight = numbers[probe.name], self._deployment.weight_of(probe.name)
-            source = self._codes(plan.producers[probe.operands[0]], main)
+            producer = plan.producers[probe.operands[0]]
+            source, planned = self._codes(producer, main), plan.grids[producer.grid or ""].planned
             return ops.Linear(
                 inputs=(source,),
                 output=_value(main[probe.output]),
-                in_float=max(weight.type.bits, source.grid.bits) > 8,
+                in_float=max(weight.type.bits, (planned or source.grid).bits) > 8,
                 weight=weight,
                 bias=own.bias,
                 bias_shift=own.bias_shift,

@@ -31,16 +31,19 @@ def widenable(
 
     A width that an override gives is left as it is.
     """
-    if graph.spelling is None or WIDE not in target.activations.bits:
+    loops = {s.grid for s in plan.steps if s.within and plan.hardware.is_onnx_runtime}
+    if not (graph.spelling or loops) or WIDE not in target.activations.bits:
         return {}
     choices, _ = resolve(graph, target, options, aliases)
     kernels = {"linear", "matmul", "embedding"}
-    if graph.spelling.integers_only:
+    if graph.spelling and graph.spelling.integers_only:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}
     found: dict[str, list[Step]] = {
         key: []
         for key, grid in plan.grids.items()
-        if grid.format.bits == 8 and (not grid.fixed or graph[grid.observed].op == SOFTMAX)
+        if grid.format.bits == 8
+        and (not grid.fixed or graph[grid.observed].op == SOFTMAX)
+        and (graph.spelling or key in loops)
     }
     for step in plan.steps:
         named = *step.covers, step.output
@@ -51,7 +54,8 @@ def widenable(
             continue
         read = [plan.producers[name].grid or "" for name in step.operands]
         family = step.operator(graph).family(graph[step.name], graph)
-        takes_both = family in kernels and step.kind is not Kind.EMULATED and not step.within
+        takes_both = family in kernels and step.kind is not Kind.EMULATED
+        takes_both &= not step.within or plan.hardware.is_onnx_runtime
         for key in found.keys() & {*read, step.grid}:
             if not takes_both or key == narrow_factor(step, plan, graph):
                 del found[key]

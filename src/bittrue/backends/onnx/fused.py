@@ -159,12 +159,16 @@ def _(op: ops.Lookup, e: Fused) -> ir.Value:
     return e.op("Mul", rows, e.constant(op.factors[0])) if op.factors else rows
 
 
-@form_of.register
-def _(op: ops.Byte, e: Fused) -> ir.Value:
-    codes = e.op("Cast", e.stored(op.inputs[0]), to=ir.DataType.UINT32)
-    if op.high:
+def byte_of(e: Fused, codes: ir.Value, high: bool) -> ir.Value:
+    codes = e.op("Cast", codes, to=ir.DataType.UINT32)
+    if high:
         codes = e.op("BitShift", codes, e.constant(8, np.uint32), direction="RIGHT")
     return e.op("Cast", codes, to=ir.DataType.UINT8)  # which keeps the lowest byte
+
+
+@form_of.register
+def _(op: ops.Byte, e: Fused) -> ir.Value:
+    return byte_of(e, e.stored(op.inputs[0]), op.high)
 
 
 @form_of.register

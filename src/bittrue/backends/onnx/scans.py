@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from bittrue.backends.onnx.aten.table import translates
-from bittrue.backends.onnx.fused import Fused, form_of
+from bittrue.backends.onnx.fused import Fused, byte_of, form_of
 from bittrue.backends.onnx.writer import Writer
 from bittrue.ir import gates, ops
 from bittrue.ir.recurrence import RECUR, Cell, Function
@@ -83,11 +83,19 @@ def _in_integers(op: ops.Scan, e: Fused) -> Any:
             matrix = e.dequantize_channels(stored, weight.scale, zero_point, weight.name, 1)
             shift = e.constant(linear.real_bias)
             return lambda x: snap(source)(x).op("MatMul", matrix) + shift
-        zero_points = e.constant(source.zero_point, np.uint8), e.constant(zero_point)
+        high_zero, low_zero = divmod(source.zero_point, 256)
+        zero_points = e.constant(low_zero, np.uint8), e.constant(zero_point)
         bias, unit = e.constant(linear.bias), e.constant(linear.unit)
 
         def run(x: _Tensor) -> _Tensor:
-            sums = _Tensor(e, e.quantize(x.value, source)).op("MatMulInteger", stored, *zero_points)
+            low = codes = e.quantize(x.value, source)
+            if source.storage_bits > 8:  # a byte at a time
+                high, low = (byte_of(e, codes, is_high) for is_high in (True, False))
+            sums = _Tensor(e, low).op("MatMulInteger", stored, *zero_points)
+            if source.storage_bits > 8:
+                zero = e.constant(high_zero, np.uint8)
+                more = _Tensor(e, high).op("MatMulInteger", stored, zero, zero_points[1])
+                sums = sums + more * e.constant(256, np.int32)
             return (sums + bias).op("Cast", to=ir.DataType.FLOAT) * unit
 
         return run

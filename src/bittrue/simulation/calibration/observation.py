@@ -13,6 +13,7 @@ from bittrue.capture.graph import Graph, Node
 from bittrue.numerics.formats import MIN_SCALE
 from bittrue.numerics.histogram import Histogram, summarize
 from bittrue.operators import operator_for
+from bittrue.simulation.calibration.large_states import COMPUTED, computed_states
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.state.deployment import integer_weight
 from bittrue.simulation.state.layers import along, rows_like
@@ -109,6 +110,8 @@ class Observation(FloatRun):
                 gain, shift = (along(factor, planned.axis, value.dim()) for factor in factors)
                 histogram = Histogram.of((value - shift) * gain)
         self.statistics.absorb(Statistics({key: histogram}))
+        if (later := computed_states(self.graph, node.name, value)) is not None:
+            self.statistics.absorb(Statistics({key + COMPUTED: Histogram.of(later)}))
         if not math.isfinite(histogram.low + histogram.high):
             self.nonfinite = node.name
         return value

@@ -16,6 +16,7 @@ from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
+from bittrue.simulation.calibration.large_states import outgrown
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
 from bittrue.simulation.calibration.sharp_attention import too_coarse
 from bittrue.simulation.calibration.smoothing import smoothing_factors
@@ -202,8 +203,9 @@ def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
 def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
-    if sharp := too_coarse(qmodel.simulation, statistics.histograms):
-        qmodel.simulation.widen(sharp)
+    seen = qmodel.simulation, statistics.histograms
+    if wide := too_coarse(*seen) | outgrown(*seen):
+        qmodel.simulation.widen(wide)
     plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
     rounded = len(quantizers.weight_offset) > 0

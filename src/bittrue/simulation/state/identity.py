@@ -48,6 +48,7 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         facts["portable"] = _bits(plan.weights, set(full_range(plan, target)))
     if plan.hardware.transformers == "integer":
         facts["transformers"] = "integer"
+    if plan.hardware.transformers == "integer" or plan.widened:
         facts["wide"] = _bits(plan.grids, plan.widened)
     module = nn.Module()
     for fact, value in facts.items():
@@ -84,8 +85,8 @@ def formats_of(given: Mapping[str, Any], target: Target, plan: Plan) -> tuple[Ta
     with no regard for Arm64. The fact "wide" has a bit for each grid that was widened.
     """
     facts = facts_in(given)
-    if "wide" in facts:
-        plan = widened(plan, target, set(_chosen(plan.grids, facts["wide"])))
+    if "plan" in facts:
+        plan = widened(plan, target, set(_chosen(plan.grids, facts.get("wide", "0"))))
     if "plan" not in facts or not plan.hardware.is_onnx_runtime:
         return target, plan
     full = _chosen(plan.weights, facts.get("portable", "0"))
