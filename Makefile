@@ -16,7 +16,8 @@ test: $(VENV)/.dev
 
 # The exactness cases again, with each file also run on two emulated Arm64 CPUs.
 test-arm64: other-cpus
-	OTHER_CPUS="cortex-a72 neoverse-n1" $(PYTEST) tests/operators tests/numerics/test_cpus.py tests/backends/test_litert.py
+	OTHER_CPUS="cortex-a72 neoverse-n1" $(PYTEST) tests/operators tests/numerics/test_cpus.py tests/backends/test_litert.py \
+		tests/numerics/test_blocks.py tests/simulation/test_generation.py::test_other_cpus_give_the_same_bits
 
 test-all: test-arm64
 	$(PYTEST)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bittrue.backends import FORMATS, format_of
 from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Io, Request, Written
+from bittrue.cache_export import export_with_cache
 from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
 from bittrue.capture.specialization import specialized
@@ -30,6 +31,7 @@ from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state import importer_rules
 from bittrue.targets import Target
+from bittrue.verification.decoding import CACHE_KEY
 from bittrue.verification.export_check import check_file
 
 
@@ -48,6 +50,8 @@ def export(
     io: Io = "float",
     channels_last: bool = False,
     c_source: bool = False,
+    cache: bool = False,
+    tokenizer: Any = None,
 ) -> Path:
     """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
     `.tflite` or `.pte`; `.xmodel`, for AMD's compiler; or `.safetensors`, the integers alone.
@@ -60,7 +64,8 @@ def export(
     A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
     your own to it. `input_names` and `output_names` replace the model's own, from the first on.
     `io="integer"` makes them codes, and `channels_last` makes images NHWC. `c_source` adds a .cc
-    and a .h file for tflite-micro.
+    and a .h file for tflite-micro. `cache` gives a language model's file a cache of keys and
+    values, and writes its configuration and `tokenizer`, by default its own, beside it.
 
     Folders are created, and an earlier file survives any failure. Returns the path.
     """
@@ -73,7 +78,7 @@ def export(
         raise QuantizationError(f"The form {form!r} is a float graph. Leave out form or io.")
     if encodings is not None:
         check_choice("encodings", encodings, get_args(Version))
-    for option, given in {
+    asked = {
         "form": form != "qdq",
         "batch_size": batch_size is not None,
         "encodings": encodings is not None,
@@ -84,20 +89,29 @@ def export(
         "io": io != "float",
         "channels_last": channels_last,
         "c_source": c_source,
-    }.items():
+        "cache": cache,
+    }
+    if tokenizer is not None and not cache:
+        raise QuantizationError("tokenizer goes with a cache. Pass cache=True, or leave it out.")
+    for option, given in asked.items():
         if given and suffix not in (wanted := [s for s in FORMATS if option in FORMATS[s].options]):
             raise QuantizationError(
                 f"{option} does not apply to {str(file)!r}. Leave it out, or write "
                 f"{' or '.join(wanted)}."
             )
+        if given and cache and option not in ("cache", "metadata"):
+            raise QuantizationError(
+                f"A file with a cache has the form that its clients expect. Leave out {option}."
+            )
     entries = {} if metadata is None else metadata
     if (
         not isinstance(entries, Mapping)
         or not all(isinstance(text, str) for pair in entries.items() for text in pair)
-        or entries.keys() & {FORM_KEY, TARGET_KEY}
+        or entries.keys() & {FORM_KEY, TARGET_KEY, CACHE_KEY}
     ):
         raise QuantizationError(
-            f"metadata must map strings to strings, without the keys {FORM_KEY} and {TARGET_KEY}."
+            f"metadata must map strings to strings, without the keys {FORM_KEY}, {TARGET_KEY} "
+            f"and {CACHE_KEY}."
         )
     qmodel.simulation.require_calibration("Export")
     if suffix == ".safetensors":
@@ -110,6 +124,9 @@ def export(
         return file
     if suffix == ".encodings":
         write_json(file, module_document(qmodel))
+        return file
+    if cache:
+        export_with_cache(qmodel, file, tokenizer, check, entries)
         return file
     names = checked_names(qmodel, input_names, output_names)
     details = {"form": form, "metadata": entries, "io": io, "channels_last": bool(channels_last)}

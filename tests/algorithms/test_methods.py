@@ -1,4 +1,5 @@
 import itertools
+import warnings
 from unittest import mock
 
 import pytest
@@ -175,3 +176,13 @@ def test_mixed_widths_reach_the_users_floor_or_change_nothing():
     with pytest.raises(bt.QuantizationError, match="Raise the budget"):
         bt.mix_precision(qmodel, data, max_bytes=10)
     assert same_state(before, state_of(qmodel))
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_quantize_warns_of_a_result_that_is_far_from_float(effort):
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4)))
+    data = [torch.randn(8, 16) for _ in range(6)]
+    with pytest.warns(bt.QuantizationWarning, match="far from the float one"):
+        bt.quantize(model, data, effort=effort, weight_bits=2, activation_bits=2)
+    with warnings.catch_warnings(action="error"):
+        bt.quantize(model, data, effort=effort)

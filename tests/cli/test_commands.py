@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 import transformers
+from language_cases import TINY, WORDS, language_model
 from PIL import Image
 from scipy.io import wavfile
 from support import run_python
@@ -143,6 +144,29 @@ def test_embeddings_are_judged_by_their_cosine(run, tmp_path, target):
     assert result["preprocessing"].get("padded_to") == (6 if target == "litert" else None)
     code, out, _ = run(f"verify {job}")
     assert code == 0 and f"cosine to float {result['cosine']:.4f}" in out
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", pytest.param("litert", marks=pytest.mark.slow)])
+def test_a_language_model_is_judged_by_its_perplexity_and_its_words(run, tmp_path, target):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n}" for n in range(WORDS - 5))]
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("gpt")
+    (model := language_model("gpt2", **TINY)).save_pretrained("gpt")
+    tokens = torch.randint(5, WORDS, (5 * 32 + 9,))
+    lines = (" ".join(words[token] for token in line) for line in tokens.split(13))
+    (tmp_path / "text.txt").write_text("\r\n\r\n".join(lines))
+    code, out, _ = run(f"quantize hf:gpt --data text.txt --target {target} --effort fast --json")
+    result = json.loads(out)
+    assert (code, result["exact"], result["samples"]) == (0, True, 2)
+    assert "held back" in result["data"] and 0 < result["kl"] < 0.01 and result["agreement"] > 0.8
+    assert result["continuations"][0]["quantized"].startswith("w")
+    assert "perplexity" in (tmp_path / "out/report.html").read_text()
+    if target == "onnxruntime":
+        assert len(transformers.AutoTokenizer.from_pretrained("out/generation")) == WORDS
+        assert "past_key_values.0.key" in str(onnx.load("out/generation/model.onnx").graph.input)
+    code, out, _ = run("verify hf:gpt --data text.txt --json")
+    losses = [model(x[None], labels=x[None]).loss * (len(x) - 1) for x in tokens.split(32)]
+    expected = float((sum(losses) / (len(tokens) - len(losses))).detach().exp())
+    assert code == 0 and json.loads(out)["float_perplexity"] == pytest.approx(expected, 1e-4)
 
 
 def saved_speech_model(name):

@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+from language_cases import TINY, greedy, language_model
 from support import TESTS, sqnr
 from transformer_cases import Block, tokens
 
@@ -45,3 +46,28 @@ def test_encodings_bring_the_form_that_they_were_made_for(form, tmp_path):
     bt.load_encodings(fresh, tmp_path / "m.encodings")
     assert fresh.target.transformers == form
     assert sqnr(qmodel(**data[0]), fresh(**data[0])) > 40
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        ("gpt2", "onnxruntime"),
+        pytest.param("llama", "onnxruntime", marks=pytest.mark.slow),
+        ("llama", "qualcomm-htp"),
+    ],
+)
+def test_a_language_model_of_version_2_keeps_its_form_and_its_length(family, target):
+    recorded = safetensors.torch.load_file(TESTS / "data/language-outputs.safetensors")
+    file, text = TESTS / f"data/{family}-v2-{target}.safetensors", recorded["input_ids"]
+    loaded = bt.load(file, language_model(family, **TINY))
+    prepared = bt.prepare(language_model(family, **TINY), text, target=target)
+    prepared.load_state_dict(safetensors.torch.load_file(file))
+    assert torch.equal(prepared(text).logits, loaded(text).logits)
+    assert sqnr(recorded[f"{family}-{target}"], loaded(text).logits) > 60
+    assert sqnr(loaded(text).logits[:, 3], greedy(loaded, text[:, :4], 1)[1][:, 0]) > 60
+
+
+def test_a_checkpoint_of_version_6():
+    recorded = safetensors.torch.load_file(TESTS / "data/language-outputs.safetensors")
+    qmodel = bt.load(TESTS / "data/checkpoint-v6.safetensors", language_model("llama", **TINY))
+    assert torch.equal(qmodel(recorded["input_ids"]).logits, recorded["v6"])

@@ -38,7 +38,7 @@ class Errors:
         scaling = self.plan.grids[key].scaling
         if not (scaling and (factors := self.qmodel.quantizers.factors(scaling))):
             return x, 1.0
-        gain, shift = (along(f, self.plan.scalings[scaling].axis, x.dim()) for f in factors)
+        gain, shift = (self.plan.scalings[scaling].shaped(f, x.dim()) for f in factors)
         return (x - shift) * gain, gain
 
     @torch.no_grad()
@@ -48,8 +48,7 @@ class Errors:
 
     def of_weight(self, layer: Layer) -> Tensor:
         """In the canonical layout and the user's own units."""
-        real = self.deployment.weight_of(layer.step.name).real
-        return torch.where(layer.gain.abs() > 1e-20, real / layer.gain - layer.raw, 0)
+        return layer.unfolded(self.deployment.weight_of(layer.step.name).real) - layer.raw
 
 
 class IsolatedRun(FloatRun):
@@ -92,7 +91,7 @@ class IsolatedRun(FloatRun):
 
     def result(self, node: Node, value: Any) -> Any:
         layer, quantizers = self.errors.corrected.get(node.name), self.errors.qmodel.quantizers
-        if layer and layer.step.operands and ("weight", layer.key) in self.amounts:
+        if layer and layer.step.has_bias and ("weight", layer.key) in self.amounts:
             offset = quantizers.bias_offset[quantizers.bias_spans[layer.step.name]]
             axis = layer.operator.channel_axis(layer.node)
             value = value + self.amounts["weight", layer.key] * along(offset, axis, value.dim())

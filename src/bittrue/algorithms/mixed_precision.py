@@ -13,8 +13,10 @@ from bittrue.algorithms.recipe import Effort, improve
 from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.sensitivity import ChannelStatistics
 from bittrue.errors import QuantizationError, check_choice
+from bittrue.numerics import blocks
 from bittrue.numerics.formats import fit
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
+from bittrue.numerics.rotation import turn_weight
 from bittrue.simulation.calibration.ranges import apply_statistics, observe_again
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state.layers import Layer
@@ -77,13 +79,18 @@ def mix_precision(
 def _harm(layer: Layer, bits: int, measured: ChannelStatistics) -> float:
     """The output error energy that this layer's weights add at a width."""
     fmt, rows = replace(layer.format, bits=bits), layer.weight.flatten(1)
-    clip = choose_weight_clip(rows, fmt)
+    clip = 1.0 if fmt.block else choose_weight_clip(rows, fmt)
     low, high = row_extremes(rows, fmt.per_channel)
     scale, first, last = (part[:, None] for part in fit(low * clip, high * clip, fmt))
-    error = ((rows / scale).round().clamp(first, last) * scale - rows).view(layer.weight.shape)
+    steps = (rows / scale).view(layer.weight.shape)
+    if fmt.block:
+        codes = blocks.rounded(steps, blocks.multipliers(steps, fmt), fmt).flatten(1)
+    else:
+        codes = steps.flatten(1).round().clamp(first, last)
+    error = turn_weight((codes * scale - rows).view(layer.weight.shape), layer.rotation)
     error = torch.where(layer.gain != 0, error / layer.gain, 0).square()
     axis = layer.operator.channel_axis(layer.node)
-    power = measured.power.get((layer.step.operands[0], axis))
+    power = measured.power.get((layer.source, axis))
     harm = measured.harm.get((layer.step.last_folded, axis))
     if power is None or harm is None:
         return 0.0
@@ -139,7 +146,7 @@ class _Search:
                 for bits in choices
             }
             for key, group in self.layers.items()
-            if all(layer.step.operands and not layer.step.within for layer in group)
+            if all(layer.step.has_bias and not layer.step.within for layer in group)
         }
         self.fixed = {
             key: group[0].format.bits for key, group in self.layers.items() if key not in self.harm

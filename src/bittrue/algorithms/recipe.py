@@ -12,9 +12,10 @@ from torch import nn
 
 from bittrue.algorithms.equalization import equalize_on
 from bittrue.algorithms.halves import smoothed_grids
+from bittrue.algorithms.judging import Judge, warn_if_far
 from bittrue.algorithms.range_tuning import tuned_ranges
 from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
-from bittrue.algorithms.samples import Judge, Reservoir, Sample, snapshot, undone_on_error
+from bittrue.algorithms.samples import Reservoir, Sample, snapshot, undone_on_error
 from bittrue.algorithms.widening import grids_to_widen
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
@@ -69,7 +70,7 @@ def quantize(
 
     `fast` only calibrates. `default` and `best` then try improvements, and keep each one that
     helps on a held-back part of `data`; `qmodel.improvements` lists them. The other keywords are
-    those of `calibrate` and `prepare`.
+    those of `calibrate` and `prepare`. A result that is far from float gets a warning.
     """
     require_float_model(model)
     check_choice("effort", effort, get_args(Effort))
@@ -89,10 +90,8 @@ def quantize(
             raise batches.no_data("calibration")
         data, example_inputs = _Resumed(first, stream, length), batches.example_from(model, first)
     qmodel = prepare(model, example_inputs, **prepare_options).eval()
-    reservoir = Reservoir(qmodel)
-    statistics = observe(
-        qmodel, data, on_nonfinite, distributed, progress, None if effort == "fast" else reservoir
-    )
+    reservoir = Reservoir(qmodel, first_only=effort == "fast")
+    statistics = observe(qmodel, data, on_nonfinite, distributed, progress, reservoir)
     apply_statistics(qmodel, statistics, method, percentile)
     improve(qmodel, reservoir.samples, statistics, effort, method, percentile, progress)
     if effort != "fast" and distributed and is_distributed():
@@ -105,6 +104,7 @@ def quantize(
         qmodel.simulation.reformat(qmodel.target, shared[2])  # type: ignore[arg-type]
         qmodel.quantizers.load_state_dict(shared[0])  # type: ignore[arg-type]
         qmodel.improvements = shared[1]  # type: ignore[assignment]
+    warn_if_far(qmodel, reservoir.samples[-1:])
     return qmodel
 
 
@@ -124,9 +124,14 @@ def improve(
 ) -> None:
     """Try each method of this effort on a calibrated model."""
     fitting, held = _hold_back(samples)
-    if effort == "fast" or not held or not qmodel.plan.grids:
+    simulation, plan = qmodel.simulation, qmodel.plan
+    # Tokens that are scaled as they run leave no range to tune, and 8-bit weights little to gain.
+    by_token = simulation.graph.is_per_token
+    narrow = any(weight.format.bits < 8 for weight in plan.weights.values())
+    if effort == "fast" or not held or not (plan.grids or by_token):
         return
-    simulation = qmodel.simulation
+    if by_token and effort == "default" and not narrow:
+        return
     with undone_on_error(qmodel):
         judge = Judge(qmodel, held)
         score, tried = judge(), []
@@ -156,7 +161,7 @@ def improve(
             simulation.widen(wide)
             apply_statistics(qmodel, statistics, method, percentile)
 
-        if wide := grids_to_widen(qmodel, fitting, progress):
+        if wide := [] if by_token else grids_to_widen(qmodel, fitting, progress):
             attempt("widen", widen)
 
         rescaled: list[Statistics] = []
@@ -174,7 +179,7 @@ def improve(
             "equalize", equalize
         ):
             statistics = rescaled[0]
-        if method == "auto":
+        if method == "auto" and not by_token:
             tuned, quantizers = (
                 tuned_ranges(qmodel, fitting, statistics, progress),
                 qmodel.quantizers,

@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.samples import Sample, collect, undone_on_error
+from bittrue.algorithms.samples import Sample, changed, collect, logits_alone, undone_on_error
 from bittrue.algorithms.second_order import Curvature
 from bittrue.capture.execution import FloatRun
 from bittrue.execution import Interpreter
 from bittrue.lowering import Lowering
-from bittrue.numerics import pairs
-from bittrue.numerics.formats import Levels
+from bittrue.numerics import blocks, pairs
+from bittrue.numerics.formats import MIN_SCALE, Levels
+from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Step
+from bittrue.planning.blocks import vocabulary
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.padding import without_padding
 from bittrue.simulation.state import corrections
@@ -31,7 +33,7 @@ from bittrue.simulation.state.deployment import (
     smallest_scale,
     weight_levels,
 )
-from bittrue.simulation.state.layers import Layer, along
+from bittrue.simulation.state.layers import Layer
 from bittrue.terminal import progress as progress_bar
 
 # A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
@@ -76,9 +78,9 @@ class _Lowered:
         self._lowering, self.interpreter = lowering, Interpreter(lowering.program(probes=True))
         self.stages = {stage.name: stage for stage in self.interpreter.program.stages}
 
-    def update(self, changed: Step) -> None:
+    def update(self, updated: Step) -> None:
         for step in self._lowering.steps:
-            if step.name in (changed.name, changed.within):
+            if step.name in (updated.name, updated.within):
                 self.stages[step.name] = self._lowering.stage(step)
 
 
@@ -110,13 +112,14 @@ class _Cursor:
 
     def inputs(self, layer: Layer) -> tuple[Tensor, Tensor]:
         """The layer's float and quantized input, both in the units of its deployed weight."""
-        name = layer.step.operands[0]
-        exact = self.reference.values[name]
-        if layer.input_factors:
-            axis = layer.operator.channel_axis(layer.node)
-            gain, shift = (along(factor, axis, layer.node.rank) for factor in layer.input_factors)
-            exact = (exact - shift) * gain
-        given = self.values.real(self._lowered.stages[layer.step.name].operands[0])
+        stage, source = self._lowered.stages[layer.step.name], self.reference.graph[layer.step.name]
+        name = layer.step.operands[0] if layer.step.operands else source.first.name
+        exact = layer.deployed_input(self.reference.values[name])
+        if bits := layer.step.token_bits:
+            read = stage.ops[0].inputs[0]
+            given = rounded_by_token(layer.deployed_input(self.values.real(read)), bits)
+        else:
+            given = self.values.real(stage.operands[0])
         if not (layer.graph.spelling and layer.node.op == "linear"):
             return exact, given
         exact, given = (without_padding(x, self._tokens) for x in (exact, given))
@@ -130,6 +133,7 @@ def reconstruct(
 ) -> None:
     plan, graph, quantizers = qmodel.plan, qmodel.simulation.graph, qmodel.quantizers
     deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
+    samples = changed(samples, logits_alone)
     graphs = {id(sample.graph): sample.graph for sample in samples}
     lowered = {
         key: _Lowered(Lowering(deployment, g, qmodel.simulation.passes))
@@ -141,8 +145,13 @@ def reconstruct(
 
     cursors, uses = start(), Counter(step.weight for step in plan.steps)
     steps = [
-        s for s in plan.layers.values() if s.operands and not (s.within and uses[s.weight] > 1)
+        s for s in plan.layers.values() if s.has_bias and not (s.within and uses[s.weight] > 1)
     ]
+    # A head's rows are many times those of all other layers, and at 8 bits it gains nothing.
+    spared = {
+        n for n in vocabulary(graph) & plan.layers.keys() if deployment.weight_of(n).type.bits >= 8
+    }
+    steps = [step for step in steps if step.name not in spared]
     with progress_bar(
         "Rounding weights" if rounding else "Correcting biases", len(steps), progress
     ) as advance:
@@ -151,7 +160,7 @@ def reconstruct(
             present = [cursor for cursor in cursors if cursor.reach(step)]
             weight = deployment.weight_of(step.name)
             if present and rounding and uses[step.weight] == 1:
-                floor = smallest_scale(layer, deployment.grids)
+                floor = smallest_scale(layer, deployment.grids) if step.operands else MIN_SCALE
                 levels = partial(weight_levels, layer, min_scale=floor, grids=deployment.grids)
                 _round_weight(layer, present, rounding, levels)
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
@@ -223,6 +232,15 @@ def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, T
     return covariance / count, (cross - sums.mT @ missed / count) / count, count
 
 
+def _multipliers(layer: Layer, weight: Tensor, levels: Levels) -> Tensor | None:
+    """That of each element's block, for a weight of (groups, rows, columns)."""
+    if not (fmt := layer.format).block:
+        return None
+    steps = (weight / levels.scale[..., None]).view(-1, *layer.weight.shape[1:])
+    each = blocks.spread(blocks.multipliers(steps, fmt), steps, fmt.block)
+    return each.expand_as(steps).reshape(weight.shape)
+
+
 def _round_weight(
     layer: Layer, cursors: list[_Cursor], rounding: Rounding, levels_at: Callable[[Tensor], Levels]
 ) -> None:
@@ -249,6 +267,8 @@ def _round_weight(
         rounding.clips * (1 if fmt.bits >= 8 and fmt.per_channel else 2),
         device=weight.device,
     )
+    if fmt.block:  # blocks clip by themselves, so these only give other multipliers to try
+        shares = torch.linspace(1, 0.85, rounding.clips, device=weight.device)
     if fmt.power_of_two:
         shares = 0.5 ** torch.arange(3, device=weight.device)
     if quantizers.is_frozen(layer.key):
@@ -264,7 +284,8 @@ def _round_weight(
         options.append(torch.stack(levels_at(every)).expand(3, len(layer.weight)))
     # All candidate ranges are rounded at once, as further rows.
     stacked = torch.stack(options, 1).view(3, len(shares), len(weight), -1).transpose(1, 2)
-    codes, loss = curvature.round(weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2)))
+    tried, levels = weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2))
+    codes, loss = curvature.round(tried, levels, _multipliers(layer, tried, levels))
     loss = loss.view(len(weight), len(shares), -1)
     best = (
         loss.argmin(1, keepdim=True)
@@ -274,10 +295,9 @@ def _round_weight(
     levels = Levels(*stacked.take_along_dim(best[None], 2).squeeze(2))
     codes = codes.reshape(*loss.shape, columns).take_along_dim(best[..., None], 1).squeeze(1)
     if rounding.sweeps:
-        codes = curvature.polish(weight, codes, levels, rounding.sweeps)
+        each = _multipliers(layer, weight, levels)
+        codes = curvature.polish(weight, codes, levels, rounding.sweeps, each)
     quantizers.weight_clip[span] = clips.gather(0, best.reshape(1, -1)[:, : clips.shape[1]])[0]
     quantizers.weight_gain[span] = 0
     rounded = (codes * levels.scale[..., None]).reshape(layer.weight.shape)
-    quantizers.set_offset(
-        layer.key, torch.where(layer.gain.abs() > 1e-20, rounded / layer.gain - layer.raw, 0)
-    )
+    quantizers.set_offset(layer.key, layer.unfolded(rounded) - layer.raw)

@@ -1,7 +1,7 @@
 """The part of the calibration data that methods with several passes keep in memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,22 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.isolation import Errors, IsolatedRun
 from bittrue.capture.calls import BATCH
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
-from bittrue.capture.transformers.norms import is_norm
 from bittrue.errors import QuantizationError
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.padding import tokens_of, without_padding
+from bittrue.simulation.padding import tokens_of
 
 # Layer-by-layer methods hold every sample's live activations twice: in float and as codes.
 MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
 _CHUNK = 8
-_ENOUGH_VALUES = 1000
+# A language model's samples are counted in tokens. They may take this, or a quarter of its size.
+_TOKEN_BYTES, _MOST_TOKENS, _CHUNK_TOKENS = 2**29, 2**16, 512
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,12 @@ class Sample:
     @cached_property
     def tokens(self) -> Tensor | None:
         return tokens_of(self.graph, self.inputs) if self.graph.spelling else None
+
+
+def _length(graph: Graph, inputs: list[Tensor]) -> int:
+    """The tokens in a row of a language model's input. Any other row counts as one."""
+    is_text = graph.is_language and "input_ids" in graph.inputs
+    return max(inputs[graph.inputs.index("input_ids")].shape[1], 1) if is_text else 1
 
 
 def _bytes_per_row(graph: Graph) -> float:
@@ -58,15 +63,28 @@ def _bytes_per_row(graph: Graph) -> float:
     return peak / (graph[graph.inputs[0]].example or (1,))[0]
 
 
+def _most_tokens(qmodel: QuantizedModel) -> float:
+    graph = qmodel.simulation.graph
+    widest = max(
+        (graph[node.first].example[-1] for node in graph if node.op == "linear"), default=1
+    )
+    allowed = max(_TOKEN_BYTES, sum(p.numel() for p in qmodel.model.parameters()))
+    return min(_MOST_TOKENS, allowed / (4 * 4 * widest))  # two such tensors, in two runs
+
+
 class Reservoir:
     """Keeps an evenly spread, bounded share of a stream of unknown length."""
 
-    def __init__(self, qmodel: QuantizedModel) -> None:
+    def __init__(self, qmodel: QuantizedModel, first_only: bool = False) -> None:
         self.samples: list[Sample] = []
+        self._first_only = first_only
         self._main, self._seen, self._stride = qmodel.simulation.setup.variants.main, 0, 1
         self._most = min(MAX_SAMPLES, MEMORY_BYTES / (1.5 * _bytes_per_row(self._main.graph) + 1))
+        self._most = _most_tokens(qmodel) if self._main.graph.is_language else self._most
 
     def __call__(self, graph: Graph, inputs: list[Tensor]) -> None:
+        if self._first_only and self.samples:
+            return
         batched = [axes.get(0) == BATCH for axes in self._main.axes]
         divisible = graph.inputs == self._main.graph.inputs and all(
             isinstance(graph[name].sizes[0], str)
@@ -78,7 +96,8 @@ class Reservoir:
             self._offer(Sample(graph, inputs, len(inputs[0]) if inputs[0].dim() else 1))
             return
         total = len(inputs[batched.index(True)])
-        for rows in torch.arange(total).tensor_split(math.ceil(total / _CHUNK)):
+        chunk = min(max(_CHUNK_TOKENS // _length(graph, inputs), 1), _CHUNK)
+        for rows in torch.arange(total).tensor_split(math.ceil(total / chunk)):
             self._offer(
                 Sample(
                     graph,
@@ -88,13 +107,14 @@ class Reservoir:
             )
 
     def _offer(self, sample: Sample) -> None:
-        if self._seen % self._stride == 0:
+        if self._seen % self._stride == 0 and not (self._first_only and self.samples):
             with torch.inference_mode(False):  # loaders may reuse their buffers
                 self.samples.append(
                     Sample(sample.graph, [x.detach().clone() for x in sample.inputs], sample.rows)
                 )
         self._seen += 1
-        if len(self.samples) > 4 and sum(s.rows for s in self.samples) > self._most:
+        held = sum(s.rows * _length(s.graph, s.inputs) for s in self.samples)
+        if len(self.samples) > 4 and held > self._most:
             self.samples, self._stride = self.samples[::2], self._stride * 2
 
 
@@ -145,58 +165,26 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
 
 
-def _last_norm(graph: Graph) -> Graph:
-    """The graph that returns what its last norm gives, in place of its outputs."""
-    norms = [node.name for node in graph.captured if is_norm(node) and node.name in graph.nodes]
-    if not norms:
-        return graph
-    shorter = replace(graph, outputs=norms[-1:], output_names=["norm"])
+def returning(graph: Graph, outputs: dict[str, str]) -> Graph:
+    """The same capture with other outputs: their names, and their nodes."""
+    shorter = replace(graph, outputs=list(outputs.values()), output_names=list(outputs))
     vars(shorter)["constants"] = graph.constants  # by which it is known as the same capture
     return shorter
 
 
-class Judge:
-    """Scores a model by the mean SQNR of its outputs on some samples, in dB.
+def changed(samples: list[Sample], change: Callable[[Graph], Graph]) -> list[Sample]:
+    graphs = {id(sample.graph): sample.graph for sample in samples}
+    graphs = {key: change(graph) for key, graph in graphs.items()}
+    return [replace(sample, graph=graphs[id(sample.graph)]) for sample in samples]
 
-    A transformer's few logits would be decided by one or two samples, so its last norm stands in.
-    """
 
-    def __init__(self, qmodel: QuantizedModel, samples: list[Sample]) -> None:
-        self._qmodel, self._samples = qmodel, samples
-        self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
-        count = sum(torch.as_tensor(y).numel() for outputs in self._expected for y in outputs)
-        graphs = {id(sample.graph): sample.graph for sample in samples}
-        if qmodel.simulation.graph.spelling and count < _ENOUGH_VALUES:
-            graphs = {key: _last_norm(graph) for key, graph in graphs.items()}
-            self._samples = samples = [replace(s, graph=graphs[id(s.graph)]) for s in samples]
-            self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
+def logits_alone(graph: Graph) -> Graph:
+    """A language model also returns every layer's keys and values, which would fill the memory."""
+    logits = logits_of(graph)
+    return graph if logits is None else returning(graph, {"logits": graph.outputs[logits]})
 
-    def __call__(self) -> float:
-        simulation = self._qmodel.simulation
-        graphs = {id(sample.graph): sample.graph for sample in self._samples}
-        interpreters = {key: simulation.interpreter(graph) for key, graph in graphs.items()}
-        return self._score(interpreters[id(s.graph)].run(s.inputs) for s in self._samples)
 
-    def with_float_weights(self) -> float:
-        errors = Errors(self._qmodel)
-        amounts = {key: 1 for key in errors.keys if key[0] == "activation"}
-        return self._score(
-            IsolatedRun(errors, s.graph, s.inputs, amounts).run() for s in self._samples
-        )
-
-    def _score(self, outputs: Iterator[list[Any]]) -> float:
-        energies: dict[str, Any] = {}
-        for sample, expected, actual in zip(self._samples, self._expected, outputs, strict=True):
-            for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
-                if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
-                    pair = (
-                        torch.stack([without_padding(x, sample.tokens) for x in (f, f - y)])
-                        .nan_to_num(0, 0, 0)
-                        .cpu()
-                        .double()
-                        .square()
-                        .view(2, -1)
-                        .sum(1)
-                    )
-                    energies[name] = energies.get(name, 0) + pair
-        return sum(decibels(*pair) for pair in energies.values()) / max(len(energies), 1)
+def logits_of(graph: Graph) -> int | None:
+    """Which of a language model's outputs they are."""
+    pairs = enumerate(graph.outputs if graph.is_language else ())
+    return next((index for index, name in pairs if graph[name].rank == 3), None)

@@ -7,7 +7,7 @@ Tensors here have a leading axis for the groups of a convolution.
 import torch
 from torch import Tensor
 
-from bittrue.numerics.formats import Levels
+from bittrue.numerics.formats import MOST_MULTIPLIER, Levels
 from bittrue.numerics.pairs import PAIR_LIMIT
 
 _BLOCK = 128
@@ -15,6 +15,13 @@ _BLOCK = 128
 
 def _beside(code: Tensor, partner: Tensor) -> Tensor:
     return code.add_(partner).clamp_(-PAIR_LIMIT, PAIR_LIMIT).sub_(partner)
+
+
+def _nearest(column: Tensor, low: Tensor, high: Tensor, each: Tensor | None, k: int) -> Tensor:
+    if each is None:
+        return column.round().clamp_(low, high)
+    ends, step = (low / MOST_MULTIPLIER, high / MOST_MULTIPLIER), each[:, k : k + 1]
+    return (column / step).round_().clamp_(*ends).mul_(step)
 
 
 class Curvature:
@@ -43,8 +50,15 @@ class Curvature:
         solution = torch.cholesky_solve(right[:, self.order].flip(1), self._reversed).flip(1)
         return solution[:, self.order.argsort()]
 
-    def round(self, weight: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+    def _in_order(self, x: Tensor) -> Tensor:
+        return x[:, :, self.order].transpose(1, 2).contiguous()
+
+    def round(
+        self, weight: Tensor, levels: Levels, multipliers: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Codes for (groups, rows, columns), and each row's output error.
+
+        With `multipliers`, of that shape too, each code is a multiple of its own.
 
         With H = U D U' for a unit upper triangular U, the error is a weighted sum of squares of
         which the k-th depends on the first k columns only. Each column makes its own term least.
@@ -55,6 +69,7 @@ class Curvature:
         scale, low, high = (part.unsqueeze(1) for part in levels)  # (groups, 1, rows)
         wanted = (weight[:, :, self.order].transpose(1, 2) / scale).contiguous()
         aim, errors = wanted.clone(), torch.empty_like(wanted)
+        each = None if multipliers is None else self._in_order(multipliers)
         for start in range(0, wanted.shape[1], _BLOCK):
             stop = min(start + _BLOCK, wanted.shape[1])
             aim[:, start:stop] += feedback[:, start:stop, :start] @ errors[:, :start]
@@ -64,7 +79,7 @@ class Curvature:
                 column.baddbmm_(
                     local[:, k - start : k - start + 1, : k - start], errors[:, start:k]
                 )
-                code = column.round().clamp_(low, high)
+                code = _nearest(column, low, high, each, k)
                 if self._partners and (other := self._partners[k]) < k:
                     taken = (wanted[:, other : other + 1] - errors[:, other : other + 1]).round_()
                     code = _beside(code, taken)
@@ -73,11 +88,21 @@ class Curvature:
         loss = ((aim - codes) * pivots[:, :, None]).square_().sum(1) * levels.scale**2
         return codes.transpose(1, 2)[:, :, self.order.argsort()], loss
 
-    def polish(self, weight: Tensor, codes: Tensor, levels: Levels, sweeps: int) -> Tensor:
+    def polish(
+        self,
+        weight: Tensor,
+        codes: Tensor,
+        levels: Levels,
+        sweeps: int,
+        multipliers: Tensor | None = None,
+    ) -> Tensor:
         """Revisit each weight, and move it to whichever code is best given all the others."""
         scale, low, high = (part.unsqueeze(1) for part in levels)
         wanted = weight[:, :, self.order].transpose(1, 2) / scale
-        codes = codes[:, :, self.order].transpose(1, 2).contiguous()
+        codes, each = (
+            self._in_order(codes),
+            None if multipliers is None else self._in_order(multipliers),
+        )
         pull = self.matrix / self.matrix.diagonal(dim1=1, dim2=2)[:, :, None]
         for _ in range(sweeps):
             before = codes.clone()
@@ -87,7 +112,9 @@ class Curvature:
                 steps = pull[:, start:stop] @ errors
                 for k in range(start, stop):
                     column = codes[:, k : k + 1]
-                    code = (column + steps[:, k - start : k - start + 1]).round_().clamp_(low, high)
+                    code = _nearest(
+                        column + steps[:, k - start : k - start + 1], low, high, each, k
+                    )
                     if self._partners:
                         code = _beside(code, codes[:, self._partners[k], None])
                     change = code - column

@@ -86,9 +86,9 @@ class ChannelStatistics:
         plan = qmodel.plan
         axes: dict[str, set[int]] = {}
         for layer in qmodel.simulation.layers():
-            if layer.step.operands:
+            if layer.step.has_bias:
                 axis = layer.operator.channel_axis(layer.node)
-                axes.setdefault(layer.step.operands[0], set()).add(axis)
+                axes.setdefault(layer.source, set()).add(axis)
                 axes.setdefault(layer.step.last_folded, set()).add(axis)
         for grid in plan.grids.values():
             for name in grid.nodes if grid.scaling else ():

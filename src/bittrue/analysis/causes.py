@@ -81,6 +81,7 @@ def remedy(errors: Errors, key: Key, cause: str) -> dict[str, Any]:
             change = {"per_channel": True}
         elif wider:
             change = {"weight_bits": 8 if 8 in wider else max(wider)}
+            change |= {"block_size": None} if fmt.block else {}
         return {glob.escape(name): change for name in names}
     steps = [step for step in plan.steps if step.grid == key[1] and step.kind is not Kind.MOVE]
     wider = [b for b in target.activations.bits if b > plan.grids[key[1]].format.bits]

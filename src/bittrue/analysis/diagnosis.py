@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bittrue.algorithms.isolation import Errors, Key
+from bittrue.algorithms.judging import short_texts
 from bittrue.algorithms.samples import Sample, collect, decibels, undone_on_error
 from bittrue.analysis import causes, harm
 from bittrue.analysis.profiles import Profile, profiles
@@ -127,6 +128,7 @@ def diagnose(
 ) -> Analysis:
     with undone_on_error(qmodel):
         errors = Errors(qmodel)
+        samples = short_texts(qmodel, samples) if qmodel.simulation.graph.is_language else samples
         noise, measured = harm.output_noise(errors, samples, progress)
         shapes = profiles(errors, samples)
         drops = harm.metric_drops(errors, metric, progress) if metric else {}

@@ -5,18 +5,20 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.samples import decibels
+from bittrue.algorithms.samples import decibels, logits_of
+from bittrue.analysis.language import Continuation, TextScores
 from bittrue.analysis.measures import Measures
 from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.execution import FloatRun
+from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
 from bittrue.exporting import export
 from bittrue.planning import Options
@@ -51,6 +53,10 @@ class Verdict:
     vela: Compilation | None = None
     cosine: float | None = None  # of an embedding with the float model's: the mean, and the least
     least_cosine: float | None = None
+    perplexity: float | None = None  # of a language model
+    float_perplexity: float | None = None
+    kl: float | None = None  # of its probabilities from the float model's, in nats a token
+    continuations: tuple[Continuation, ...] = ()
 
 
 @torch.no_grad()
@@ -67,7 +73,9 @@ def judge_file(
     runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     main = qmodel.simulation.graph
-    measures = Measures(main.output_names[0], main.spelling is not None)
+    logits = logits_of(main)
+    measures = Measures(main.output_names[logits or 0], main.spelling is not None)
+    text = TextScores()
     counts: list[int] = []
     last: list[Call] = []
 
@@ -78,10 +86,13 @@ def judge_file(
         tokens = tokens_of(graph, [x.cpu() for x in piece.call.tensors])
         tokens = None if tokens is None else tokens[: piece.rows]
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
-            if f.is_floating_point() and f.numel() == y.numel():
+            if f.is_floating_point() and f.numel() == y.numel() and logits in (None, slot):
                 pair = torch.stack([without_padding(x, tokens) for x in (f, f - y.view(f.shape))])
                 energies[slot] += pair.nan_to_num(0, 0, 0).double().square().view(2, -1).sum(1)
-        measures.add(expected[0], actual[0], tokens)
+        measures.add(expected[logits or 0], actual[logits or 0], tokens)
+        if is_language_model(qmodel.model, piece.call) and expected[logits or 0].dim() == 3:
+            ids = piece.call.tensors[piece.call.names.index("input_ids")][: piece.rows].cpu()
+            text.add(expected[logits or 0], actual[logits or 0], ids, tokens)
         counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
         last[:] = [piece.call]
 
@@ -114,12 +125,14 @@ def judge_file(
         checked.cause,
         compiled(path, qmodel.target),
         *measures.cosines,
+        *text.figures,
     )
 
 
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"})
-    twin = twin_of(qmodel, qmodel.simulation.graph.captured, qmodel.target, options)
+    main = qmodel.simulation.setup.variants.main
+    twin = twin_of(qmodel, replace(main, graph=main.graph.captured), qmodel.target, options)
     twin.quantizers.set_ranges([])
     return twin
 

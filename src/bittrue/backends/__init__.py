@@ -38,7 +38,10 @@ def _is(suffix: str) -> Callable[[Target], bool]:
 _ENDS = "batch_size", "metadata", "input_names", "output_names", "io", "channels_last"
 FORMATS = {
     ".onnx": FileFormat(
-        "onnx", ("form", "encodings", *_ENDS), _is(".onnx"), runtimes=("onnxruntime", "qnn-htp")
+        "onnx",
+        ("form", "encodings", "cache", *_ENDS),
+        _is(".onnx"),
+        runtimes=("onnxruntime", "qnn-htp"),
     ),
     ".tflite": FileFormat(
         "litert",

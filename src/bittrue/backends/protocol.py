@@ -12,7 +12,7 @@ from torch import Tensor
 from bittrue.errors import QuantizationError, advice
 from bittrue.ir.ends import Ends
 from bittrue.ir.program import Program
-from bittrue.ir.types import Grid, QType
+from bittrue.ir.types import Grid, QType, Weight
 from bittrue.targets import Target
 
 FileForm = Literal["qdq", "clip", "float"]
@@ -68,6 +68,7 @@ class Written:
     float_nodes: list[str] = field(default_factory=list)  # of the layers that stay float
     overflowing: list[str] = field(default_factory=list)  # layers that Arm64 may get wrong
     inputs: list[str] = field(default_factory=list)
+    blocks: dict[str, Weight] = field(default_factory=dict)  # by the name of their packed codes
 
 
 class Run(Protocol):

@@ -29,10 +29,20 @@ def _entries(stage: Stage, request: Request) -> Iterator[tuple[str, Tensor]]:
             (weight.codes.int() + zero_point).to(torch.int8 if kind.bits <= 8 else torch.int16),
         )
         yield from {"weight_scale": kind.scale, "weight_zero_point": _int32(zero_point)}.items()
+        if weight.blocks:  # the codes above are multiples of these
+            yield from {
+                "block_scale": weight.blocks.scale,
+                "block_size": _int32(weight.blocks.block[1]),
+            }.items()
     for key in ("bias", "bias_shift"):
         if (value := getattr(op, key, None)) is not None:
             yield key, _int32(value)
-    if isinstance(op, ops.Quantize) and op.factors:
+    if rotation := getattr(op, "rotation", None):
+        yield "rotation", _int32(rotation)
+    if isinstance(op, ops.TokenLinear):
+        yield "input_bits", _int32(op.bits)
+        yield from [("float_bias", op.offset)] if op.offset is not None else ()
+    if isinstance(op, ops.Quantize | ops.TokenLinear) and op.factors:
         yield from zip(("gain", "shift"), op.factors, strict=True)
     if isinstance(op, ops.Lookup) and op.factors:
         yield "gain", op.factors[0]

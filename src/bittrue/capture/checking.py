@@ -3,7 +3,7 @@
 import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,11 +30,12 @@ class Capture:
 
     def accepts(self, call: Call) -> bool:
         """Whether the graph holds for this call's structure, flags, types and sizes."""
-        if signature_of(call) != self.signature:
-            return False
+        return signature_of(call) == self.signature and self.fits([x.shape for x in call.tensors])
+
+    def fits(self, shapes: Sequence[Sequence[int]]) -> bool:
         symbols: dict[str, int] = {}
-        for name, tensor in zip(self.graph.inputs, call.tensors, strict=True):
-            for expected, size in zip(self.graph[name].sizes, tensor.shape, strict=True):
+        for name, shape in zip(self.graph.inputs, shapes, strict=True):
+            for expected, size in zip(self.graph[name].sizes, shape, strict=True):
                 if size != (
                     expected if isinstance(expected, int) else symbols.setdefault(expected, size)
                 ):
@@ -95,7 +96,7 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
         if thorough:
             _report_fixed_axes(model, call, axes, found.axes)
             _try_other_sizes(model, example, found)
-        elif not (found.accepts(call) and (1 not in given.values() or _agrees(model, graph, call))):
+        elif not (found.accepts(call) and (1 not in given.values() or agrees(model, graph, call))):
             static: DynamicAxes = [{} for _ in axes]
             found = Capture(
                 checked_trace(model, call.resized(static, {}), static), static, found.signature
@@ -146,7 +147,7 @@ def checked_trace(model: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
             "would keep one draw for good. Draw with torch, and choose with torch.where."
         )
     graph = trace(scratch, model, _fresh(call), axes)
-    if not _agrees(model, graph, call):
+    if not agrees(model, graph, call):
         raise QuantizationError(
             f"The captured graph does not compute what {type(model).__name__}.forward does"
             f"{_first_difference(graph, trace(scratch, model, _fresh(call), axes))}. It may keep "
@@ -190,7 +191,7 @@ def _close(a: Any, b: Any) -> bool:
     return bool((a - b).norm() <= 1e-3 * a.norm() + 1e-7)
 
 
-def _agrees(model: nn.Module, graph: Graph, call: Call) -> bool:
+def agrees(model: nn.Module, graph: Graph, call: Call) -> bool:
     expected = flatten(_fresh(call).run(copy_module(model, share_parameters=True)))[0]
     try:
         results = FloatRun(
@@ -259,7 +260,7 @@ def _try_other_sizes(model: nn.Module, example: Call, found: Capture) -> None:
         trials.append({name: 2 * size for name, size in others.items()})
     for trial in trials:
         call = example.resized(found.axes, trial)
-        if _runs(model, call) and not _agrees(model, found.graph, call):
+        if _runs(model, call) and not agrees(model, found.graph, call):
             static: DynamicAxes = [{} for _ in found.axes]
             where = _first_difference(found.graph, checked_trace(model, call, static))
             raise QuantizationError(

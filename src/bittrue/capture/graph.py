@@ -31,6 +31,8 @@ class Spelling:
     integers_only: bool = False  # masks are true or false, and constants take grids
     whole_norms: tuple[str, ...] = ()  # with `integers_only`, those that it has kernels for
     wide_softmax: bool = False
+    language: bool = False  # it predicts the next token
+    per_token: bool = False  # linear layers and attention scale their inputs as they run
 
 
 def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
@@ -90,6 +92,14 @@ class Graph:
             follows = node.reads_shapes_only or found.issuperset(node.inputs)
             found.update([node.name] * (follows and node.op != "input" and not node.impure))
         return frozenset(found)
+
+    @property
+    def is_language(self) -> bool:
+        return bool(self.spelling and self.spelling.language)
+
+    @property
+    def is_per_token(self) -> bool:
+        return bool(self.spelling and self.spelling.per_token)
 
     @property
     def captured(self) -> "Graph":

@@ -91,6 +91,9 @@ def quantize(
     effort: Annotated[Effort | None, Option(help="How hard to work for accuracy.")] = None,
     weight_bits: Bits = None,
     activation_bits: Bits = None,
+    block_size: Annotated[
+        int | None, Option(help="Give weights a scale for so many inputs.")
+    ] = None,
     eval_data: Annotated[Path | None, Option(help="Other data, to score the file on.")] = None,
     labels: Labels = None,
     size: Size = None,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bittrue.cli import images, speech
+from bittrue.cli import images, language, speech
 from bittrue.cli.arrays import read_arrays
 from bittrue.cli.models import Source
 from bittrue.errors import QuantizationError, QuantizationWarning
@@ -117,6 +117,8 @@ def _recordings(
 
 
 def most_tokens(source: Source) -> int:
+    if language.reads_running_text(source):
+        return language.window(source)
     return source.length or min(source.tokenizer.model_max_length, _MAX_TOKENS)
 
 
@@ -137,6 +139,8 @@ def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[
     lines = [" ".join(line.split()) for line in text.split("\n")]
     if not (lines := [line for line in lines if line]):
         raise QuantizationError(f"{place} holds no text. Put one sample on each line.")
+    if language.reads_running_text(source):
+        return language.windows(lines, source, place)
     limit, padding = most_tokens(source), "max_length" if source.length else True
 
     def read(rows: Sequence[int]) -> dict[str, torch.Tensor]:

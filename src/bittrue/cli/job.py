@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 import bittrue as bt
+from bittrue.algorithms.judging import FAR_DB, FAR_KL
 from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
-from bittrue.cli import notices, speech
+from bittrue.cli import language, notices, speech
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import load_model
@@ -101,8 +102,17 @@ class Job:
 
     def _samples(self, path: Path, flag: str = "--data") -> Samples:
         # Attention over 30 seconds of speech takes a gigabyte for each few recordings.
-        few = self.source.extractor is not None and "batch_size" not in self.recipe.model_fields_set
+        # So do the logits of a few windows of text.
+        large = self.source.extractor is not None or language.reads_running_text(self.source)
+        few = large and "batch_size" not in self.recipe.model_fields_set
         return load_samples(path, self.source, 2 if few else self.recipe.batch_size, flag)
+
+    def _is_running_text(self, samples: Samples) -> bool:
+        return samples.kind == "text" and language.reads_running_text(self.source)
+
+    def _most(self, samples: Samples) -> int:
+        given = "samples" in self.recipe.model_fields_set or not self._is_running_text(samples)
+        return self.recipe.samples if given else language.CALIBRATED
 
     @property
     def _lengths_vary(self) -> bool:
@@ -143,9 +153,10 @@ class Job:
         self._fix_length(data)
         if evaluation is None:
             everything = labelled(self._samples(data), self.source, labels, "")
-            calibration, scoring = split(everything, self.recipe.samples)
+            scored = language.SCORED if self._is_running_text(everything.samples) else None
+            calibration, scoring = split(everything, self._most(everything.samples), scored)
         else:
-            calibration = self._samples(data).spread(self.recipe.samples)
+            calibration = (samples := self._samples(data)).spread(self._most(samples))
             what = "the calibration data" if evaluation.samefile(data) else "the evaluation data"
             scoring = labelled(self._samples(evaluation, "--eval-data"), self.source, labels, what)
         options = self._options(next(iter(calibration))) | self.recipe.model_dump(
@@ -160,6 +171,8 @@ class Job:
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
         written += _xmodel(qmodel, file.with_suffix(".xmodel"))
         files |= {_role(other): other for other in written if other != file}
+        for folder in language.client_folder(qmodel, self.source, self.out, details["metadata"]):
+            files["generation"] = folder
         files |= {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
         bt.save(qmodel, files["checkpoint"])
         verdict = self._verdict(qmodel, scoring)
@@ -177,8 +190,9 @@ class Job:
     def analyze(self, data: Path, labels: Path | None) -> int:
         qmodel = self._load()
         self._follow_the_file(self._file(qmodel.target))
+        samples = self._samples(data)
         scoring = labelled(
-            self._samples(data).spread(self.recipe.samples), self.source, labels, "the given data"
+            samples.spread(self._most(samples)), self.source, labels, "the given data"
         )
         record, files = self._preprocessing(scoring.samples), {"report": self.out / REPORT}
         result = self._report(qmodel, scoring, self._verdict(qmodel, scoring), 32, record, files)
@@ -233,6 +247,9 @@ class Job:
             self.recipe.runtime,
         )
         _warn_if_far(verdict)
+        if self._is_running_text(scoring.samples):
+            said = language.continuations(qmodel, self.source, scoring.samples)
+            verdict = replace(verdict, continuations=said)
         if labels is None or verdict.float_accuracy is None:
             return verdict
         guess = 1 / int(qmodel.simulation.graph[qmodel.simulation.graph.outputs[0]].example[1])
@@ -294,6 +311,14 @@ def _role(side_file: Path) -> str:
 
 def _warn_if_far(v: Verdict) -> None:
     """Being exact only says that the file is the quantized model, not that this is any good."""
+    if v.kl is not None and v.kl > FAR_KL:
+        notices.warn(
+            f"The file is far from the float model: its perplexity is {v.perplexity:.4g} against "
+            f"{v.float_perplexity:.4g}. Give more bits or --block-size 32, and see {REPORT} for "
+            "the layers that do the harm."
+        )
+    if v.kl is not None and (v.kl > FAR_KL or v.sqnr >= FAR_DB):
+        return
     differs = v.agreement is not None and v.agreement < _FAR_AGREEMENT
     if v.sqnr < _FAR_SQNR or (differs and v.samples >= _ENOUGH_SAMPLES):
         top = "" if v.agreement is None else f", and the same top class on {v.agreement:.0%}"

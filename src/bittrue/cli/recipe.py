@@ -27,9 +27,10 @@ class Recipe(BaseModel):
     effort: Literal["fast", "default", "best"] = "default"
     method: Literal["auto", "minmax", "percentile", "mse"] = "auto"
     weight_bits: int = 8
-    activation_bits: int = 8
+    activation_bits: int | None = None
+    block_size: int | None = None
     wide_outputs: bool = False
-    transformers: Literal["integer", "float"] | None = None
+    transformers: Literal["integer", "per_token", "float"] | None = None
     overrides: dict[str, Any] = {}
     size: Annotated[int, Field(ge=1, le=8192)] | None = None
     mean: list[float] | None = None
@@ -39,7 +40,7 @@ class Recipe(BaseModel):
 
     def prepare_options(self) -> dict[str, Any]:
         keys = {"target", "weight_bits", "activation_bits", "wide_outputs", "overrides"}
-        return self.model_dump(include=keys | {"transformers"})
+        return self.model_dump(include=keys | {"transformers", "block_size"})
 
 
 def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:

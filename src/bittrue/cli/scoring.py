@@ -48,15 +48,18 @@ def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> 
         return Scoring(samples, what, None)
 
 
-def split(scoring: Scoring, most: int) -> tuple[Samples, Scoring]:
-    """At most `most` samples to calibrate on, and others to score if there are enough."""
+def split(scoring: Scoring, most: int, scored: int | None = None) -> tuple[Samples, Scoring]:
+    """At most `most` samples to calibrate on, and others to score if there are enough.
+
+    With `scored`, some are always held back, and at most so many.
+    """
     everything, total = scoring.samples, len(scoring.samples.rows)
-    if scoring.classes is not None and total > 1:  # accuracy needs samples of its own
+    if (scored or scoring.classes is not None) and total > 1:  # accuracy needs samples of its own
         most = min(most, max(total * 3 // 4, 1))
     elif total < most + 32:
         return everything.spread(most), replace(scoring, what="the calibration data", classes=None)
     calibration = everything.spread(most)
-    rest = everything.without(calibration).spread(MAX_SCORED)
+    rest = everything.without(calibration).spread(scored or MAX_SCORED)
     return calibration, replace(scoring, samples=rest, what="data held back from calibration")
 
 

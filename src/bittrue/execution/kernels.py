@@ -13,12 +13,14 @@ from torch import Tensor
 from bittrue.errors import QuantizationError
 from bittrue.execution import products, scans
 from bittrue.execution.exact_steps import TensorSteps
+from bittrue.execution.token_steps import TokenSteps
 from bittrue.execution.values import Kernel, Values
-from bittrue.ir import ops
+from bittrue.ir import ops, per_token
 from bittrue.ir.exact import FORMULAS
 from bittrue.ir.geometry import Window, padded
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
+from bittrue.numerics import rotation
 from bittrue.targets.arithmetic import Arithmetic, integer
 from bittrue.targets.arithmetic.base import Pooling
 
@@ -155,10 +157,35 @@ def _(op: ops.Lookup, arithmetic: Arithmetic) -> Kernel:
 
     def real(values: Values) -> Tensor:
         rows = values[op.call.args["indices"]]
-        y = F.embedding(rows, codes) * F.embedding(rows, scale)
-        return y * op.factors[0] if op.factors else y
+        y = F.embedding(rows, codes)
+        y = (rotation.summed(y.float(), op.rotation) if op.rotation else y) * F.embedding(
+            rows, scale
+        )
+        return y if gain is None else y * gain
 
+    gain = op.gain
     return _rounded(op, real, arithmetic)
+
+
+@_kernel.register
+def _(op: ops.TokenLinear, arithmetic: Arithmetic) -> Kernel:
+    return lambda values: per_token.linear(TokenSteps(), op, values[op.call.first])
+
+
+@_kernel.register
+def _(op: ops.TokenProduct, arithmetic: Arithmetic) -> Kernel:
+    return _of_inputs(op, partial(per_token.product, TokenSteps(), op))
+
+
+@_kernel.register
+def _(op: ops.Append, arithmetic: Arithmetic) -> Kernel:
+    zero = op.output.grid.stored_zero
+    return _of_inputs(op, lambda past, new: torch.cat([past.float() - zero, new], -2))
+
+
+@_kernel.register
+def _(op: ops.Store, arithmetic: Arithmetic) -> Kernel:
+    return _of_inputs(op, lambda k: (k + op.inputs[0].grid.stored_zero).to(op.output.dtype))
 
 
 @_kernel.register

@@ -1,13 +1,14 @@
 """AIMET's `.encodings` files. docs/files.md gives the versions."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from bittrue.backends.protocol import Written
 from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.ir.types import Weight
 from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
 
@@ -23,6 +24,7 @@ class FileEncodings:
     activations: dict[str, Encoding]
     parameters: dict[str, Encoding]
     axes: dict[str, int | None]
+    blocks: dict[str, Weight] = field(default_factory=dict)
 
 
 def encodings_of(written: Written) -> FileEncodings:
@@ -31,6 +33,7 @@ def encodings_of(written: Written) -> FileEncodings:
         {n: Encoding.of(t, [t.scale], t.zero_point) for n, t in written.activations.items()},
         {n: Encoding.of(t, t.scale.tolist(), t.zero_point) for n, (t, _) in parameters},
         {n: axis if t.block else None for n, (t, axis) in parameters},
+        written.blocks,
     )
 
 
@@ -74,13 +77,44 @@ def _as_quantize_linear(name: str, encoding: Encoding, axis: int | None) -> dict
     return entry if axis is None else entry | {"axis": axis}
 
 
+def _in_blocks(name: str, weight: Weight, version: Version) -> dict[str, Any]:
+    kind, scales = weight.block_type, weight.scale.tolist()
+    entry = {"name": name, "block_size": kind.block[1]}
+    if version == "2.0.0":
+        return entry | {
+            "output_dtype": f"int{kind.bits}",
+            "per_block_int_scale": kind.scale.tolist(),
+            "per_channel_float_scale": [[scale] for scale in scales],
+            "axis": 1,
+        }
+    whole = _listed(name, Encoding.of(weight.type, scales, 0))
+    parts = {"compressed_bw": kind.bits, "per_block_int_scale": kind.scale.flatten().tolist()}
+    return whole | entry | parts | {"enc_type": "LPBQ"}
+
+
+def _check_describable(qmodel: QuantizedModel, takes_blocks: bool) -> None:
+    if qmodel.plan.hardware.transformers == "per_token":
+        raise QuantizationError(
+            "An encodings file holds fixed ranges, and this model scales each token as it runs. "
+            'Use bittrue.save, or prepare it with transformers="integer".'
+        )
+    blocked = [weight.step for weight in qmodel.plan.weights.values() if weight.format.block]
+    if blocked and not takes_blocks:
+        raise QuantizationError(
+            f"{blocked[0]!r} has weights in blocks, which this kind of encodings file cannot "
+            'describe. Export to .onnx with encodings="1.0.0", or use bittrue.save.'
+        )
+
+
 def encodings_document(
     qmodel: QuantizedModel, found: FileEncodings, version: Version
 ) -> dict[str, Any]:
+    _check_describable(qmodel, version != "0.6.1")
+    blocks = [_in_blocks(name, weight, version) for name, weight in found.blocks.items()]
     if version == "2.0.0":
         everything = (found.activations | found.parameters).items()
         entries = [_as_quantize_linear(n, e, found.axes.get(n)) for n, e in everything]
-        return {"version": version, "encodings": entries}
+        return {"version": version, "encodings": entries + blocks}
     # These versions leave 32-bit biases for the converter to derive.
     parameters = {name: e for name, e in found.parameters.items() if e.bits < 32}
     sections = [
@@ -92,7 +126,7 @@ def encodings_document(
     return {
         "version": version,
         "activation_encodings": sections[0],
-        "param_encodings": sections[1],
+        "param_encodings": [*sections[1], *blocks] if blocks else sections[1],
         "excluded_layers": [],
         "quantizer_args": _arguments(qmodel),
     }
@@ -140,6 +174,7 @@ def _unlisted(qmodel: QuantizedModel, listed: list[str]) -> dict[str, Any]:
 
 def module_document(qmodel: QuantizedModel) -> dict[str, Any]:
     """Encodings by module and parameter name: the file that AIMET's simulation loads."""
+    _check_describable(qmodel, takes_blocks=False)
     if qmodel.quantizers.is_scaled():
         raise QuantizationError(
             "The model's channels are equalized or smoothed, so its encodings do not fit the "

@@ -17,6 +17,7 @@ from bittrue.importers.tensor_names import CONSTANT, DROPPED, TensorNames
 from bittrue.operators import Role, operator_for
 from bittrue.planning import Kind
 from bittrue.schema import read_json
+from bittrue.simulation.earlier_states import earlier_forms
 from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
 from bittrue.simulation.model import QuantizedModel, twin_of, unwrap
@@ -63,20 +64,20 @@ def load_encodings(
 def _take_their_form(qmodel: QuantizedModel, load: Callable[[QuantizedModel], object]) -> None:
     """Encodings that are whole only for a transformer's float form bring that form with them."""
     simulation = qmodel.simulation
-    graph, target = simulation.graph, qmodel.target
 
     def is_completed(twin: QuantizedModel) -> bool:
         with suppress(QuantizationError), warnings.catch_warnings(action="ignore"):
             load(twin)
         return twin.calibrated
 
-    earlier = graph.captured, target.with_float_transformers()
-    own, twin = (
-        twin_of(qmodel, g, t, simulation.setup.options) for g, t in ((graph, target), earlier)
-    )
-    plan = twin.plan
-    if not is_completed(own) and is_completed(twin):
-        simulation.switch(*earlier, plan)
+    setup = simulation.setup
+    if is_completed(twin_of(qmodel, setup.variants.main, qmodel.target, setup.options)):
+        return
+    for earlier in earlier_forms(simulation, "float"):
+        plan = (twin := twin_of(qmodel, *earlier)).plan
+        if is_completed(twin):
+            simulation.switch(*earlier, plan)
+            return
 
 
 def _load(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 SOFTMAX, HELD, RSQRT = "bittrue::softmax", "bittrue::held", "bittrue::rsqrt"
+SCORES, MIX = "bittrue::scores", "bittrue::mix"
 
 
 def softmax(self: Tensor, dim: int, keep: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -28,4 +29,21 @@ def rsqrt(self: Tensor, eps: float) -> Tensor:
     return (self.clamp(min=0) + eps).rsqrt()
 
 
-COMPOSITES: dict[str, Callable[..., Tensor]] = {SOFTMAX: softmax, HELD: held, RSQRT: rsqrt}
+def _for_each_head(x: Tensor, like: Tensor) -> Tensor:
+    grouped = x.dim() == 4 and x.shape[1] != like.shape[1]
+    return x.repeat_interleave(like.shape[1] // x.shape[1], 1) if grouped else x
+
+
+def scores(self: Tensor, other: Tensor) -> Tensor:
+    """Of queries and keys, both (..., tokens, width). A group of heads may share its keys."""
+    return self @ _for_each_head(other, self).mT
+
+
+def mix(self: Tensor, other: Tensor) -> Tensor:
+    """Of a softmax's shares and the values, which a group of heads may share."""
+    return self @ _for_each_head(other, self)
+
+
+COMPOSITES: dict[str, Callable[..., Tensor]] = {
+    SOFTMAX: softmax, HELD: held, RSQRT: rsqrt, SCORES: scores, MIX: mix,
+}  # fmt: skip

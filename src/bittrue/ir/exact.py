@@ -151,7 +151,7 @@ def _softmax(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     return s.quotient(powers, total)
 
 
-def _whole(s: Steps, x: Any, axes: Sequence[int], most: float) -> tuple[Any, Any]:
+def whole(s: Steps, x: Any, axes: Sequence[int], most: float) -> tuple[Any, Any]:
     """Whole numbers up to `most`, and the gain of each row that gives them."""
     gain = s.quotient(most, x.abs().amax(axes, keepdim=True).clamp(min=_TINY))
     return (x * gain).round(), gain
@@ -161,7 +161,7 @@ def _normalized(s: Steps, x: Any, axes: list[int], count: Any, call: AtenCall, b
     """Divided by the root of the sum of its squares, and not of their mean."""
     # In a short row, even the sum of 15-bit numbers is whole in float32.
     short, eps = bits == COARSE and isinstance(count, int) and count <= 2**10, epsilon(call)
-    k, gain = _whole(s, x, axes, min(2**15, EXACT_SUM // count) if short else 2**18)
+    k, gain = whole(s, x, axes, min(2**15, EXACT_SUM // count) if short else 2**18)
     if call.op != "rms_norm":
         total = (k if short else k.double()).sum(axes, keepdim=True)
         k = k - s.quotient(total, count).round().float()
@@ -200,7 +200,7 @@ def _group_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> An
 
 def _sum(s: Steps, x: Any, axes: Sequence[int]) -> Any:
     """Of float64 values, each rounded to 2 ** -30 of the largest. The axes stay."""
-    k, gain = _whole(s, x, axes, 2**30)
+    k, gain = whole(s, x, axes, 2**30)
     return s.quotient(k.sum(axes, keepdim=True), gain)
 
 
@@ -222,7 +222,7 @@ def _reduction(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any
 def _product(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     """With factors of 18 bits, float64 holds the sum of 2 ** 17 products."""
     factors = zip(args.values(), (-1, -2), strict=True)
-    (a, left), (b, right) = (_whole(s, x.double(), [axis], 2**18) for x, axis in factors)
+    (a, left), (b, right) = (whole(s, x.double(), [axis], 2**18) for x, axis in factors)
     return s.quotient(s.quotient(a @ b, left), right).float()
 
 

@@ -152,6 +152,44 @@ class Lookup(Op):
 
     weight: Weight
     factors: tuple[Tensor, Tensor] | None = None  # the first undoes a tied layer's smoothing
+    rotation: int | None = None  # that layer's, which is undone too
+
+    @property
+    def gain(self) -> Tensor | float | None:
+        """What multiplies the rows in the end."""
+        gain = self.factors and self.factors[0]
+        return (
+            gain if self.rotation is None else (1.0 if gain is None else gain) * self.rotation**-0.5
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenLinear(Op):
+    """A linear layer from float to float, which puts each token on a grid of its own.
+
+    Its input becomes `(x - shift) * gain`, and is then turned. `ir.per_token` has the formula.
+    """
+
+    weight: Weight
+    offset: Tensor | None  # the bias, in float32
+    factors: tuple[Tensor, Tensor] | None
+    rotation: int  # how many neighbouring channels are turned together
+    bits: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenProduct(Op):
+    """Attention's product of float queries or shares with the codes of keys or values."""
+
+    gain: Tensor | None  # by which those were multiplied before they were rounded
+
+
+class Append(Op):
+    """The stored codes of earlier tokens and then the new ones', along the last axis but one."""
+
+
+class Store(Op):
+    """Codes as plain integers of their storage type, for a cache that the caller keeps."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.numerics import blocks
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Scheme, as_float32
 from bittrue.numerics.rounding import Rounding, round_to_integer
+from bittrue.numerics.rows import spans
 
 Scale = TypeVar("Scale", float, Tensor)
 
@@ -113,11 +115,34 @@ class Weight:
     name: str
     codes: Tensor  # centred, in an integer type
     type: QType[Tensor]
+    # How the codes themselves are stored, in fewer bits with a whole-number scale for each block.
+    blocks: QType[Tensor] | None = None
 
     @classmethod
     def of(cls, name: str, real: Tensor, kind: QType[Tensor]) -> "Weight":
-        fits = [t for t in (torch.int8, torch.int16) if _holds(t, kind.low, kind.high)]
-        return cls(name, kind.quantize(real).to([*fits, torch.int32][0]).contiguous(), kind)
+        parts = (
+            (replace(kind, scale=kind.scale[rows]) if kind.block else kind).quantize(real[rows])
+            for rows in spans(real)
+        )
+        return cls(name, torch.cat([_narrowest(part, kind) for part in parts]), kind)
+
+    @classmethod
+    def in_blocks(cls, name: str, real: Tensor, kind: QType[Tensor], fmt: Format) -> "Weight":
+        steps, half = real.float() / kind._spread(real), 2 ** (fmt.bits - 1)
+        chosen, shape = blocks.multipliers(steps, fmt), (1, min(fmt.block, real.shape[1]))
+        stored = QType(chosen.byte(), 0, -half, half - 1, fmt.bits, signed=True, block=shape)
+        return cls(name, _narrowest(blocks.rounded(steps, chosen, fmt), kind), kind, stored)
+
+    @property
+    def block_type(self) -> QType[Tensor]:
+        assert self.blocks is not None
+        return self.blocks
+
+    @property
+    def packed(self) -> "Weight":
+        """What a file holds of a weight in blocks. Its real values are this one's codes."""
+        kind = self.block_type
+        return Weight.of(self.name, self.codes, replace(kind, scale=kind.scale.float()))
 
     @property
     def scale(self) -> Tensor:
@@ -128,7 +153,13 @@ class Weight:
         return self.type.dequantize(self.codes)
 
     def __str__(self) -> str:
-        return f"{self.type}{list(self.codes.shape)}"
+        stored = f" as {self.blocks}" if self.blocks else ""
+        return f"{self.type}{list(self.codes.shape)}{stored}"
+
+
+def _narrowest(codes: Tensor, kind: QType[Tensor]) -> Tensor:
+    fits = [t for t in (torch.int8, torch.int16) if _holds(t, kind.low, kind.high)]
+    return codes.to([*fits, torch.int32][0]).contiguous()
 
 
 def _holds(dtype: torch.dtype, low: int, high: int) -> bool:
@@ -138,5 +169,5 @@ def _holds(dtype: torch.dtype, low: int, high: int) -> bool:
 def weight_type(scale: Tensor, low: int, high: int, fmt: Format) -> QType[Tensor]:
     """`scale` is (channels,) or (1,)."""
     signed, block = fmt.scheme != "asymmetric", (1,) * (len(scale) > 1)
-    rules = fmt.bits, fmt.rounding, signed, fmt.scheme, block
+    rules = fmt.code_bits, fmt.rounding, signed, fmt.scheme, block
     return QType(scale, 0 if signed else -low, low, high, *rules)

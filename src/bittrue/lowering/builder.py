@@ -100,6 +100,8 @@ class Lowering:
             op = self._float_op(step, numbers, shared)
         elif step.kind is Kind.RECURRENT:
             op = self._scan(step, shared)
+        elif step.kind is Kind.PER_TOKEN:
+            op = self._per_token(step, numbers, shared)
         else:
             op = self._integer_op(step, numbers, shared)
         return Stage(step.name, (*before, op), operands)
@@ -147,7 +149,9 @@ class Lowering:
         if numbers.weight:
             shared["weight"] = numbers.weight
         if step.kind is Kind.LOOKUP:
+            rotation = self._deployment.plan.weights[step.weight or ""].rotation
             shared["factors"] = self._deployment.smoothing.get(step.name)
+            shared["rotation"] = rotation if rotation > 1 else None
         if numbers.bias is not None:
             shared |= {"bias": numbers.bias, "bias_shift": numbers.bias_shift}
         node, operator = graph[step.name], step.operator(graph)
@@ -155,6 +159,20 @@ class Lowering:
             return (ops.Clamp if operator.elementwise else ops.Move)(**shared)
         make = operator.lower(node, graph, list(step.operands), self._constants)
         return make(in_float=step.kind is Kind.EMULATED, **shared)
+
+    def _per_token(self, step: Step, numbers: Numbers, shared: dict[str, Any]) -> ops.Op:
+        factors = self._deployment.smoothing.get(step.name)
+        if numbers.weight is None:
+            shared["inputs"] = tuple(shared["aten"].args.values())
+            return ops.TokenProduct(gain=factors and factors[0], **shared)
+        return ops.TokenLinear(
+            weight=numbers.weight,
+            offset=numbers.offset,
+            factors=factors,
+            rotation=self._deployment.plan.weights[step.weight or ""].rotation,
+            bits=step.token_bits,
+            **shared,
+        )
 
     def _scan(self, step: Step, shared: dict[str, Any]) -> ops.Op:
         plan, main, numbers = (

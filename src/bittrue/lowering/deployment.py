@@ -20,6 +20,7 @@ class Numbers:
     bias_shift: int | None = None
     # A rescaled ReLU6 ends at another code in each channel.
     limits: tuple[Tensor | None, Tensor | None] | None = None
+    offset: Tensor | None = None  # a float32 bias
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Deployment:
     constants: Constants
     grids: dict[str, Grid]
     numbers: dict[str, Numbers]  # by step
-    smoothing: dict[str, tuple[Tensor, Tensor]]  # gain and shift, by quantizing step or lookup
+    smoothing: dict[
+        str, tuple[Tensor, Tensor]
+    ]  # gain and shift, by the step that applies or undoes them
     unportable: list[str]  # steps of a portable plan that some CPU rounds otherwise all the same
 
     def grid_of(self, name: str) -> Grid:

@@ -2,6 +2,7 @@
 
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError
+from bittrue.ir.exact import FINE
 from bittrue.planning import Kind, Plan, Step
 
 
@@ -11,6 +12,7 @@ def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
         return [step for step in plan.steps if step.output in graph.nodes]
     planned = {step.name: step for step in plan.steps if step.kind is not Kind.QUANTIZE}
     steps: list[Step] = []
+    exact_bits = FINE * graph.is_per_token  # every call of a language model gives the same bits
     covered, on_grid = set(graph.constants) | set(graph.inputs), set()
 
     def reads(source: Graph, name: str) -> list[str]:
@@ -19,14 +21,20 @@ def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
     for node in graph:
         if node.name in covered:
             continue
-        step = planned.get(node.name, Step(node.name, Kind.FLOAT, node.name, "not in the example"))
-        fits = step.kind in (Kind.FLOAT, Kind.RECURRENT) or (
-            all(
-                name in graph.nodes and reads(graph, name) == reads(main, name)
-                for name in step.covers
+        other = Step(node.name, Kind.FLOAT, node.name, "not in the example", index_bits=exact_bits)
+        step = planned.get(node.name, other)
+        by_token = step.kind is Kind.PER_TOKEN and set(step.operands) <= set(node.inputs)
+        fits = (
+            by_token
+            or step.kind in (Kind.FLOAT, Kind.RECURRENT)
+            or (
+                all(
+                    name in graph.nodes and reads(graph, name) == reads(main, name)
+                    for name in step.covers
+                )
+                and all(graph.only_user(name) for name in step.covers if name != step.output)
+                and (step.weight is not None or not step.operator(graph).refusal(node, graph))
             )
-            and all(graph.only_user(name) for name in step.covers if name != step.output)
-            and (step.weight is not None or not step.operator(graph).refusal(node, graph))
         )
         unplanned_layer = node.name not in planned and any(
             graph[name].op == "state" and graph[name].rank > 1 for name in node.inputs

@@ -21,6 +21,8 @@ UNBOUNDED: Bounds = (-math.inf, math.inf)
 EXACT_SUM = 2**24
 # Products and ratios of three such scales stay normal float32 numbers.
 MIN_SCALE = 2.0**-40
+MULTIPLIER_BITS = 4  # of a block's whole-number scale: see numerics.blocks
+MOST_MULTIPLIER = 2**MULTIPLIER_BITS
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,12 @@ class Format:
     rounding: Rounding = "half_even"
     coverage: Coverage = "whole"
     max_position: int | None = None  # the scale is at least 2 ** -max_position
+    block: int = 0  # how many inputs of a weight share a multiplier, if it has any
+
+    @property
+    def code_bits(self) -> int:
+        """The bits of what a kernel multiplies by."""
+        return self.bits + MULTIPLIER_BITS * bool(self.block)
 
     @property
     def storage_bits(self) -> int:
@@ -40,6 +48,7 @@ class Format:
     def __str__(self) -> str:
         words = [f"{self.bits}-bit", self.scheme]
         words += ["per-channel"] * self.per_channel + ["power-of-two"] * self.power_of_two
+        words += [f"in blocks of {self.block}"] * bool(self.block)
         return " ".join(words + [self.rounding] * (self.rounding != "half_even"))
 
 
@@ -57,6 +66,8 @@ def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_
     steps, half = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
     first = torch.full_like(low, 1 - half if fmt.scheme == "narrow" else -half)
     last = torch.full_like(high, half - 1)
+    if fmt.block:
+        first, last = first * MOST_MULTIPLIER, last * MOST_MULTIPLIER
     below, above = _OVERHANG[fmt.coverage]
     if fmt.scheme == "asymmetric":
         # A tensor divisor: CUDA turns division by a Python number into a multiplication.

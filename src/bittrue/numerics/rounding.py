@@ -27,3 +27,9 @@ def round_to_integer(x: Tensor, mode: Rounding = "half_even") -> Tensor:
 def straight_through(rounded: Tensor, x: Tensor) -> Tensor:
     """Exactly the value of `rounded`, with the gradient of `x`."""
     return rounded.detach() + (x - x.detach()) if x.requires_grad else rounded
+
+
+def rounded_by_token(x: Tensor, bits: int) -> Tensor:
+    """Each row of the last axis, on a symmetric grid that just holds it."""
+    step = x.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / (2 ** (bits - 1) - 1)
+    return (x / step).round_().mul_(step)

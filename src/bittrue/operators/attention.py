@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
-from bittrue.ir.composites import SOFTMAX
+from bittrue.ir.composites import MIX, SCORES, SOFTMAX
 from bittrue.operators.base import Maker, Operator, Role
 
 
@@ -42,3 +42,14 @@ class MaskedSoftmax(Softmax):
 class Attention(Operator):
     names = ("scaled_dot_product_attention",)
     role = Role.SENSITIVE
+
+
+class KeptProduct(Operator):
+    """Either product of an attention whose queries and shares are scaled for each token."""
+
+    names = (SCORES, MIX)
+    role = Role.SENSITIVE
+    kernel = "attention"
+
+    def operands(self, node: Node, graph: Graph) -> list[str]:
+        return [node.args["other"].name]

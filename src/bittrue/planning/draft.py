@@ -11,6 +11,7 @@ from bittrue.numerics.formats import Format
 from bittrue.operators import Role, operator_for
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import regions
+from bittrue.planning.blocks import in_blocks
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
 from bittrue.planning.transformers import SHARES, Transformer
@@ -164,6 +165,7 @@ class Draft:
         ):
             per_channel = False
         fmt = self.target.weights.format(bits, per_channel)
+        fmt = in_blocks(fmt, choice.block_size if ref else None, node, self.graph, self.target)
         self.note_weight(node, operator, fmt)
         constants = [
             map_refs(
@@ -184,6 +186,8 @@ class Draft:
         rules, family = self.target.weights, operator_for(node).family(node, self.graph)
         shortest = _SHORTEST_PAIRED_ROWS.get(family)
         if family == "linear" and not self.graph.spelling:  # as its stored states have it
+            return False
+        if family == "linear" and self.graph.is_per_token:  # its speed is that of the memory
             return False
         if not (rules.safe_pairs and rules.avoid_saturation and shortest):
             return False

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, suggest
+from bittrue.planning import blocks
 from bittrue.planning.support import float_weights, unrounded
 from bittrue.targets import Target
 
-WEIGHT_KEYS = ("weight_bits", "per_channel")
+WEIGHT_KEYS = ("weight_bits", "per_channel", "block_size")
 _WIDTHS = ("weight_bits", "activation_bits")
 OPTION_TYPES = {
     "weight_bits": int,
@@ -18,6 +19,7 @@ OPTION_TYPES = {
     "per_channel": bool,
     "wide_output": bool,
     "cell_bits": int,
+    "block_size": int,
 }
 
 
@@ -31,6 +33,7 @@ class Choice:
     wide_output: bool | None = None
     cell_bits: int | None = None
     float_by: str | None = None  # the glob that keeps it in float
+    block_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,10 @@ class Options:
     activation_bits: int = 8
     overrides: dict[str, Any] = field(default_factory=dict)
     wide_outputs: bool = False
+    block_size: int | None = None
 
     def check(self, target: Target) -> None:
-        _check(
-            {"weight_bits": self.weight_bits, "activation_bits": self.activation_bits},
-            target,
-            "prepare",
-        )
+        _check({key: getattr(self, key) for key in (*_WIDTHS, "block_size")}, target, "prepare")
         if self.wide_outputs and not target.wide_outputs:
             raise QuantizationError(
                 f"prepare sets wide_outputs, but the target {target.name!r} rounds every result. "
@@ -79,6 +79,9 @@ def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
             raise QuantizationError(
                 f"{place} has an unknown option {key!r}. {suggest(key, OPTION_TYPES)}"
             )
+        if key == "block_size":
+            _check_block_size(value, target, place)
+            continue
         if type(value) is not OPTION_TYPES[key]:
             raise QuantizationError(
                 f"{place} sets {key}={value!r}. Give it as {OPTION_TYPES[key].__name__}."
@@ -97,6 +100,19 @@ def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
             )
 
 
+def _check_block_size(size: Any, target: Target, place: str) -> None:
+    if size is not None and (type(size) is not int or size < 2):
+        raise QuantizationError(
+            f"{place} sets block_size={size!r}. Give a whole number of inputs from 2 on, such as "
+            "32, or None for one scale a channel."
+        )
+    if size and not target.block_bits:
+        raise QuantizationError(
+            f"{place} sets block_size, but the target {target.name!r} has no weights in blocks. "
+            'Leave it out, or choose "onnxruntime" or "qualcomm-htp".'
+        )
+
+
 def resolve(
     graph: Graph, target: Target, options: Options, aliases: Mapping[str, list[str]]
 ) -> tuple[dict[str, Choice], dict[str, list[str]]]:
@@ -106,6 +122,10 @@ def resolve(
     """
     default = Choice(options.weight_bits, target.weights.per_channel)
     choices = dict.fromkeys(graph.nodes, default)
+    for name in blocks.by_default(graph, target) if options.block_size else ():
+        choices[name] = replace(default, block_size=options.block_size)
+    for name in blocks.vocabulary(graph) if options.weight_bits < 8 else ():
+        choices[name] = replace(default, weight_bits=8)
     for name in unrounded(graph, target):
         choices[name] = replace(default, activation_bits="float")
     for name in float_weights(graph, target):

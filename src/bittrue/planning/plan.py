@@ -4,6 +4,9 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
+
+from torch import Tensor
 
 from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
@@ -24,6 +27,7 @@ class Kind(enum.StrEnum):
     JOIN = "join"  # concatenates codes into a model output, each slice keeping its own grid
     LOOKUP = "lookup"  # reads rows of an integer table
     RECURRENT = "recurrent"  # a loop over time that uses the encodings of the steps `within` it
+    PER_TOKEN = "per_token"  # an integer product, whose float factor is scaled for each token
     FLOAT = "float"
 
 
@@ -47,11 +51,17 @@ class Step:
     activation: str | None = None  # a function other than a clamp, applied before any rounding
     fix: str = ""  # what would let a float step run in integers
     index_bits: int = 0  # set if a float step takes its formula from `ir.exact`
+    token_bits: int = 0  # set for a linear layer that puts each token on a grid of its own
 
     @property
     def covers(self) -> tuple[str, ...]:
         fused = *self.folded, *self.clamps, *filter(None, [self.activation])
         return () if self.kind is Kind.QUANTIZE else (self.name, *fused)
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether it is an integer layer, whose bias can be corrected."""
+        return bool(self.weight and (self.operands or self.token_bits))
 
     @property
     def last_folded(self) -> str:
@@ -102,6 +112,15 @@ class ScalingPlan:
     axis: int
     shiftable: bool
     smoothed: bool  # it enters from a float stretch, and calibration sets the factors
+    # "tokens" enter layers that scale each one, and have no grid. "kept" are keys or values.
+    holds: Literal["activations", "tokens", "kept"] = "activations"
+    heads: int = 0  # set if the channels are those of (batch, heads, tokens, width)
+
+    def shaped(self, factor: Tensor, rank: int) -> Tensor:
+        """To broadcast against one of the tensors."""
+        if self.heads:
+            return factor.view(self.heads, 1, -1)
+        return factor.view(-1, *[1] * (rank - self.axis - 1))
 
 
 @dataclass(frozen=True)
@@ -109,6 +128,7 @@ class WeightPlan:
     format: Format
     step: str  # the first layer that uses it
     paired: bool = False  # calibration leaves room for it to be stored signed: see numerics.pairs
+    rotation: int = 1  # how many of its inputs are turned together: see numerics.rotation
 
 
 @dataclass(frozen=True)
@@ -123,7 +143,7 @@ class Hardware:
     first_stretch: int = 20
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
     bias_overflow: BiasOverflow = "coarsen_input"  # what gives way if a bias passes 16 bits
-    transformers: Transformers = "float"  # "integer" only if the model is one
+    transformers: Transformers = "float"  # which it is too if the model is none
 
     @property
     def abilities(self) -> Abilities:

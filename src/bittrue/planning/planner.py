@@ -8,12 +8,13 @@ from bittrue.errors import QuantizationError
 from bittrue.operators import Role, operator_for
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted
-from bittrue.planning import support
+from bittrue.planning import blocks, support
 from bittrue.planning.draft import Draft
 from bittrue.planning.eligibility import as_depthwise, why_float
 from bittrue.planning.kernels import kernel_step
 from bittrue.planning.options import WEIGHT_KEYS, Options
 from bittrue.planning.partly_float import is_partly_float, partly_float_step
+from bittrue.planning.per_token import per_token_step
 from bittrue.planning.plan import Hardware, Kind, Plan, Step
 from bittrue.planning.refining import refine
 from bittrue.planning.transformers import EXACT
@@ -37,7 +38,8 @@ def make_plan(
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
     facts = target.arithmetic, target.bias_bits, target.file.form, target.shifts
     hardware = Hardware(*facts, bias_overflow=target.bias_overflow)
-    hardware = replace(hardware, transformers="integer") if graph.spelling else hardware
+    if graph.spelling:
+        hardware = replace(hardware, transformers="per_token" if graph.is_per_token else "integer")
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
     return narrowed(refine(plan, graph, target, draft.floating), target)
 
@@ -48,6 +50,8 @@ def _decide(draft: Draft, node: Node) -> Step:
         return _recurrence(draft, node)
     if node.name in graph.probes and (within := graph.probes[node.name][0]) not in draft.loops:
         return Step(node.name, Kind.FLOAT, node.name, f"{within} is float")
+    if per_token := per_token_step(draft, node):
+        return per_token
     operands = operator.operands(node, graph)
     if affine := as_depthwise(draft, node, operator):
         operator, operands = CHANNEL_AFFINE, [affine.operand]
@@ -132,6 +136,7 @@ def _join(draft: Draft, node: Node, operands: list[str]) -> Step:
 def _check_overrides(draft: Draft, options: Options) -> None:
     layers = {step.name for step in draft.steps if step.weight}
     layers |= {n for n, c in draft.choices.items() if c.float_by or c.weight_bits == "float"}
+    _check_blocks(draft, options)
     for glob, value in options.overrides.items():
         asked = [key for key in (*WEIGHT_KEYS, "wide_output") if value != "float" and key in value]
         parts = {draft.graph.probes.get(name, ("", ""))[1] for name in draft.matches[glob]}
@@ -154,4 +159,22 @@ def _check_overrides(draft: Draft, options: Options) -> None:
             raise QuantizationError(
                 f"The override {glob!r} sets {asked[0]}, but matches no deployed layer with "
                 "weights. Name a convolution, linear layer or embedding."
+            )
+
+
+def _check_blocks(draft: Draft, options: Options) -> None:
+    target, layers = draft.target, {step.name: step.weight for step in draft.steps if step.weight}
+    kinds = f"on the target {target.name!r} they go with {', '.join(target.abilities.blocks)}"
+    if options.block_size and not blocks.by_default(draft.graph, target):
+        raise QuantizationError(
+            f"prepare sets block_size, but no layer of this model takes blocks: {kinds}, and "
+            "embeddings take them only from an override. Leave it out."
+        )
+    for glob, value in options.overrides.items():
+        asked = draft.matches[glob] if value != "float" and value.get("block_size") else []
+        weights = [layers[n] for n in asked if n in layers and draft.choices[n].block_size]
+        if weights and not any(draft.weights[key].format.block for key in weights):
+            raise QuantizationError(
+                f"The override {glob!r} sets block_size, but matches no layer that takes blocks: "
+                f"{kinds}. Name one of those."
             )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bittrue.capture.graph import Graph
+from bittrue.planning.per_token import with_token_scalings
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes
 from bittrue.planning.scalings import find_scalings
@@ -15,9 +16,10 @@ def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan
     plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
     plan = share_grids(_share_with_concat(plan, graph), graph, target)
     plan = with_margins(plan, graph)
-    return find_scalings(
+    plan = find_scalings(
         attach_probes(plan, graph), graph, floating if target.activations.smoothing else set()
     )
+    return with_token_scalings(plan, graph)
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:

@@ -31,11 +31,22 @@ class _Format(_Stored):
     rounding: Literal["half_even", "half_up", "half_away", "half_down", "floor"] = "half_even"
     coverage: Literal["whole", "nearest", "open"] = "whole"
     max_position: int | None = None
+    block: int = 0
 
 
 class _Step(_Stored):
     name: str
-    kind: Literal["quantize", "integer", "emulated", "move", "join", "lookup", "recurrent", "float"]
+    kind: Literal[
+        "quantize",
+        "integer",
+        "emulated",
+        "move",
+        "join",
+        "lookup",
+        "recurrent",
+        "per_token",
+        "float",
+    ]
     output: str
     rule: str
     operands: tuple[str, ...] = ()
@@ -50,6 +61,7 @@ class _Step(_Stored):
     activation: str | None = None
     fix: str = ""
     index_bits: int = 0
+    token_bits: int = 0
 
 
 class _Grid(_Stored):
@@ -67,6 +79,7 @@ class _Weight(_Stored):
     format: _Format
     step: str
     paired: bool = False
+    rotation: int = 1
 
 
 class _Scaling(_Stored):
@@ -74,6 +87,8 @@ class _Scaling(_Stored):
     axis: int
     shiftable: bool
     smoothed: bool
+    holds: Literal["activations", "tokens", "kept"] = "activations"
+    heads: int = 0
 
 
 class _Hardware(_Stored):

@@ -77,7 +77,8 @@ class Transformer:
         ):
             return 0
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
-        return exact.COARSE if hidden and activation_bits <= 8 else exact.FINE
+        coarse = hidden and activation_bits <= 8 and not self.graph.is_per_token
+        return exact.COARSE if coarse else exact.FINE
 
 
 def _positions(graph: Graph) -> set[str]:

@@ -14,7 +14,8 @@ from bittrue.targets import Target
 
 
 def may_be_narrowed(fmt: Format, target: Target) -> bool:
-    return fmt.bits == 8 and target.weights.scheme == "symmetric" and not fmt.power_of_two
+    plain = not (fmt.power_of_two or fmt.block)
+    return fmt.bits == 8 and target.weights.scheme == "symmetric" and plain
 
 
 def full_range(plan: Plan, target: Target) -> list[str]:

@@ -35,7 +35,7 @@ def widenable(
     if not (graph.spelling or loops) or WIDE not in target.activations.bits:
         return {}
     choices, _ = resolve(graph, target, options, aliases)
-    kernels = {"linear", "matmul", "embedding"}
+    kernels = {"linear", "matmul", "embedding", "attention"}
     if graph.spelling and graph.spelling.integers_only:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}
     found: dict[str, list[Step]] = {

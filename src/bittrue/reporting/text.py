@@ -20,7 +20,10 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     if not v.exact:
         exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
         exact += f"; {v.cause}"
-    top = "" if v.agreement is None else f"same top class as float on {v.agreement:.1%}, "
+    choice = "top class" if v.perplexity is None else "next token"
+    top = "" if v.agreement is None else f"same {choice} as float on {v.agreement:.1%}, "
+    if v.kl is not None:
+        top += f"KL divergence {v.kl:.3g}, "
     if v.cosine is not None:
         top += f"cosine to float {v.cosine:.4f} (least {v.least_cosine:.4f}), "
     beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
@@ -41,6 +44,13 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         rows.append(("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
+    if v.perplexity is not None:
+        change = f"{v.perplexity / v.float_perplexity - 1:+.1%}"
+        rows.insert(
+            2, ("perplexity", f"{v.perplexity:.2f}; float has {v.float_perplexity:.2f} ({change})")
+        )
+    for said in v.continuations:
+        rows += [("prompt", said.prompt), ("  quantized", said.quantized), ("  float", said.float)]
     return rows + (v.vela.rows() if v.vela else [])
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.calls import Call
+from bittrue.capture.checking import Capture
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.capture.naming import module_aliases
@@ -103,11 +104,15 @@ class Simulation:
         self._owner.built_for = identity_module(self.target, options, plan).to(device)
         self._owner.improvements = ()
 
-    def switch(self, graph: Graph, target: Target, plan: Plan) -> None:
-        """Start afresh with the plan of another target, for this graph or the captured one."""
-        learned, self.graph = dict(self.quantizers.named_parameters()), graph
-        self.setup.variants = Variants(replace(self.setup.variants.main, graph=graph))
-        self.adopt(self.setup.options, plan, target=target)
+    def switch(self, main: Capture, target: Target, options: Options, plan: Plan) -> None:
+        """Start afresh with the plan of another target, for another capture of the model."""
+        learned, self.graph, self.axes = (
+            dict(self.quantizers.named_parameters()),
+            main.graph,
+            main.axes,
+        )
+        self.setup.variants = Variants(main)
+        self.adopt(options, plan, target=target)
         for name, parameter in learned.items():  # an optimizer may hold them
             parameter.data, parameter.grad = getattr(self.quantizers, name).data, None
             setattr(self.quantizers, name, parameter)
@@ -158,6 +163,8 @@ class Simulation:
         """It is made again whenever a parameter or a buffer has changed."""
         state = self.device, fingerprint([*self._owner.parameters(), *self._owner.buffers()])
         if self.setup.cache.get("state") != state:
+            for key in ("state", "deployment", "interpreters"):  # two at once would be large
+                self.setup.cache.pop(key, None)
             with torch.autocast(self.device.type, enabled=False):
                 deployment = deploy(self.plan, self.graph, self.model, self.quantizers)
             self.setup.cache |= {"state": state, "deployment": deployment, "interpreters": {}}
@@ -178,13 +185,13 @@ class Simulation:
         }
         return replace(program, axes=axes)
 
-    def interpreter(self, graph: Graph) -> Interpreter:
-        """What `eval()` runs for this graph."""
+    def interpreter(self, graph: Graph, *passes: str) -> Interpreter:
+        """What `eval()` runs for this graph, after any further passes."""
         self.deployment()
-        if id(graph) not in (known := self.setup.cache["interpreters"]):
+        if (key := (id(graph), passes)) not in (known := self.setup.cache["interpreters"]):
             # The graph is kept too, so that no other takes its id.
-            known[id(graph)] = graph, Interpreter(self.program(graph, self.passes))
-        return known[id(graph)][1]
+            known[key] = graph, Interpreter(self.program(graph, self.passes + passes))
+        return known[key][1]
 
     def run(self, call: Call) -> list[Any]:
         return self.interpreter(self.graph_for(call)).run(call.tensors)

@@ -1,24 +1,53 @@
 """State dicts from a release whose built-in target planned the same model otherwise."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from bittrue.capture.checking import Capture, capture
+from bittrue.capture.language import without_free_length
 from bittrue.capture.naming import module_aliases
+from bittrue.capture.tracing import eval_copy
+from bittrue.capture.transformers import respelled
 from bittrue.errors import QuantizationWarning
-from bittrue.planning import make_plan
+from bittrue.planning import Options, make_plan
 from bittrue.simulation.core import Simulation
 from bittrue.simulation.state.identity import check_state, facts_in, identity_module
 from bittrue.simulation.state.quantizers import Quantizers
-from bittrue.targets import catalogue
+from bittrue.targets import Target, catalogue
+
+
+def earlier_forms(simulation: Simulation, form: str) -> Iterator[tuple[Capture, Target, Options]]:
+    """The model with this value of `transformers`, as today's release and earlier ones have it."""
+    main, target, options = (
+        simulation.setup.variants.main,
+        simulation.target,
+        simulation.setup.options,
+    )
+    spelling, captures = main.graph.spelling, [lambda: main]
+    if spelling and form == "float":
+        spelling, target = None, target.with_float_transformers()
+    elif spelling and spelling.per_token and form == "integer":
+        spelling = replace(spelling, per_token=False)
+        target = target.model_copy(update={"transformers": form})
+    # A language model once had the example's length, and 8 bits on every target.
+    if (axes := without_free_length(main.axes)) != main.axes:
+        example = simulation.example.filled(simulation.device)
+        captures.append(lambda: capture(eval_copy(simulation.model), example, axes, thorough=False))
+    for found in (make() for make in captures):
+        if found.graph.spelling != spelling:
+            found = replace(found, graph=respelled(found.graph.captured, spelling))
+        yield found, target, options
+        if options.activation_bits == 16 and main.graph.is_language:
+            yield found, target, replace(options, activation_bits=8)
 
 
 def follow_earlier_release(
     simulation: Simulation, state: Mapping[str, Any], complete: bool
 ) -> None:
     """Take the earlier plan, if that is the one that `state` was made for."""
-    target, options, graph = simulation.target, simulation.setup.options, simulation.graph
 
     def made_for(facts: Mapping[str, str]) -> tuple[str | None, ...]:
         return facts.get("target"), facts.get("plan"), facts.get("transformers")
@@ -26,28 +55,28 @@ def follow_earlier_release(
     def identity(*parts: Any) -> dict[str, Any]:
         return identity_module(*parts).state_dict(prefix="built_for.")
 
-    wanted, targets = made_for(facts_in(state)), [target]
-    if made_for(facts_in(identity(target, options, simulation.plan))) == wanted or not wanted[1]:
+    wanted, now = made_for(facts_in(state)), (simulation.target, simulation.setup.options)
+    if made_for(facts_in(identity(*now, simulation.plan))) == wanted or not wanted[1]:
         return
-    if graph.spelling and not wanted[2]:
-        targets, graph = [target.with_float_transformers()], graph.captured
-    if changes := catalogue.earlier_keys(target.name):
-        targets.append(reduce(lambda known, keys: known.changed(**keys), changes, targets[0]))
-    for target in targets:
-        plan = make_plan(graph, target, options, module_aliases(simulation.model))
-        if made_for(facts_in(own := identity(target, options, plan))) == wanted:
-            break
-    else:
-        return
-    own |= simulation.model.state_dict(prefix="model.")
-    own |= Quantizers(plan, graph).state_dict(prefix="quantizers.")
-    check_state(own, state, "This state_dict", complete)
-    if target is not targets[0]:
-        warnings.warn(
-            f"This state_dict follows an earlier description of {simulation.target.name!r}, and "
-            "the model now does too. To follow the chip as it is described today, quantize the "
-            "float model again.",
-            QuantizationWarning,
-            stacklevel=3,
+    changes = catalogue.earlier_keys(simulation.target.name)
+    for main, today, options in earlier_forms(simulation, wanted[2] or "float"):
+        earlier = (
+            [reduce(lambda known, keys: known.changed(**keys), changes, today)] if changes else []
         )
-    simulation.switch(graph, target, plan)
+        for target in (today, *earlier):
+            plan = make_plan(main.graph, target, options, module_aliases(simulation.model))
+            if made_for(facts_in(own := identity(target, options, plan))) != wanted:
+                continue
+            own |= simulation.model.state_dict(prefix="model.")
+            own |= Quantizers(plan, main.graph).state_dict(prefix="quantizers.")
+            check_state(own, state, "This state_dict", complete)
+            if target is not today:
+                warnings.warn(
+                    f"This state_dict follows an earlier description of {today.name!r}, and the "
+                    "model now does too. To follow the chip as it is described today, quantize "
+                    "the float model again.",
+                    QuantizationWarning,
+                    stacklevel=3,
+                )
+            simulation.switch(main, target, options, plan)
+            return

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, get_args
 
 import torch
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from bittrue import exclusion, torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
-from bittrue.capture.graph import Graph
+from bittrue.capture.language import can_generate
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.packing import packed
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.ir.program import Program
 from bittrue.planning import Options, Plan, make_plan
+from bittrue.simulation import generation
 from bittrue.simulation.core import Setup, Simulation
 from bittrue.simulation.earlier_states import follow_earlier_release
 from bittrue.simulation.edits import Edits
@@ -103,6 +105,8 @@ class QuantizedModel(nn.Module):
             model = self.__dict__.get("_modules", {}).get("model")
             if model is None or name.startswith("_") or not hasattr(model, name):
                 raise
+            if name == "generate" and can_generate(model):
+                return partial(generation.generate, self.simulation)
             value = getattr(model, name)
             if callable(value) and not isinstance(value, nn.Module):
                 raise AttributeError(
@@ -120,6 +124,10 @@ class QuantizedModel(nn.Module):
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with exclusion.running():
+            if not self.training and generation.has_cache(
+                simulation := self.simulation, args, kwargs
+            ):
+                return generation.continued(simulation, args, kwargs)
             return packed(self._run(Call.of(self.model, args, kwargs)))
 
     def _run(self, call: Call) -> Any:
@@ -213,13 +221,12 @@ class QuantizedModel(nn.Module):
 
 
 def twin_of(
-    qmodel: QuantizedModel, graph: Graph, target: Target, options: Options
+    qmodel: QuantizedModel, capture: Capture, target: Target, options: Options
 ) -> QuantizedModel:
-    """An uncalibrated model with the same float module, for its own graph or the captured one."""
+    """An uncalibrated model with the same float module, for any capture of it."""
     simulation = qmodel.simulation
     blank = [torch.empty_like(t, device=simulation.device) for t in simulation.example.tensors]
-    capture = replace(simulation.setup.variants.main, graph=graph)
-    plan = make_plan(graph, target, options, module_aliases(qmodel.model))
+    plan = make_plan(capture.graph, target, options, module_aliases(qmodel.model))
     example = simulation.example.with_tensors(blank)
     return QuantizedModel(qmodel.model, example, capture, target, options, plan)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from bittrue import torch_private
+from bittrue.capture import language
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.graph import Spelling
@@ -17,9 +19,17 @@ from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
 from bittrue.capture.sequence_axes import sequence_axes
 from bittrue.capture.tracing import copy_module
 from bittrue.capture.transformers import respelled
-from bittrue.errors import ApproximationWarning, QuantizationError, advice, check_choice
+from bittrue.errors import (
+    ApproximationWarning,
+    QuantizationError,
+    QuantizationWarning,
+    advice,
+    and_more,
+    check_choice,
+)
 from bittrue.files import PathLike
 from bittrue.planning import Options, make_plan
+from bittrue.planning.per_token import float_layers
 from bittrue.planning.plan import approximated
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.optimizers import check_optimizer, move_optimizer
@@ -33,12 +43,13 @@ def prepare(
     *,
     target: Target | PathLike = "onnxruntime",
     weight_bits: int = 8,
-    activation_bits: int = 8,
+    activation_bits: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     optimizer: torch.optim.Optimizer | None = None,
     wide_outputs: bool = False,
     transformers: Transformers | None = None,
+    block_size: int | None = None,
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
@@ -47,20 +58,28 @@ def prepare(
     globs over module names to "float" or to options. `optimizer`, built on `model`, is moved to
     the result with its state, and trains the ranges too. `wide_outputs` lets the last layers
     return their whole accumulators. `transformers="float"` leaves attention and layer norms to the
-    runtime's float kernels.
+    runtime's float kernels, and `"per_token"` scales each token as it runs, which is the default
+    for a causal language model on a CPU. Activations have 8 bits, or on an accelerator 16 for such
+    a model. With `block_size`, weights get a scale for each so many inputs.
     """
     require_float_model(model)
     hardware = _with_transformers(Target.load(target), transformers)
     given: Any = {} if overrides is None else overrides
-    options = Options(weight_bits, activation_bits, given, bool(wide_outputs))
+    bits = 8 if activation_bits is None else activation_bits
+    options = Options(weight_bits, bits, given, bool(wide_outputs), block_size)
     options.check(hardware)
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
-    options = Options(weight_bits, activation_bits, own, bool(wide_outputs))
+    options = replace(options, overrides=own)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     example = Call.from_example(model, example_inputs)
     axes = dynamic_axes(example, dynamic_shapes)
     example = example.to(device_of(model, example))
+    if language.is_language_model(model, example) and hardware.transformers == "integer":
+        if hardware.abilities.per_token and transformers is None:
+            hardware = hardware.model_copy(update={"transformers": "per_token"})
+        elif hardware.abilities.compiled and activation_bits is None:
+            options = replace(options, activation_bits=max(hardware.activations.bits))
     owner, captured = capture_copy(
         model, example, axes, hardware, True, find_time=dynamic_shapes is None
     )
@@ -79,6 +98,14 @@ def prepare(
             ApproximationWarning,
             stacklevel=2,
         )
+    if layers := float_layers(plan, captured.graph):
+        warnings.warn(
+            f"The weights of {and_more(layers)} stay float, since bittrue has no integer form of "
+            f"{captured.graph[layers[0]].op}. Tokens may then depend on the batch, and a file may "
+            "be impossible. Use a model whose layers are all linear ones, with no experts.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
     return qmodel
 
 
@@ -86,12 +113,16 @@ def _with_transformers(target: Target, form: Transformers | None) -> Target:
     if form is None or form == target.transformers:
         return target
     check_choice("transformers", form, get_args(Transformers))
-    if form == "integer":
+    lacks = target.transformers == "float" or (
+        form == "per_token" and not target.abilities.per_token
+    )
+    if form != "float" and lacks:
+        others = ', "qualcomm-htp", "litert" or "ethos-u85"' * (form == "integer")
         raise QuantizationError(
-            f'prepare sets transformers="integer", which the target {target.name!r} cannot do. '
-            'Leave it out, or choose "onnxruntime", "qualcomm-htp", "litert" or "ethos-u85".'
+            f'prepare sets transformers="{form}", which the target {target.name!r} cannot do. '
+            f'Leave it out, or choose "onnxruntime"{others}.'
         )
-    return target.with_float_transformers()
+    return target.model_copy(update={"transformers": form})
 
 
 def require_float_model(model: Any) -> None:
@@ -132,16 +163,41 @@ def capture_copy(
     set_unrolling(owner, target.abilities.unrolls)
     if find_time and is_recurrent(owner) and not target.abilities.unrolls:
         axes = sequence_axes(owner, example, axes)
-    captured = capture(owner, example, axes, thorough)
+    spelling = _spelling(owner, example, target)
+    if language.is_language_model(owner, example):
+        captured = _capture_any_length(owner, example, axes, thorough, find_time, bool(spelling))
+    else:
+        captured = capture(owner, example, axes, thorough)
     owner.train(modes[owner])
     for module, mode in modes.items():
         module.training = mode
-    return owner, replace(captured, graph=respelled(captured.graph, _spelling(owner, target)))
+    return owner, replace(captured, graph=respelled(captured.graph, spelling))
 
 
-def _spelling(model: nn.Module, target: Target) -> Spelling | None:
+def _capture_any_length(
+    model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool, free: bool, short: bool
+) -> Capture:
+    def captured(axes: DynamicAxes) -> Capture:
+        return capture(
+            model, language.shortened(example, axes) if short else example, axes, thorough
+        )
+
+    if free:
+        with suppress(QuantizationError):  # a model that fixes its length keeps the example's
+            return captured(language.with_free_length(example, axes))
+    return captured(axes)
+
+
+def _spelling(model: nn.Module, example: Call, target: Target) -> Spelling | None:
     abilities = target.abilities
     if target.transformers == "float" or not abilities.transformers:
         return None
     parameters = frozenset(dict(model.named_parameters(remove_duplicate=False)))
-    return Spelling(parameters, abilities.compiled, abilities.whole_norms, abilities.wide_softmax)
+    return Spelling(
+        parameters,
+        abilities.compiled,
+        abilities.whole_norms,
+        abilities.wide_softmax,
+        language.is_language_model(model, example),
+        abilities.per_token and target.transformers == "per_token",
+    )

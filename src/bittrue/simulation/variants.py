@@ -10,6 +10,7 @@ from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.gradients import check_custom_backward
 from bittrue.capture.graph import Graph
+from bittrue.capture.language import capture_step
 from bittrue.capture.naming import align
 from bittrue.capture.tracing import eval_copy
 from bittrue.capture.transformers import respelled
@@ -33,6 +34,17 @@ class Variants:
         if found := self._find("eval", call):
             return found
         return self._add("eval", eval_copy(model), call)
+
+    def for_decoding(self, model: nn.Module, device: torch.device) -> Capture:
+        """That of a language model's new tokens, after those in its cache."""
+        with exclusion.tracing():
+            if "decoding" not in self._others:
+                self._others["decoding"] = [self._like_main(capture_step(eval_copy(model), device))]
+            return self._others["decoding"][0]
+
+    def _like_main(self, found: Capture) -> Capture:
+        main = self.main.graph
+        return replace(found, graph=respelled(align(found.graph, main.captured), main.spelling))
 
     def for_training(self, model: nn.Module, call: Call) -> Graph:
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
@@ -65,11 +77,7 @@ class Variants:
             if known := self._find(key, call):  # another thread was first
                 return known
             found = capture(model, call, self._axes(call, key in self._others), thorough=False)
-            main = self.main.graph
-            found = replace(
-                found, graph=respelled(align(found.graph, main.captured), main.spelling)
-            )
-            self._others.setdefault(key, []).append(found)
+            self._others.setdefault(key, []).append(found := self._like_main(found))
             return found.graph
 
     def _axes(self, call: Call, sizes_vary: bool) -> list[dict[int, str]]:

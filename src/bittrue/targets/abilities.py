@@ -27,6 +27,8 @@ class Abilities:
     transformers: bool = False  # attention and layer norms need not be left to float kernels
     whole_norms: tuple[str, ...] = ()  # those that it has integer kernels for
     wide_softmax: bool = False  # only at 16 bits is its softmax the same on every CPU
+    blocks: tuple[str, ...] = ()  # the layers whose weights may have a scale for each block
+    per_token: bool = False  # a layer's input may be scaled for each token, as it runs
 
 
 _MOBILE = Abilities(signed_types=True, joins_outputs=True, unrolls=True)
@@ -42,10 +44,16 @@ ABILITIES: dict[Form, Abilities] = {
         slice_scales=True,
         grouped_scales=True,
         transformers=True,
+        blocks=("linear", "conv", "embedding"),
+        per_token=True,
     ),
     "qdq": Abilities(signed_types=True),
     "qnn": Abilities(
-        one_width=True, clips=False, transformers=True, whole_norms=("layer_norm", "rms_norm")
+        one_width=True,
+        clips=False,
+        transformers=True,
+        whole_norms=("layer_norm", "rms_norm"),
+        blocks=("linear",),
     ),
     "litert": replace(_LITERT, transformers=True, wide_softmax=True),
     "tflite-micro": replace(_LITERT, runtime="tflite-micro", integers_only=True),

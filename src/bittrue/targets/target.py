@@ -25,7 +25,7 @@ from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
-Transformers = Literal["integer", "float"]
+Transformers = Literal["integer", "per_token", "float"]
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",
@@ -178,6 +178,17 @@ class Target(Section):
     @property
     def abilities(self) -> Abilities:
         return ABILITIES[self.file.form]
+
+    @property
+    def block_bits(self) -> tuple[int, ...]:
+        """The widths that weights in blocks may have."""
+        fmt = self.weights.format(8, self.weights.per_channel)
+        if not (self.abilities.blocks and fmt.per_channel) or fmt.power_of_two:
+            return ()
+        if fmt.scheme not in ("symmetric", "narrow") or 8 not in self.weights.bits:
+            return ()
+        offered = range(2, 9) if self.arithmetic == "onnxruntime" else (4,)
+        return tuple(bits for bits in offered if bits in self.weights.bits)
 
     @property
     def is_accelerator(self) -> bool:

@@ -1,9 +1,7 @@
 """`verify`: the exported file on the real runtime, against `eval()`."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,66 +12,15 @@ from bittrue.planning import Kind
 from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.terminal import progress as progress_bar
-from bittrue.terminal import table
 from bittrue.verification.causes import Cause, gravest, other_form, steps_apart
+from bittrue.verification.decoding import has_cache, verify_cached
 from bittrue.verification.differences import Locator
+from bittrue.verification.result import Verification
 from bittrue.verification.runner import Piece, Runner
 
 # The emulator dequantizes 16-bit codes with an error in float32's last bits.
 _SAME_CODE = 0.05
 _EXPLAINED = 8  # batches, each the worst of its shape
-
-
-@dataclass(frozen=True, repr=False)
-class Verification:
-    """`max_steps` is the largest difference, in steps of the output's grid. An output that has no
-    grid counts in 255ths of its range.
-
-    If the outputs differ, `first_difference` names the first layer that does, and
-    `float_rounding_only` tells whether every integer layer, given the runtime's own inputs, still
-    gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than the
-    runtime, and `cause` says it in words.
-    """
-
-    exact: bool
-    max_steps: float
-    float_ops: list[str]  # the type of each node that the runtime computes in float
-    float_layers: list[str]  # the layer of each of those nodes
-    values: int
-    equal: int
-    first_difference: str | None
-    float_rounding_only: bool
-    runtime: str
-    rounding_only: bool = False
-    cause: str | None = None
-    chip: str | None = None  # set if the emulator ran another than the one that eval() models
-    not_run: str | None = None  # set if the file's real runtime cannot be had here
-
-    def __bool__(self) -> bool:
-        return self.exact
-
-    def __repr__(self) -> str:
-        counts = Counter(self.float_ops)
-        layers = list(dict.fromkeys(self.float_layers))
-        rows = [
-            ("runtime", self.runtime + f", as {self.chip}" * bool(self.chip)),
-            ("exact", "yes" if self.exact else "NO"),
-            ("equal outputs", f"{self.equal:,} of {self.values:,}"),
-            ("max steps", f"{self.max_steps:.3g}"),
-            ("float ops", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()) or "none"),
-        ]
-        if self.not_run:
-            rows.insert(1, ("not run", self.not_run))
-        if layers:
-            rows.append(
-                (
-                    "float layers",
-                    ", ".join(layers[:4]) + f" and {len(layers) - 4} more" * (len(layers) > 4),
-                )
-            )
-        if not self.exact:
-            rows += [("first difference", str(self.first_difference)), ("cause", str(self.cause))]
-        return table(rows)
 
 
 def verify(
@@ -88,10 +35,12 @@ def verify(
 
     `runtime` defaults to the target's: "onnxruntime", "qnn-htp" (if it is installed), "litert",
     "litert-reference", "tflite-micro" or "executorch". A runtime that cannot run the file is an
-    error: no other takes its place.
+    error: no other takes its place. A file with a cache also decodes each text's last tokens.
     """
     qmodel, file = unwrap(qmodel, "verify"), as_path(path)
     qmodel.simulation.require_calibration("Verification")
+    if has_cache(file):
+        return verify_cached(qmodel, file, data, runtime, progress)
     return compare(Runner(qmodel, file, runtime), data, progress)
 
 

@@ -1,6 +1,6 @@
 """ONNX: written with onnx-ir, and run by ONNX Runtime on the CPU or on Qualcomm's emulator."""
 
-from bittrue.backends.onnx import scans  # noqa: F401 (importing it registers its forms)
+from bittrue.backends.onnx import per_token, scans  # noqa: F401 (they register their forms)
 from bittrue.backends.onnx.file import tensors_read, write
 from bittrue.backends.onnx.float_work import float_ops
 from bittrue.backends.onnx.session import Session as run

@@ -15,6 +15,7 @@ from bittrue.ir import exact, ops
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
 from bittrue.numerics.formats import EXACT_SUM
+from bittrue.numerics.rotation import signs
 
 _MOST_ROWS = 48
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -93,9 +94,20 @@ class Traced:
     def sizes(self) -> "Traced":
         return self.node("Shape", self, dtype=np.int64)
 
+    def quantized(self, grid: Grid) -> "Traced":
+        """The stored codes, over the whole range of their type."""
+        zero = self.e.shared_constant(np.asarray(grid.zero_point, grid.dtype))
+        return self.node("QuantizeLinear", self, grid.scale, zero, dtype=grid.dtype)
+
+
+def turned(x: Traced, like: Value, size: int) -> Traced:
+    """`numerics.rotation.summed`, of a tensor that has the shape of `like`."""
+    leading, width = [0] * (like.rank - 1), int(like.sizes[-1])
+    return (x.reshape([*leading, width // size, size]) @ signs(size)).reshape([*leading, width])
+
 
 class NodeSteps:
-    def __init__(self, op: ops.Exact) -> None:
+    def __init__(self, op: ops.Op) -> None:
         self._source: Value = op.call.first
 
     def quotient(self, a: Any, b: Any) -> Traced:
@@ -105,8 +117,7 @@ class NodeSteps:
         return x.node("Sqrt", x)
 
     def look_up(self, table: Tensor, x: Traced, grid: Grid) -> Traced:
-        zero = x.e.shared_constant(np.asarray(grid.zero_point, grid.dtype))
-        codes = x.node("QuantizeLinear", x, grid.scale, zero, dtype=grid.dtype).to(np.int32)
+        codes = x.quantized(grid).to(np.int32)
         if (grid.low, grid.high) != grid.storage_range:
             codes = codes.clamp(None, len(table) - 1)
         # Gather would take ten times as long. The runtime's threads share out the rows.

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from bittrue.backends.onnx import exact_steps
+from bittrue.backends.onnx import blocks, exact_steps
 from bittrue.backends.onnx.aten import translate
 from bittrue.backends.onnx.aten.layers import conv_options
 from bittrue.backends.onnx.aten.pooling import averaged, outer_padded
@@ -72,6 +72,8 @@ class Fused(Dialect):
                 self.overflowing.append(self.scope)
 
         def add() -> ir.Value:
+            if weight.blocks:
+                return self._unfolded(weight, kind)
             packed = (ir.DataType.INT4 if kind.signed else ir.DataType.UINT4).numpy()
             codes = (weight.codes.int() + kind.zero_point).cpu().numpy().astype(kind.dtype)
             stored = self.constant(codes, packed if kind.bits <= 4 else None, weight.name)
@@ -85,6 +87,38 @@ class Fused(Dialect):
 
         stored = self.once((weight.name, kind.dtype, weight.codes.shape), add)
         return stored, np.asarray(kind.zero_point, kind.dtype)
+
+    def _unfolded(self, weight: Weight, kind: QType) -> ir.Value:
+        codes = self.once((weight.name, "unfolded"), lambda: blocks.unfolded(self, weight))
+        if kind.bits > 8 or kind.zero_point:
+            codes = self.op("Cast", codes, to=ir.DataType.from_numpy(kind.dtype))
+        if kind.zero_point:  # it is 128, so this flips the sign bit
+            codes = self.op("BitwiseXor", codes, self.shared_constant(np.asarray(128, np.uint8)))
+        return codes
+
+    def sums(
+        self, kind: str, codes: ir.Value, zero: int, weight: Weight, **options: Any
+    ) -> ir.Value:
+        """The int32 result of MatMulInteger or ConvInteger. Wider weights take two of those."""
+
+        def parts() -> list[tuple[ir.Value, Any, int]]:
+            found: list[tuple[ir.Value, Any, int]]
+            if weight.type.bits > 8:
+                wide = self.once((weight.name, "unfolded"), lambda: blocks.unfolded(self, weight))
+                found = [(x, np.uint8(z), n) for x, z, n in blocks.halves(self, wide)]
+            else:
+                found = [(*self.weight(weight, kind == "ConvInteger" or not _is_safe(weight)), 1)]
+            if kind == "MatMulInteger":
+                return [(self.op("Transpose", x), z, n) for x, z, n in found]
+            return found
+
+        terms: list[ir.Value] = []
+        for stored, zero_point, worth in self.once((weight.name, kind), parts):
+            zeros = (self.shared_constant(np.asarray(z)) for z in (np.uint8(zero), zero_point))
+            terms.append(self.op(kind, codes, stored, *zeros, main=not terms, **options))
+            if worth > 1:
+                terms[-1] = self.op("Mul", terms[-1], self.constant(worth, np.int32))
+        return self.op("Add", *terms) if terms[1:] else terms[0]
 
     def float_weight(self, weight: Weight, real: Value, axis: int) -> ir.Value:
         if axis:
@@ -112,6 +146,20 @@ def _is_safe(matrix: Weight) -> bool:
     return narrow and pairs.cannot_saturate(matrix.codes.short())
 
 
+def _has_wide_blocks(op: ops.Weighted) -> bool:
+    return bool(op.weight.blocks) and op.weight.type.bits > 8 and not op.in_float
+
+
+def _from_sums(e: Fused, op: ops.Weighted, sums: ir.Value) -> ir.Value:
+    """What a fused kernel would do with a layer's sums."""
+    column, out = (-1, *[1] * (op.output.rank - 2) * (op.channel_axis == 1)), op.output.type
+    if op.bias is not None:
+        sums = e.op("Add", sums, e.constant(op.bias.view(column), np.int32, f"{e.scope}.bias"))
+    factor = op.unit / torch.full_like(op.unit, out.scale) if out else op.unit
+    y = e.op("Mul", e.op("Cast", sums, to=ir.DataType.FLOAT), e.constant(factor.view(column)))
+    return e.quantize(y, replace(out, scale=1.0)) if out else y
+
+
 @singledispatch
 def form_of(op: ops.Op, e: Fused) -> Any:
     return e.finish(e.result(op), op)
@@ -136,6 +184,8 @@ def _(op: ops.Piece, e: Fused) -> ir.Value:
 @form_of.register
 def _(op: ops.Linear, e: Fused) -> ir.Value:
     (x,), is_matrix = op.inputs, op.output.rank == 2
+    if _has_wide_blocks(op):
+        return _from_sums(e, op, e.sums("MatMulInteger", e.stored(x), x.grid.zero_point, op.weight))
     # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
     codes = e.stored(x)
     codes = codes if is_matrix else e.op("Reshape", codes, e.ints([-1, op.weight.codes.shape[1]]))
@@ -154,9 +204,12 @@ def _(op: ops.Lookup, e: Fused) -> ir.Value:
     rows = e.op("Cast", e.op("Gather", table, indices, main=True), to=ir.DataType.FLOAT)
     if zero_point:
         rows = e.op("Sub", rows, e.constant(zero_point, np.float32))
+    if op.rotation:
+        whole = exact_steps.Traced(e, rows, np.dtype(np.float32))
+        rows = exact_steps.turned(whole, op.output, op.rotation).value
     scale = e.constant(weight.scale[:, None].squeeze(0), name=f"{weight.name}/scale")
     rows = e.op("Mul", rows, e.op("Gather", scale, indices) if weight.type.block else scale)
-    return e.op("Mul", rows, e.constant(op.factors[0])) if op.factors else rows
+    return rows if op.gain is None else e.op("Mul", rows, e.constant(op.gain, np.float32))
 
 
 def byte_of(e: Fused, codes: ir.Value, high: bool) -> ir.Value:
@@ -191,6 +244,8 @@ def _(op: ops.MatMul, e: Fused) -> ir.Value:
 def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:
     weight, grid, shape = op.weight, op.inputs[0].grid, op.weight.codes.shape
     options["kernel_shape"] = shape[2:]
+    if _has_wide_blocks(op):
+        return _from_sums(e, op, e.sums("ConvInteger", codes, grid.zero_point, weight, **options))
     if op.output.type is None and op.bias is not None and max(weight.type.bits, grid.bits) <= 8:
         stored, zero_point = e.weight(weight)
         zero_points = e.constant(grid.zero_point, np.uint8), e.constant(zero_point)

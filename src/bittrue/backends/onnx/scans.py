@@ -78,7 +78,8 @@ def _in_integers(op: ops.Scan, e: Fused) -> Any:
     def product(linear: ops.Linear) -> Function:
         source, weight = linear.inputs[0].grid, linear.weight
         flipped = replace(weight, name=f"{weight.name}/transposed", codes=weight.codes.T)
-        stored, zero_point = e.weight(flipped)
+        stored, zero_point = e.weight(weight if weight.blocks else flipped)
+        stored = e.op("Transpose", stored) if weight.blocks else stored
         if linear.in_float:
             matrix = e.dequantize_channels(stored, weight.scale, zero_point, weight.name, 1)
             shift = e.constant(linear.real_bias)

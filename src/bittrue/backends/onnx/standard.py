@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch.nn.functional as F
 from torch import Tensor
 
+from bittrue.backends.onnx import blocks
 from bittrue.backends.onnx.aten import translate
 from bittrue.backends.onnx.aten.layers import conv_options, transposed_ending
 from bittrue.backends.onnx.dialect import Dialect
@@ -85,6 +86,8 @@ class Standard(Dialect):
         return self.quantize_linear(self.clip(value, low, high), grid)
 
     def weight(self, weight: Weight, axis: int = 0) -> ir.Value:
+        if weight.blocks:
+            return blocks.dequantized(self, weight)
         kind, dtype = weight.type, weight.type.dtype
         values = (weight.codes.int() + kind.zero_point).cpu().numpy().astype(dtype)
         if kind.bits == 4 and self.opset >= 21 and kind.block:

@@ -1,9 +1,10 @@
 """One spelling for the parts of a transformer, in which each tensor that takes a grid is a node."""
 
 from dataclasses import replace
+from functools import partial
 
 from bittrue.capture.graph import Graph, Spelling
-from bittrue.capture.transformers import attention, constants, functions, masks, norms
+from bittrue.capture.transformers import attention, constants, functions, kept, masks, norms
 from bittrue.capture.transformers.editor import edited
 
 
@@ -18,6 +19,8 @@ def respelled(graph: Graph, spelling: Spelling | None) -> Graph:
     new = edited(new, functions.recognize)
     new = edited(new, attention.take_apart)
     new = edited(new, attention.scale_queries)
+    if spelling.per_token:
+        new = edited(new, partial(kept.as_kept, products=kept.attention_products(new)))
     if spelling.integers_only:
         new = edited(new, masks.Separator(new, spelling.parameters, spelling.wide_softmax))
         new = edited(new, functions.as_sums_and_products)

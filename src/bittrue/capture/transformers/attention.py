@@ -17,13 +17,18 @@ PRODUCTS = ("matmul", "bmm", "mm")
 _ON_THE_WAY = {*RESHAPES, *TRANSPOSES, "dropout", "to"}
 
 
+def softmax_of(product: Node, graph: Graph) -> Node:
+    """What gives its first factor. That is a softmax if the product ends an attention."""
+    source = graph[product.first]
+    while source.op in _ON_THE_WAY:
+        source = graph[source.first]
+    return source
+
+
 def is_attention(node: Node, graph: Graph) -> bool:
     if node.op not in PRODUCTS:
         return node.op == _FUSED
-    source = graph[node.first]
-    while source.op in _ON_THE_WAY:
-        source = graph[source.first]
-    return source.op in (*_SOFTMAXES, SOFTMAX)
+    return softmax_of(node, graph).op in (*_SOFTMAXES, SOFTMAX)
 
 
 def products_as_matmul(e: Editor, node: Node) -> None:

@@ -7,6 +7,7 @@ from bittrue.ir.program import Program
 from bittrue.lowering.passes import (
     as_layers,
     bytewise,
+    caching,
     folding,
     kernels,
     lookups,
@@ -32,6 +33,7 @@ PASSES: dict[str, Callable[[Program], Program]] = {
 # No target names these. They go with a transformer's spelling.
 TRANSFORMER_PASSES: dict[str, Callable[[Program], Program]] = {
     "bytewise": bytewise.bytewise,
+    "cache_codes": caching.cache_codes,
     "fold_constants": folding.fold_constants,
     "fold_smoothing": smoothing.fold_smoothing,
     "merge_layers": merging.merge_layers,

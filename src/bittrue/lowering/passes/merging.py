@@ -35,7 +35,7 @@ def merge_layers(program: Program) -> Program:
 def _is_plain(op: ops.Linear) -> bool:
     exceptions = op.in_float or op.activation or any(limit is not None for limit in op.limits)
     narrow = op.output.type is not None and op.output.grid.bits <= 8
-    return not exceptions and narrow and op.weight.type.block == (1,)
+    return not exceptions and narrow and op.weight.type.block == (1,) and not op.weight.blocks
 
 
 def _merged(group: list[ops.Linear]) -> ops.Linear:

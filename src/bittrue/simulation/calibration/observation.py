@@ -25,6 +25,7 @@ class Statistics:
     channels: dict[str, Tensor] = field(default_factory=dict)  # by scaling: (2, channels) extremes
     batches: int = 0
     skipped: int = 0
+    moments: dict[str, Tensor] = field(default_factory=dict)  # (3, channels): see `tokens.py`
 
     def absorb(self, other: "Statistics") -> None:
         for key, histogram in other.histograms.items():
@@ -33,6 +34,8 @@ class Statistics:
             )
         for key, extremes in other.channels.items():
             self.widen(key, extremes)
+        for key, moments in other.moments.items():
+            self.moments[key] = self.moments.get(key, 0) + moments
         self.batches += other.batches
         self.skipped += other.skipped
 
@@ -58,8 +61,7 @@ class Observer:
             if not layer.operator.weight(layer.node):
                 continue
             if quantized_weights:
-                real = integer_weight(layer, ones, MIN_SCALE, {}).real
-                weight = torch.where(layer.gain.abs() > 1e-20, real / layer.gain, layer.raw)
+                weight = layer.unfolded(integer_weight(layer, ones, MIN_SCALE, {}).real)
                 self.weights[step.name] = layer.operator.native(layer.node, weight)
             if layer.node.op == "conv2d" and step.folded:
                 gain, shift = (part.to(weight) for part in layer.affine)
@@ -79,6 +81,10 @@ class Observation(FloatRun):
         self.observer, self.plan = observer, observer.qmodel.plan
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
+
+    def observe(self) -> list[Any]:
+        """A run whose outputs nobody reads, and which need not give any."""
+        return self.run()
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         observer, name = self.observer, node.name

@@ -15,6 +15,7 @@ from bittrue.numerics import pairs
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
+from bittrue.simulation.calibration import tokens
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.calibration.large_states import outgrown
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
@@ -134,6 +135,10 @@ def observe(
     return total
 
 
+def _observation(observer: Observer, graph: Graph, inputs: list[Tensor]) -> Observation:
+    return (tokens.TokenObservation if graph.is_per_token else Observation)(observer, graph, inputs)
+
+
 def _observe_here(
     qmodel: QuantizedModel,
     data: Any,
@@ -147,8 +152,8 @@ def _observe_here(
         total, observer = Statistics(), Observer(qmodel, quantized_weights)
 
     def run(graph: Graph, inputs: list[Tensor]) -> list[Any]:
-        observation = Observation(observer, graph, inputs)
-        outputs = observation.run()
+        observation = _observation(observer, graph, inputs)
+        outputs = observation.run() if is_function(data) else observation.observe()
         if observation.nonfinite and on_nonfinite == "raise":
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
             raise QuantizationError(
@@ -168,8 +173,8 @@ def observe_again(qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]
     """The statistics of batches that are held in memory."""
     total, observer = Statistics(), Observer(qmodel)
     for graph, inputs in calls:
-        observation = Observation(observer, graph, inputs)
-        observation.run()
+        observation = _observation(observer, graph, inputs)
+        observation.observe()
         if observation.nonfinite:
             cause = explain_nonfinite(graph, qmodel.model, inputs, observation.nonfinite)
             raise QuantizationError(f"A batch {cause}. Nothing was changed. Check that layer.")
@@ -204,7 +209,7 @@ def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
     seen = qmodel.simulation, statistics.histograms
-    if wide := too_coarse(*seen) | outgrown(*seen):
+    if wide := too_coarse(*seen) | outgrown(*seen) | tokens.coarse_keys(seen[0], statistics):
         qmodel.simulation.widen(wide)
     plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
@@ -214,11 +219,19 @@ def apply_statistics(
     for key, extremes in statistics.channels.items():
         span = quantizers.scaling_spans[key]
         quantizers.channel_ranges[:, span] = extremes
-        if plan.scalings[key].smoothed and not rounded:
+        if plan.scalings[key].holds == "kept":
+            quantizers.scaling[:, span] = tokens.kept_factors(extremes, plan.scalings[key].heads)
+        elif plan.scalings[key].smoothed and not rounded:
             readers = [layer for layer in layers if layer.step.reads_scaled == key]
             quantizers.scaling[:, span] = smoothing_factors(
                 extremes.to(qmodel.simulation.device), readers
             )
+    for key in () if rounded else statistics.moments.keys() & plan.scalings.keys():
+        readers = [
+            layer for layer in layers if layer.step.reads_scaled == key and layer.step.token_bits
+        ]
+        factors = tokens.token_factors(statistics.moments[key], readers)
+        quantizers.scaling[:, quantizers.scaling_spans[key]] = factors
     for key, grid in plan.grids.items():
         if grid.scaling and plan.scalings[grid.scaling].smoothed:
             gain, shift = quantizers.scaling[:, quantizers.scaling_spans[grid.scaling]]
@@ -256,6 +269,7 @@ def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
             continue
         coarse = layer.format.bits < 8 or layer.format.power_of_two
         search = method == "mse" or (method == "auto" and coarse)
+        search &= not layer.format.block  # each block finds its own
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
         if method == "auto" and qmodel.plan.weights[layer.key].paired:
             clip = pairs.headroom(layer.weight, layer.format)

@@ -91,6 +91,11 @@ class Encodings:
         if self.is_frozen(name):
             raise QuantizationError(f"{name!r} is frozen. Thaw it before setting its encoding.")
         is_weight, step, fmt = self._quantized(name)
+        if fmt.block:
+            raise QuantizationError(
+                f"{name!r} is in blocks, whose scales an encoding cannot give. Prepare that layer "
+                "without block_size."
+            )
         span = (
             self._simulation.quantizers.clip_spans[step.weight or ""] if is_weight else slice(0, 1)
         )

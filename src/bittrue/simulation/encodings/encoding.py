@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bittrue.errors import QuantizationError
 from bittrue.ir.types import QType
@@ -23,6 +23,8 @@ class Encoding:
     def of(cls, fmt: Format | QType, scale: Sequence[float], zero_point: int) -> "Encoding":
         """A symmetric scheme's `zero_point` only tells `unsigned` from its signed fallback."""
         narrow = fmt.scheme == "narrow"
+        if isinstance(fmt, Format) and fmt.block:  # the grid of codes times multipliers
+            fmt = replace(fmt, bits=fmt.code_bits)
         from_zero_point = fmt.scheme == "asymmetric" or (fmt.scheme, zero_point) == ("unsigned", 0)
         offset = -zero_point if from_zero_point else narrow - 2 ** (fmt.bits - 1)
         steps = 2**fmt.bits - 1 - narrow

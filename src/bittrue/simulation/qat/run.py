@@ -18,11 +18,12 @@ from bittrue.numerics import kernels
 from bittrue.numerics.compact_layers import Geometry, compact_layer
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import Format, Levels
-from bittrue.numerics.rounding import Rounding
+from bittrue.numerics.rotation import turned
+from bittrue.numerics.rounding import Rounding, rounded_by_token
 from bittrue.planning import Kind, Step
 from bittrue.simulation.qat.narrow_biases import NarrowBias, narrow_biases
 from bittrue.simulation.qat.program import TrainingProgram
-from bittrue.simulation.qat.weight_tables import weight_tables
+from bittrue.simulation.qat.weight_tables import fake_quantize_weight, weight_tables
 from bittrue.simulation.state.device_constants import indices
 from bittrue.simulation.state.fix_positions import short_bias
 from bittrue.simulation.state.layers import Layer, along
@@ -36,6 +37,22 @@ class TrainingSettings:
     freeze_batch_norm: bool = False
     stochastic_rounding: bool = False
     guard: bool = True
+
+
+def _turned(weight: Tensor, layer: Layer) -> Tensor:
+    if layer.rotation == 1:
+        return weight
+    with torch.autocast(weight.device.type, enabled=False):
+        return turned(weight.float(), layer.rotation)
+
+
+def _by_token(layer: Layer, x: Tensor, bits: int) -> Tensor:
+    """The input with the error that a grid for each token gives it."""
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        held = layer.deployed_input(x.float())
+        error = turned(rounded_by_token(held, bits) - held, layer.rotation)
+        error = error / layer.input_factors[0] if layer.input_factors else error
+    return x + error.to(x.dtype)
 
 
 class TrainingRun(FloatRun):
@@ -102,6 +119,8 @@ class TrainingRun(FloatRun):
             replaced = {key: map_refs(value, read) for key, value in node.args.items()}
         if node.name in self.layers:
             layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
+            if bits := layer.step.token_bits:
+                replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
             if (y := self._compactly(layer, node, weight, replaced)) is not None:
                 return y
             replaced["weight"] = self._weight(layer, weight)
@@ -124,7 +143,7 @@ class TrainingRun(FloatRun):
         fmt, kernel = layer.format, layer.operator.kernel
         if kernel not in ("conv", "linear") or weight.numel() < COMPACT_FROM:
             return None
-        if fmt.bits > 8 or fmt.scheme == "asymmetric":
+        if fmt.bits > 8 or fmt.scheme == "asymmetric" or fmt.block or layer.rotation > 1:
             return None
         args = map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
         plain = not (layer.input_factors or self.settings.stochastic_rounding)
@@ -152,7 +171,7 @@ class TrainingRun(FloatRun):
         """What bias correction, and rounding to fewer bits, add to a layer's bias."""
         plan, quantizers = self.program.plan, self.quantizers
         offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
-        if plan.bias_bits(step) == 32:
+        if step.token_bits or plan.bias_bits(step) == 32:
             return offset
         layer = self.layers.get(step.name) or Layer(step, *self._shared)
         if step.name in self._narrow:
@@ -167,7 +186,7 @@ class TrainingRun(FloatRun):
         if (
             self.has_bias_offsets
             and (step := self.program.corrected.get(node.name))
-            and step.operands
+            and step.has_bias
         ):
             offset = self._bias_change(step)
             axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
@@ -200,8 +219,8 @@ class TrainingRun(FloatRun):
         index, step = self.program.sites[name]
         planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
         if factors := self._factors(step):
-            axis = self.program.plan.scalings[planned.scaling or ""].axis
-            gain, shift = (along(factor, axis, x.dim()) for factor in factors)
+            scaling = self.program.plan.scalings[planned.scaling or ""]
+            gain, shift = (scaling.shaped(factor, x.dim()) for factor in factors)
             x = (x - shift) * gain
         in_place = factors is not None or name in self.program.overwritable
         table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
@@ -223,8 +242,10 @@ class TrainingRun(FloatRun):
             w = w + offset.view(w.shape)
         gain = layer.by_input_channel(layer.input_factors[0]) if layer.input_factors else None
         table, rounding = self.weight_tables[layer.step.name], self._rounding(layer.format)
-        w, reach = fake_quantize(w if gain is None else w / gain, table, rounding)
+        w = _turned(w if gain is None else w / gain, layer)
+        w, reach = fake_quantize_weight(w, table, layer.format, rounding)
         self.weight_reach.append(reach)
+        w = _turned(w, layer)
         w = w if gain is None else w * gain
         return self._cast(layer.operator.native(layer.node, w), weight.dtype)
 

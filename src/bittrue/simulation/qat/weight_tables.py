@@ -6,13 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bittrue.numerics.fake_quant import level_table
+from bittrue.numerics import blocks
+from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import MIN_SCALE, Format, Levels, fit
 from bittrue.numerics.ranges import row_extremes
-from bittrue.numerics.rounding import straight_through
+from bittrue.numerics.rotation import turn_weight
+from bittrue.numerics.rounding import Rounding, round_to_integer, straight_through
 from bittrue.simulation.state import importer_rules
 from bittrue.simulation.state.device_constants import kept_on_device
-from bittrue.simulation.state.layers import Layer, float64_device
+from bittrue.simulation.state.layers import Layer, float64_device, rows_like
 from bittrue.simulation.state.quantizers import Quantizers
 
 
@@ -58,6 +60,22 @@ def weight_tables(
     return tables
 
 
+def fake_quantize_weight(
+    weight: Tensor, table: Tensor, fmt: Format, rounding: Rounding
+) -> tuple[Tensor, Tensor]:
+    """As `fake_quantize`. A weight in blocks has the gradients of its channels' finer grids."""
+    fine, reach = fake_quantize(weight, table, rounding)
+    if not fmt.block:
+        return fine, reach
+    with torch.no_grad():
+        scale = rows_like(table[:, 0], weight)
+        steps = weight.float() / scale
+        each = blocks.spread(blocks.multipliers(steps, fmt), steps, fmt.block)
+        half = 2 ** (fmt.bits - 1)
+        coarse = round_to_integer(steps / each, rounding).clamp_(-half, half - 1) * each * scale
+    return straight_through(coarse.to(fine.dtype), fine), reach
+
+
 def _grid_rows(ends: tuple[tuple[int, ...], ...], counts: tuple[int, ...]) -> Tensor:
     """(2, rows): the grids before and after each row's layer, or -1 if they do not matter."""
     pairs = torch.tensor([pair or (-1, -1) for pair in ends])
@@ -93,6 +111,8 @@ def _row_extremes(layer: Layer) -> tuple[Tensor, Tensor]:
     weight = layer.raw
     if layer.input_factors:
         weight = weight / layer.by_input_channel(layer.input_factors[0])
+    if layer.rotation > 1:
+        weight = turn_weight(weight.clone(), layer.rotation)
     # A row's order does not matter here, so a channels-last weight is read as it lies.
     return row_extremes(
         (weight if weight.is_contiguous() else weight.movedim(1, -1)).flatten(1), True

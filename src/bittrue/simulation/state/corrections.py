@@ -13,8 +13,10 @@ from bittrue.simulation.state.quantizers import Quantizers
 def _mark(layer: Layer) -> Tensor:
     """The weight's length and its projection on a fixed direction, which hardly any edit keeps."""
     weight = layer.raw.flatten().float()
-    direction = (torch.arange(len(weight), device=weight.device) * 7919 % 1009) / 504 - 1
-    return torch.stack([weight.norm(), weight @ direction])
+    places = torch.arange(min(len(weight), 1009 * 2**10), device=weight.device)
+    direction = (places * 7919 % 1009) / 504 - 1  # which repeats
+    parts = [part @ direction[: len(part)] for part in weight.split(len(places))]
+    return torch.stack([weight.norm(), torch.stack(parts).sum()])
 
 
 def note_weights(quantizers: Quantizers, layers: list[Layer]) -> None:

@@ -45,6 +45,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)
+    large = [part for flat in large for part in flat.split(2**24)]  # some are converted
     for flat in large + [torch.cat(group) for group in small.values()]:
         words = flat.float().contiguous().view(torch.int32)
         if kernels.usable(words.view(torch.float32)):
@@ -109,6 +110,8 @@ def integer_weight(
     """With no `grids`, it is rounded as if the layer stood alone."""
     scale, low, high = weight_levels(layer, clips, min_scale, grids)
     kind = weight_type(scale, int(low[0]), int(high[0]), layer.format)
+    if layer.format.block:
+        return Weight.in_blocks(layer.key, layer.adjusted, kind, layer.format)
     if _multiplier_unit(layer, grids) is None:
         return Weight.of(layer.key, layer.adjusted, kind)
     is_first = layer.plan.weights[layer.key].step == layer.step.name
@@ -138,6 +141,9 @@ def numbers_of(
 ) -> Numbers:
     output = grids[step.grid].within(step.bounds) if step.grid else None
     bias, bias_shift, limits = None, None, None
+    if layer and weight and step.token_bits:
+        offset = layer.bias().float().to(weight.scale.device)
+        return Numbers(None, weight, offset=offset if offset.any() else None)
     if layer and weight and step.operands:
         real, source = layer.bias(), grids[plan.producers[step.operands[0]].grid or ""]
         unit = (weight.scale * source.scale).to(real.device).double()
@@ -195,7 +201,7 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
         if layers:
             floor = clips.new_tensor(MIN_SCALE)
             for layer in layers.values():
-                _check_folding(layer)
+                _check_folding(layer, own_weight=layer.step is steps[0])
                 if layer.step.operands:
                     floor = torch.maximum(floor, smallest_scale(layer, grids))
             weight = integer_weight(layers[steps[0].name], clips, floor, grids)
@@ -203,17 +209,19 @@ def deploy(plan: Plan, graph: Graph, model: nn.Module, quantizers: Quantizers) -
             if step is not steps[0] and layers and _multiplier_unit(layers[step.name], grids):
                 weight = integer_weight(layers[step.name], clips, floor, grids)  # its own scales
             numbers[step.name] = numbers_of(step, plan, grids, layers.get(step.name), weight)
-    smoothing = {
-        step.name: factors
-        for step in plan.steps
-        if step.kind in (Kind.QUANTIZE, Kind.LOOKUP)
-        and (factors := quantizers.factors(step.writes_scaled or step.reads_scaled, shared[-1]))
-    }
+    smoothing = {}
+    for step in (s for s in plan.steps if s.kind in (Kind.QUANTIZE, Kind.LOOKUP, Kind.PER_TOKEN)):
+        scaled = step.writes_scaled or step.reads_scaled
+        if scaled and (factors := quantizers.factors(scaled, shared[-1])):
+            scaling = plan.scalings[scaled]  # which is along the last axis
+            gain, shift = (scaling.shaped(factor, scaling.axis + 1) for factor in factors)
+            smoothing[step.name] = gain, shift
     return Deployment(plan, graph, constants, grids, numbers, smoothing, unportable)
 
 
-def _check_folding(layer: Layer) -> None:
-    if not math.isfinite(float(layer.weight.abs().max()) + float(layer.bias().abs().max())):
+def _check_folding(layer: Layer, own_weight: bool = True) -> None:
+    ends = [*layer.bias().aminmax(), *(layer.weight.aminmax() if own_weight else ())]
+    if not all(math.isfinite(end) for end in map(float, ends)):
         folded = f" once {', '.join(layer.step.folded)} is folded in" if layer.step.folded else ""
         raise QuantizationError(
             f"The weight or bias of {layer.step.name!r} is NaN or infinite{folded}. Look for a "

@@ -38,6 +38,7 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         for group in (plain.grids, plain.weights)
         for key, entry in group.items()
     ]
+    formats += [(step.name, str(step.token_bits)) for step in plan.steps if step.token_bits]
     facts = {
         "target": target.name.replace(".", "_"),
         "weight_bits": options.weight_bits,
@@ -46,9 +47,9 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
     }
     if plan.hardware.portable:
         facts["portable"] = _bits(plan.weights, set(full_range(plan, target)))
-    if plan.hardware.transformers == "integer":
-        facts["transformers"] = "integer"
-    if plan.hardware.transformers == "integer" or plan.widened:
+    if plan.hardware.transformers != "float":
+        facts["transformers"] = plan.hardware.transformers
+    if "transformers" in facts or plan.widened:
         facts["wide"] = _bits(plan.grids, plan.widened)
     module = nn.Module()
     for fact, value in facts.items():
@@ -109,10 +110,11 @@ def check_state(
                 f"was made for {fact}={theirs[fact]}, and this model for {fact}={ours[fact]}",
                 "Prepare the model with the same options, or use bittrue.save and bittrue.load",
             )
-    if "transformers" in theirs.keys() - ours.keys():
+    if theirs.get("transformers", own_form := ours.get("transformers", "float")) != own_form:
         raise refuse(
-            'was made for transformers="integer", and this model has "float"',
-            "Prepare the model again without that option, or use bittrue.save and bittrue.load",
+            f'was made for transformers="{theirs["transformers"]}", and this model has '
+            f'"{own_form}"',
+            "Prepare the model again with the first, or use bittrue.save and bittrue.load",
         )
     other_plan = theirs.get("plan", ours["plan"]) != ours["plan"]
     remedy = "Use the architecture that it was made from"
@@ -132,7 +134,8 @@ def check_state(
     if other_plan:
         raise refuse(
             "quantizes other tensors, or at other widths, than this model",
-            "Prepare the model with the same overrides, or use bittrue.save and bittrue.load",
+            "Prepare the model with the same overrides and block_size, or use bittrue.save and "
+            "bittrue.load",
         )
     for key in own:
         resizable = key == "quantizers.weight_offset"

@@ -11,6 +11,8 @@ from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import MIN_SCALE, Levels, fit
 from bittrue.numerics.ranges import row_extremes
+from bittrue.numerics.rotation import turn_weight, turned
+from bittrue.numerics.rows import spans
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Plan, Step
@@ -44,9 +46,17 @@ class Layer:
         operator = self.step.operator(self.graph)
         assert isinstance(operator, Weighted) and self.step.weight is not None
         self.operator, self.key, self.node = operator, self.step.weight, self.graph[self.step.name]
-        self.format = self.plan.weights[self.key].format
+        self.format, self.rotation = (
+            (planned := self.plan.weights[self.key]).format,
+            planned.rotation,
+        )
         self.input_factors = self.quantizers.factors(self.step.reads_scaled, self.flags)
         self.output_factors = self.quantizers.factors(self.step.writes_scaled, self.flags)
+
+    @property
+    def source(self) -> str:
+        """The node that it multiplies by its weight."""
+        return (*self.step.operands, self.node.first.name if self.step.token_bits else "")[0]
 
     @cached_property
     def raw(self) -> Tensor:
@@ -97,19 +107,35 @@ class Layer:
     def gain(self) -> Tensor:
         """What multiplies `raw` to give the deployed weight."""
         gain = rows_like(self.row_gain, self.raw)
+        gain = gain if self.step.folded or self.output_factors else gain[:1]  # all are one
         return gain / self.by_input_channel(self.input_factors[0]) if self.input_factors else gain
 
     @cached_property
     def weight(self) -> Tensor:
         """Folded, and not yet moved by any rounding method."""
-        return self.raw * self.gain
+        return turn_weight(self.raw * self.gain, self.rotation)
 
     @cached_property
     def adjusted(self) -> Tensor:
-        offset = self.quantizers.offset(self.key)
-        return (
-            self.weight if offset is None else (self.raw + offset.view(self.raw.shape)) * self.gain
-        )
+        if (offset := self.quantizers.offset(self.key)) is None:
+            return self.weight
+        moved = (self.raw + offset.view(self.raw.shape)).mul_(self.gain)
+        return turn_weight(moved, self.rotation)
+
+    def unfolded(self, deployed: Tensor) -> Tensor:
+        """What `raw` would have to be, for `weight` to be this."""
+        unturned = turn_weight(deployed.clone(), self.rotation)
+        return torch.where(self.gain.abs() > 1e-20, unturned / self.gain, self.raw)
+
+    def deployed_input(self, x: Tensor) -> Tensor:
+        """A float input in the units of the deployed weight."""
+        if self.input_factors:
+            axis = (
+                x.dim() - 1 if self.node.op == "linear" else self.operator.channel_axis(self.node)
+            )
+            gain, shift = (along(factor, axis, x.dim()) for factor in self.input_factors)
+            x = (x - shift) * gain
+        return turned(x, self.rotation)
 
     def bias(self) -> Tensor:
         """The deployed bias, in float64."""
@@ -117,8 +143,10 @@ class Layer:
         offset = self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]]
         bias = shift + offset.to(gain.device)
         if self.input_factors:
-            lost = (self.raw * self.by_input_channel(self.input_factors[1])).to(gain.device)
-            bias = bias + gain * lost.flatten(1).sum(1, dtype=torch.float64)
+            shifts = self.by_input_channel(self.input_factors[1]).expand_as(self.raw)
+            parts = ((self.raw[rows] * shifts[rows]).to(gain.device) for rows in spans(self.raw))
+            lost = torch.cat([part.flatten(1).sum(1, dtype=torch.float64) for part in parts])
+            bias = bias + gain * lost
         if self.output_factors:
             times, less = (factor.to(gain.device) for factor in self.output_factors)
             bias = (bias - less) * times

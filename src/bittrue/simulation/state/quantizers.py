@@ -111,7 +111,8 @@ class Quantizers(nn.Module):
             "extent": torch.zeros(len(plan.grids), 2),
             "batches": torch.zeros(()),
             "weight_clip": torch.ones(clips),
-            "weight_offset": torch.zeros(0),
+            # For a language model these are as many as the parameters, and few bits do.
+            "weight_offset": torch.zeros(0, dtype=torch.bfloat16 if graph.is_per_token else None),
             "bias_offset": torch.zeros(biases),
             "corrected_weights": torch.zeros(len(shapes), 2),
             "scaling": torch.stack([torch.ones(channels), torch.zeros(channels)]),

@@ -26,7 +26,7 @@ from bittrue.simulation.qat.run import TrainingSettings
 from bittrue.simulation.state.identity import check_state
 from bittrue.targets import Target
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _KEY = "bittrue"
 _MAX_EXAMPLE_ELEMENTS = 2**31
 

@@ -1,0 +1,48 @@
+"""Weights in blocks: packed codes and multipliers, and the nodes that join them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from bittrue.backends.onnx.writer import Writer
+from bittrue.ir.types import Weight
+from bittrue.numerics.formats import MOST_MULTIPLIER
+
+
+def _packed_codes(e: Writer, weight: Weight) -> ir.Value:
+    packed = weight.packed
+    dtype = ir.DataType.INT4.numpy() if packed.type.bits <= 4 else np.int8
+    stored = e.constant(packed.codes, dtype, packed.name)
+    e.blocks[stored] = weight
+    return stored
+
+
+def unfolded(e: Writer, weight: Weight) -> ir.Value:
+    """Each code times its multiplier: int8, or else int32. The runtime folds this as it loads."""
+    kind, shape = weight.block_type, weight.codes.shape
+    dtype = np.dtype(np.int8 if weight.type.bits <= 8 else np.int32)
+    less_one = (kind.scale - 1).view(*kind.scale.shape, *[1] * (len(shape) - 2))
+    stored = e.constant(less_one, ir.DataType.UINT4.numpy(), f"{weight.name}/multipliers")
+    codes, multipliers = (
+        e.op("Cast", x, to=ir.DataType.from_numpy(dtype))
+        for x in (_packed_codes(e, weight), stored)
+    )
+    multipliers = e.op("Add", multipliers, e.shared_constant(np.ones((), dtype)))
+    block_of = e.shared_constant(np.arange(shape[1], dtype=np.int32) // kind.block[1])
+    return e.op("Mul", codes, e.op("Gather", multipliers, block_of, axis=1))
+
+
+def halves(e: Writer, codes: ir.Value) -> list[tuple[ir.Value, int, int]]:
+    """Int32 codes of 12 bits as two uint8 tensors, each with its zero point and what it counts."""
+    base = e.shared_constant(np.asarray(MOST_MULTIPLIER, np.int32))
+    lifted = e.op("Add", codes, e.shared_constant(np.asarray(128 * MOST_MULTIPLIER, np.int32)))
+    high, low = (e.op("Cast", e.op(k, lifted, base), to=ir.DataType.UINT8) for k in ("Div", "Mod"))
+    return [(high, 128, MOST_MULTIPLIER), (low, 0, 1)]
+
+
+def dequantized(e: Writer, weight: Weight) -> ir.Value:
+    """Qualcomm's form, in which the multipliers are dequantized to the blocks' scales."""
+    kind = weight.block_type
+    stored = e.constant(kind.scale, np.uint8, f"{weight.name}/multipliers")
+    scales = e.dequantize_channels(stored, weight.scale, np.uint8(0), weight.name)
+    codes = _packed_codes(e, weight)
+    return e.op("DequantizeLinear", codes, scales, axis=1, block_size=kind.block[1])

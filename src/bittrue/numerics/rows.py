@@ -1,0 +1,12 @@
+"""Working through a large weight a few rows at a time, so that no second copy of it is made."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+_ELEMENTS = 2**21
+
+
+def spans(weight: Tensor) -> Iterator[slice]:
+    step = _ELEMENTS // max(weight.shape[1:].numel(), 1) + 1
+    return (slice(start, start + step) for start in range(0, max(len(weight), 1), step))

@@ -1,0 +1,58 @@
+"""What `verify` returns."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from bittrue.terminal import table
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """`max_steps` is the largest difference, in steps of the output's grid. An output that has no
+    grid counts in 255ths of its range.
+
+    If the outputs differ, `first_difference` names the first layer that does, and
+    `float_rounding_only` tells whether every integer layer, given the runtime's own inputs, still
+    gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than the
+    runtime, and `cause` says it in words.
+    """
+
+    exact: bool
+    max_steps: float
+    float_ops: list[str]  # the type of each node that the runtime computes in float
+    float_layers: list[str]  # the layer of each of those nodes
+    values: int
+    equal: int
+    first_difference: str | None
+    float_rounding_only: bool
+    runtime: str
+    rounding_only: bool = False
+    cause: str | None = None
+    chip: str | None = None  # set if the emulator ran another than the one that eval() models
+    not_run: str | None = None  # set if the file's real runtime cannot be had here
+
+    def __bool__(self) -> bool:
+        return self.exact
+
+    def __repr__(self) -> str:
+        counts = Counter(self.float_ops)
+        layers = list(dict.fromkeys(self.float_layers))
+        rows = [
+            ("runtime", self.runtime + f", as {self.chip}" * bool(self.chip)),
+            ("exact", "yes" if self.exact else "NO"),
+            ("equal outputs", f"{self.equal:,} of {self.values:,}"),
+            ("max steps", f"{self.max_steps:.3g}"),
+            ("float ops", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()) or "none"),
+        ]
+        if self.not_run:
+            rows.insert(1, ("not run", self.not_run))
+        if layers:
+            rows.append(
+                (
+                    "float layers",
+                    ", ".join(layers[:4]) + f" and {len(layers) - 4} more" * (len(layers) > 4),
+                )
+            )
+        if not self.exact:
+            rows += [("first difference", str(self.first_difference)), ("cause", str(self.cause))]
+        return table(rows)
