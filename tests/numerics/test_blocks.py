@@ -120,7 +120,7 @@ def test_qualcomms_form_and_its_encodings_give_the_same_weight(tmp_path):
     )
     scales = np.reshape(entry["per_block_int_scale"], (64, 3)) * np.c_[entry["scale"]]
     weight = next(op for op in qmodel.program if isinstance(op, ops.Linear)).weight
-    assert np.allclose(stored["0.weight"].astype(float) * scales.repeat(32, 1), weight.real)
+    assert np.allclose(stored["0.weight"].astype(float).T * scales.repeat(32, 1), weight.real)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import onnx
 import pytest
 import torch
 from edge_models import Decoder, Mobile, block
+from language_cases import language_model, texts
 from support import Lambda, Net, calibrated, images, sqnr
 from torch import nn
 from torch.utils._pytree import tree_leaves as leaves
 
 import bittrue as bt
 from bittrue.backends.onnx import qnn
+from bittrue.verification.runner import Runner
 
 emulator = pytest.mark.skipif(not qnn.is_installed(), reason="needs onnxruntime-qnn")
 
@@ -217,3 +219,33 @@ def test_sixteen_bits_are_more_precise():
     )
     assert sqnr(model(data[0]), wide(data[0])) > sqnr(model(data[0]), narrow(data[0])) + 3
     assert all("float" not in row.rule for row in wide.plan)
+
+
+@emulator
+@both_chips
+@pytest.mark.parametrize("bias", [False, True])
+def test_weights_in_blocks_are_exact(tmp_path, target, bias):
+    model = nn.Sequential(nn.Linear(64, 64, bias), nn.ReLU(), nn.Linear(64, 8, bias))
+    result = on_emulator(
+        model, [torch.randn(4, 3, 64)], tmp_path, target, weight_bits=4, block_size=32
+    )
+    assert result.exact and not result.float_ops
+
+
+@emulator
+@pytest.mark.slow
+def test_a_decoder_with_blocks_and_16_bits_runs_whole(tmp_path):
+    model, data = language_model("llama", num_hidden_layers=1), texts(2, 1, 8)
+    qmodel = calibrated(model, data, target="qualcomm-htp", weight_bits=4, block_size=32)
+    runner = Runner(qmodel, bt.export(qmodel, tmp_path / "model.onnx"), "qnn-htp")
+    call = qmodel.simulation.example.with_tensors(data[:1])
+    assert not runner.float_nodes(call)
+    assert sqnr(qmodel(data[0]).logits, runner.run(call)[0]) > 35
+
+
+@emulator
+@pytest.mark.parametrize("share", [0, 1e-7])
+def test_a_dead_row_stays_zero_at_16_bits(tmp_path, share):
+    model = nn.Linear(64, 32, bias=False)
+    model.weight.data[0] *= share
+    assert on_emulator(model, [torch.randn(8, 64)], tmp_path, activation_bits=16).max_steps <= 1.05

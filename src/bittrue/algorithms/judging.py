@@ -17,7 +17,7 @@ from bittrue.algorithms.samples import (
     decibels,
     logits_alone,
     returning,
-    undone_on_error,
+    seeded,
 )
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
@@ -29,7 +29,7 @@ from bittrue.simulation.padding import without_padding
 FAR_DB = 10.0
 FAR_KL = 0.3  # nats a token, which adds about a third to the perplexity
 _ENOUGH_VALUES = 1000
-_TEXTS, _TOKENS = 4, 128  # each token has a logit for every word
+_TEXTS, _TOKENS = 4, 64  # each token has a logit for every word
 
 
 def divergence(expected: Tensor, actual: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def warn_if_far(qmodel: QuantizedModel, samples: list[Sample]) -> None:
         return
     problem = None
     # A model that cannot be deployed says why when it is first run.
-    with suppress(QuantizationError), undone_on_error(qmodel):
+    with suppress(QuantizationError), seeded(qmodel):
         problem = Judge(qmodel, samples).problem()
     if problem:
         warnings.warn(

@@ -18,6 +18,7 @@ from bittrue.algorithms.second_order import Curvature
 from bittrue.capture.execution import FloatRun
 from bittrue.execution import Interpreter
 from bittrue.lowering import Lowering
+from bittrue.lowering.passes import ADD_STAGES
 from bittrue.numerics import blocks, pairs
 from bittrue.numerics.formats import MIN_SCALE, Levels
 from bittrue.numerics.rounding import rounded_by_token
@@ -27,7 +28,6 @@ from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.padding import without_padding
 from bittrue.simulation.state import corrections
 from bittrue.simulation.state.deployment import (
-    deploy,
     integer_weight,
     numbers_of,
     smallest_scale,
@@ -132,13 +132,11 @@ def reconstruct(
     qmodel: QuantizedModel, samples: list[Sample], rounding: Rounding | None, progress: bool | None
 ) -> None:
     plan, graph, quantizers = qmodel.plan, qmodel.simulation.graph, qmodel.quantizers
-    deployment = deploy(plan, graph, qmodel.model, quantizers)  # a private one, updated as we go
+    deployment = qmodel.simulation.take_deployment()  # which is updated as we go
+    passes = [name for name in qmodel.simulation.passes if name not in ADD_STAGES]
     samples = changed(samples, logits_alone)
     graphs = {id(sample.graph): sample.graph for sample in samples}
-    lowered = {
-        key: _Lowered(Lowering(deployment, g, qmodel.simulation.passes))
-        for key, g in graphs.items()
-    }
+    lowered = {key: _Lowered(Lowering(deployment, g, passes)) for key, g in graphs.items()}
 
     def start() -> list[_Cursor]:
         return [_Cursor(qmodel, lowered[id(sample.graph)], sample) for sample in samples]

@@ -24,7 +24,7 @@ MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
 _CHUNK = 8
 # A language model's samples are counted in tokens. They may take this, or a quarter of its size.
-_TOKEN_BYTES, _MOST_TOKENS, _CHUNK_TOKENS = 2**29, 2**16, 512
+_TOKEN_BYTES, _MOST_TOKENS, _CHUNK_TOKENS = 2**28, 2**16, 512
 
 
 @dataclass(frozen=True)
@@ -140,17 +140,24 @@ def collect(qmodel: QuantizedModel, data: Any, progress: bool | None) -> list[Sa
 
 
 @contextmanager
+def seeded(qmodel: QuantizedModel) -> Iterator[None]:
+    """And in float32, whatever modes the caller has set."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(qmodel.simulation.device.type, enabled=False),
+        torch.random.fork_rng([]),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextmanager
 def undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
-    """Run a method: seeded, in float32, and with no trace if it fails or is interrupted."""
+    """Run a method: seeded, and with no trace if it fails or is interrupted."""
     saved = snapshot(qmodel)
     try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(qmodel.simulation.device.type, enabled=False),
-            torch.random.fork_rng([]),
-        ):
-            torch.default_generator.manual_seed(0)
+        with seeded(qmodel):
             yield
     except BaseException:
         qmodel.quantizers.load_state_dict(saved)

@@ -68,7 +68,7 @@ class Written:
     float_nodes: list[str] = field(default_factory=list)  # of the layers that stay float
     overflowing: list[str] = field(default_factory=list)  # layers that Arm64 may get wrong
     inputs: list[str] = field(default_factory=list)
-    blocks: dict[str, Weight] = field(default_factory=dict)  # by the name of their packed codes
+    blocks: dict[str, tuple[Weight, int]] = field(default_factory=dict)  # by their packed codes
 
 
 class Run(Protocol):

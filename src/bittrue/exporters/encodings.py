@@ -24,7 +24,7 @@ class FileEncodings:
     activations: dict[str, Encoding]
     parameters: dict[str, Encoding]
     axes: dict[str, int | None]
-    blocks: dict[str, Weight] = field(default_factory=dict)
+    blocks: dict[str, tuple[Weight, int]] = field(default_factory=dict)
 
 
 def encodings_of(written: Written) -> FileEncodings:
@@ -77,15 +77,16 @@ def _as_quantize_linear(name: str, encoding: Encoding, axis: int | None) -> dict
     return entry if axis is None else entry | {"axis": axis}
 
 
-def _in_blocks(name: str, weight: Weight, version: Version) -> dict[str, Any]:
+def _in_blocks(name: str, weight: Weight, axis: int, version: Version) -> dict[str, Any]:
+    """`axis` is that of the output channels in the file."""
     kind, scales = weight.block_type, weight.scale.tolist()
     entry = {"name": name, "block_size": kind.block[1]}
     if version == "2.0.0":
         return entry | {
             "output_dtype": f"int{kind.bits}",
-            "per_block_int_scale": kind.scale.tolist(),
-            "per_channel_float_scale": [[scale] for scale in scales],
-            "axis": 1,
+            "per_block_int_scale": kind.scale.movedim(0, axis).tolist(),
+            "per_channel_float_scale": weight.scale[:, None].movedim(0, axis).tolist(),
+            "axis": 1 - axis,
         }
     whole = _listed(name, Encoding.of(weight.type, scales, 0))
     parts = {"compressed_bw": kind.bits, "per_block_int_scale": kind.scale.flatten().tolist()}
@@ -110,7 +111,7 @@ def encodings_document(
     qmodel: QuantizedModel, found: FileEncodings, version: Version
 ) -> dict[str, Any]:
     _check_describable(qmodel, version != "0.6.1")
-    blocks = [_in_blocks(name, weight, version) for name, weight in found.blocks.items()]
+    blocks = [_in_blocks(name, *entry, version) for name, entry in found.blocks.items()]
     if version == "2.0.0":
         everything = (found.activations | found.parameters).items()
         entries = [_as_quantize_linear(n, e, found.axes.get(n)) for n, e in everything]

@@ -120,18 +120,19 @@ class Weight:
 
     @classmethod
     def of(cls, name: str, real: Tensor, kind: QType[Tensor]) -> "Weight":
-        parts = (
-            (replace(kind, scale=kind.scale[rows]) if kind.block else kind).quantize(real[rows])
-            for rows in spans(real)
-        )
-        return cls(name, torch.cat([_narrowest(part, kind) for part in parts]), kind)
+        codes = torch.empty(real.shape, dtype=_narrowest(kind), device=real.device)
+        for rows in spans(real):
+            part = replace(kind, scale=kind.scale[rows]) if kind.block else kind
+            codes[rows] = part.quantize(real[rows])
+        return cls(name, codes, kind)
 
     @classmethod
     def in_blocks(cls, name: str, real: Tensor, kind: QType[Tensor], fmt: Format) -> "Weight":
         steps, half = real.float() / kind._spread(real), 2 ** (fmt.bits - 1)
         chosen, shape = blocks.multipliers(steps, fmt), (1, min(fmt.block, real.shape[1]))
         stored = QType(chosen.byte(), 0, -half, half - 1, fmt.bits, signed=True, block=shape)
-        return cls(name, _narrowest(blocks.rounded(steps, chosen, fmt), kind), kind, stored)
+        codes = blocks.rounded(steps, chosen, fmt).to(_narrowest(kind)).contiguous()
+        return cls(name, codes, kind, stored)
 
     @property
     def block_type(self) -> QType[Tensor]:
@@ -157,9 +158,9 @@ class Weight:
         return f"{self.type}{list(self.codes.shape)}{stored}"
 
 
-def _narrowest(codes: Tensor, kind: QType[Tensor]) -> Tensor:
+def _narrowest(kind: QType[Tensor]) -> torch.dtype:
     fits = [t for t in (torch.int8, torch.int16) if _holds(t, kind.low, kind.high)]
-    return codes.to([*fits, torch.int32][0]).contiguous()
+    return [*fits, torch.int32][0]
 
 
 def _holds(dtype: torch.dtype, low: int, high: int) -> bool:

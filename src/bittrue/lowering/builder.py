@@ -10,7 +10,7 @@ from bittrue.ir.exact import has_formula
 from bittrue.ir.program import Program, Stage
 from bittrue.ir.values import AtenCall, Value, map_refs
 from bittrue.lowering.deployment import Deployment, Numbers
-from bittrue.lowering.passes import PASSES, TRANSFORMER_PASSES
+from bittrue.lowering.passes import IMPLIED_PASSES, PASSES
 from bittrue.lowering.steps import steps_for
 from bittrue.operators import Role
 from bittrue.operators.weighted import Weighted
@@ -45,7 +45,7 @@ class Lowering:
         arithmetic = self._deployment.plan.hardware.arithmetic
         program = Program(name, inputs, tuple(stages), outputs, arithmetic)
         for each in self._passes:
-            program = (PASSES | TRANSFORMER_PASSES)[each](program)
+            program = (PASSES | IMPLIED_PASSES)[each](program)
         return program
 
     def _codes(self, producer: Step, graph: Graph) -> Value:

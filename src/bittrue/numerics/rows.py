@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-_ELEMENTS = 2**21
+_ELEMENTS = 2**19
 
 
 def spans(weight: Tensor) -> Iterator[slice]:

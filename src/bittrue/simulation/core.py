@@ -163,12 +163,21 @@ class Simulation:
         """It is made again whenever a parameter or a buffer has changed."""
         state = self.device, fingerprint([*self._owner.parameters(), *self._owner.buffers()])
         if self.setup.cache.get("state") != state:
-            for key in ("state", "deployment", "interpreters"):  # two at once would be large
-                self.setup.cache.pop(key, None)
+            self._forget_deployment()  # two at once would be large
             with torch.autocast(self.device.type, enabled=False):
                 deployment = deploy(self.plan, self.graph, self.model, self.quantizers)
             self.setup.cache |= {"state": state, "deployment": deployment, "interpreters": {}}
         return self.setup.cache["deployment"]
+
+    def take_deployment(self) -> Deployment:
+        """One that the caller may change."""
+        deployment = self.deployment()
+        self._forget_deployment()
+        return deployment
+
+    def _forget_deployment(self) -> None:
+        for key in ("state", "deployment", "interpreters"):
+            self.setup.cache.pop(key, None)
 
     @torch.no_grad()
     def program(self, graph: Graph, passes: tuple[str, ...], probes: bool = False) -> Program:

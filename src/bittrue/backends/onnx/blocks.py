@@ -7,12 +7,14 @@ from bittrue.backends.onnx.writer import Writer
 from bittrue.ir.types import Weight
 from bittrue.numerics.formats import MOST_MULTIPLIER
 
+_INT4 = ir.DataType.INT4.numpy()
 
-def _packed_codes(e: Writer, weight: Weight) -> ir.Value:
+
+def _packed_codes(e: Writer, weight: Weight, transposed: bool = False) -> ir.Value:
     packed = weight.packed
-    dtype = ir.DataType.INT4.numpy() if packed.type.bits <= 4 else np.int8
-    stored = e.constant(packed.codes, dtype, packed.name)
-    e.blocks[stored] = weight
+    dtype = _INT4 if packed.type.bits <= 4 else np.int8
+    stored = e.constant(packed.codes.T if transposed else packed.codes, dtype, packed.name)
+    e.blocks[stored] = weight, int(transposed)
     return stored
 
 
@@ -39,10 +41,15 @@ def halves(e: Writer, codes: ir.Value) -> list[tuple[ir.Value, int, int]]:
     return [(high, 128, MOST_MULTIPLIER), (low, 0, 1)]
 
 
-def dequantized(e: Writer, weight: Weight) -> ir.Value:
-    """Qualcomm's form, in which the multipliers are dequantized to the blocks' scales."""
+def as_columns(e: Writer, weight: Weight) -> ir.Value:
+    """Qualcomm's form, for a MatMul: the multipliers are dequantized to the blocks' scales."""
     kind = weight.block_type
-    stored = e.constant(kind.scale, np.uint8, f"{weight.name}/multipliers")
-    scales = e.dequantize_channels(stored, weight.scale, np.uint8(0), weight.name)
-    codes = _packed_codes(e, weight)
-    return e.op("DequantizeLinear", codes, scales, axis=1, block_size=kind.block[1])
+
+    def stored() -> list[ir.Value]:
+        multipliers = e.constant(kind.scale.T, np.uint8, f"{weight.name}/multipliers")
+        zeros = e.constant(np.zeros(kind.scale.T.shape), _INT4, f"{weight.name}/block_zero_point")
+        return [_packed_codes(e, weight, transposed=True), multipliers, zeros]
+
+    codes, multipliers, zeros = e.once((weight.name, "columns"), stored)
+    scales = e.dequantize_channels(multipliers, weight.scale, np.uint8(0), weight.name, axis=1)
+    return e.op("DequantizeLinear", codes, scales, zeros, axis=0, block_size=kind.block[1])

@@ -66,7 +66,7 @@ def write(program: Program, path: Path, request: Request) -> Written:
         float_nodes,
         e.overflowing if isinstance(e, Fused) else [],
         [f"{value.name}" for value in inputs],
-        {f"{value.name}": weight for value, weight in e.blocks.items()},
+        {f"{value.name}": found for value, found in e.blocks.items()},
     )
 
 

@@ -15,6 +15,8 @@ from bittrue.numerics.formats import UNBOUNDED, Bounds
 class Float(Standard):
     """Weights are the real values of their integers, so quantizing them again changes nothing."""
 
+    packs_blocks = False
+
     def quantize_linear(self, value: ir.Value, grid: Grid) -> ir.Value:
         self.activations[value] = grid
         return value
@@ -47,7 +49,10 @@ class Float(Standard):
         stored = self.once(
             (weight.name, real.shape), lambda: self.constant(real, None, weight.name)
         )
-        self.parameters[stored] = weight.type, axis
+        if weight.blocks:
+            self.blocks[stored] = weight, axis
+        else:
+            self.parameters[stored] = weight.type, axis
         return stored
 
     def code(self, code: int, grid: Grid) -> ir.Value:

@@ -29,7 +29,7 @@ def _ends(grid: Grid) -> Bounds:
 
 
 class Standard(Dialect):
-    standard = True
+    standard = packs_blocks = True
 
     def __init__(self, program: Program, target: Target) -> None:
         # Written out in opset 17, Mish would need a Softplus, which TIDL lacks.
@@ -86,8 +86,6 @@ class Standard(Dialect):
         return self.quantize_linear(self.clip(value, low, high), grid)
 
     def weight(self, weight: Weight, axis: int = 0) -> ir.Value:
-        if weight.blocks:
-            return blocks.dequantized(self, weight)
         kind, dtype = weight.type, weight.type.dtype
         values = (weight.codes.int() + kind.zero_point).cpu().numpy().astype(dtype)
         if kind.bits == 4 and self.opset >= 21 and kind.block:
@@ -162,7 +160,10 @@ def _(op: ops.Linear, e: Standard) -> ir.Value:
     x, is_matrix = e.read(op.inputs[0]), op.output.rank == 2
     if not is_matrix:
         x = e.on_grid(e.op("Reshape", x, e.ints([-1, op.weight.codes.shape[1]])), op.inputs[0].grid)
-    y = e.finish(e.op("Gemm", x, e.weight(op.weight), e.bias(op), transB=1, main=True), op)
+    if op.weight.blocks and e.packs_blocks:  # QNN takes these only in a MatMul, without a bias
+        y = e.finish(e.op("MatMul", x, blocks.as_columns(e, op.weight), main=True), op)
+    else:
+        y = e.finish(e.op("Gemm", x, e.weight(op.weight), e.bias(op), transB=1, main=True), op)
     return y if is_matrix else e.reshaped(y, op)
 
 

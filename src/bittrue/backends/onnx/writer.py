@@ -51,7 +51,7 @@ class Writer:
         self.on_codes = self.shielded = False
         self.activations: dict[ir.Value, Grid] = {}  # by the float tensor that is quantized
         self.parameters: dict[ir.Value, tuple[QType, int]] = {}  # with the axis of their scales
-        self.blocks: dict[ir.Value, Weight] = {}  # by their packed codes
+        self.blocks: dict[ir.Value, tuple[Weight, int]] = {}  # the same, by their packed codes
         self._brief = False  # inside a loop, where long names would rival a small model's weights
         self._depth = 0  # of subgraphs
         self._shared: dict[Any, Any] = {}

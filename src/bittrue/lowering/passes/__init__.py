@@ -6,6 +6,7 @@ from bittrue.capture.graph import Graph
 from bittrue.ir.program import Program
 from bittrue.lowering.passes import (
     as_layers,
+    biases,
     bytewise,
     caching,
     folding,
@@ -30,8 +31,9 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "averages_as_layers": as_layers.averages_as_layers,
     "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
 }
-# No target names these. They go with a transformer's spelling.
-TRANSFORMER_PASSES: dict[str, Callable[[Program], Program]] = {
+# No target names these. They go with a transformer's spelling, or with weights in blocks.
+IMPLIED_PASSES: dict[str, Callable[[Program], Program]] = {
+    "biases_apart": biases.biases_apart,
     "bytewise": bytewise.bytewise,
     "cache_codes": caching.cache_codes,
     "fold_constants": folding.fold_constants,
@@ -39,14 +41,16 @@ TRANSFORMER_PASSES: dict[str, Callable[[Program], Program]] = {
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,
 }
+ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not always one stage
 
 
 def for_eval(graph: Graph, target: Target) -> tuple[str, ...]:
+    own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
     if graph.spelling is None:
-        return target.passes
+        return own
     if graph.spelling.integers_only:
-        return "lookups_as_moves", *target.passes, "widen"
-    return "fold_smoothing", "bytewise", *target.passes
+        return "lookups_as_moves", *own, "widen"
+    return "fold_smoothing", "bytewise", *own
 
 
 def for_file(graph: Graph, target: Target, merges: bool) -> tuple[str, ...]:

@@ -45,7 +45,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)
-    large = [part for flat in large for part in flat.split(2**24)]  # some are converted
+    large = [part for flat in large for part in flat.split(2**22)]  # some are converted
     for flat in large + [torch.cat(group) for group in small.values()]:
         words = flat.float().contiguous().view(torch.int32)
         if kernels.usable(words.view(torch.float32)):
@@ -129,6 +129,8 @@ def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
     if plan.bias_bits(step) == 16 and plan.hardware.bias_overflow != "saturate":
         limit = float(importer_rules.largest_narrow_bias(grid.signed))
     floor = (layer.bias().cpu().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
+    if step.grid and (least := ARITHMETIC[plan.hardware.arithmetic].least_ratio(grids[step.grid])):
+        floor = floor.clamp(min=least * grids[step.grid].scale / source)
     if plan.hardware.shifts and step.grid:
         positions = position_of(source), position_of(grids[step.grid].scale)
         finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)

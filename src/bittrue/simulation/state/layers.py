@@ -117,7 +117,7 @@ class Layer:
 
     @cached_property
     def adjusted(self) -> Tensor:
-        if (offset := self.quantizers.offset(self.key)) is None:
+        if (offset := self.quantizers.offset(self.key)) is None or not offset.any():
             return self.weight
         moved = (self.raw + offset.view(self.raw.shape)).mul_(self.gain)
         return turn_weight(moved, self.rotation)
@@ -144,8 +144,10 @@ class Layer:
         bias = shift + offset.to(gain.device)
         if self.input_factors:
             shifts = self.by_input_channel(self.input_factors[1]).expand_as(self.raw)
-            parts = ((self.raw[rows] * shifts[rows]).to(gain.device) for rows in spans(self.raw))
-            lost = torch.cat([part.flatten(1).sum(1, dtype=torch.float64) for part in parts])
+            lost = torch.empty_like(gain)
+            for rows in spans(self.raw):
+                part = (self.raw[rows] * shifts[rows]).to(gain.device)
+                lost[rows] = part.flatten(1).sum(1, dtype=torch.float64)
             bias = bias + gain * lost
         if self.output_factors:
             times, less = (factor.to(gain.device) for factor in self.output_factors)

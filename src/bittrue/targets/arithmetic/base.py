@@ -91,6 +91,10 @@ class Arithmetic:
         """The nearest activation scale that the device handles exactly."""
         return scale
 
+    def least_ratio(self, out: Grid) -> float:
+        """The smallest input scale times weight scale over output scale that a layer can take."""
+        return 0.0
+
     def bias_limit(self, source: Grid) -> float:
         """Half of int32's range for the bias leaves the other half for the products."""
         return 2.0**30

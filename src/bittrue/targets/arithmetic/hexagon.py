@@ -86,6 +86,10 @@ class Hexagon(Arithmetic):
         # Its float multiplication rounds in a way of its own; these products need no rounding.
         return float(_shortened(torch.tensor(scale), 16))
 
+    def least_ratio(self, out: Grid) -> float:
+        # The zero point over the ratio, less its low byte, has to fit 32 bits.
+        return 2.0**-23 * _wide(out)
+
     def bias_limit(self, source: Grid) -> float:
         # One channel with a larger bias makes it round the biases of all the others.
         return super().bias_limit(source) if _wide(source) else 2.0**24
@@ -226,6 +230,9 @@ class HexagonV73(Hexagon):
     """From v73 on, the matrix unit takes the middle of the bits that it drops, its multiplier is
     longer, and the zero point is added afterwards.
     """
+
+    def least_ratio(self, out: Grid) -> float:
+        return 0.0
 
     def requantizer(self, sums: Sums, out: Grid) -> Function:
         ratio, strides = _layer_ratio(sums, out), list((sums.depthwise or ((), ()))[1])
