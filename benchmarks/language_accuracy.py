@@ -7,7 +7,6 @@ DATA holds wikitext-2/. OUT gets the file, and `expected.npz` for language_clien
 
 import argparse
 import math
-import re
 import time
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import onnxruntime as ort
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from language_files import feed, memory
 
 import bittrue as bt
 
@@ -29,31 +29,20 @@ def windows(data, tokenizer, part, count):
     return tokens[: count * WINDOW].view(count, WINDOW)
 
 
-def memory(field):
-    return (
-        int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1e6 * 1.024
-    )
-
-
-def feed(session, tokens, past=None):
-    """For any file with Optimum's names. No bittrue code is involved."""
-    kept = [x for x in session.get_inputs() if x.name.startswith("past")]
-    types = {"tensor(uint8)": np.uint8, "tensor(uint16)": np.uint16, "tensor(float)": np.float32}
-    past = past or [np.zeros((1, x.shape[1], 0, x.shape[3]), types[x.type]) for x in kept]
-    start, count = past[0].shape[2], tokens.shape[1]
-    return {
-        "input_ids": tokens,
-        "attention_mask": np.ones((1, start + count), np.int64),
-        "position_ids": np.arange(start, start + count)[None],
-    } | {x.name: y for x, y in zip(kept, past, strict=True)}
-
-
 @torch.no_grad()
 def scores(model, path, held):
-    session, totals = ort.InferenceSession(str(path)), torch.zeros(4, dtype=torch.float64)
+    """A .gguf file's weights run in float, which spares it the rounding of its activations."""
+    if path.suffix == ".gguf":
+        other = hf.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name).float()
+    else:
+        session = ort.InferenceSession(str(path))
+    totals = torch.zeros(4, dtype=torch.float64)
     for tokens in held.split(1):
-        logits = session.run(["logits"], feed(session, tokens.numpy()))[0]
-        f, y = (x[0, :-1].log_softmax(-1) for x in (model(tokens).logits, torch.from_numpy(logits)))
+        if path.suffix == ".gguf":
+            logits = other(tokens).logits
+        else:
+            logits = torch.from_numpy(session.run(["logits"], feed(session, tokens.numpy()))[0])
+        f, y = (x[0, :-1].log_softmax(-1) for x in (model(tokens).logits, logits))
         losses = [F.nll_loss(x, tokens[0, 1:]) for x in (f, y)]
         same = (f.argmax(-1) == y.argmax(-1)).double().mean()
         totals += torch.tensor([*losses, (f.exp() * (f - y)).sum(-1).mean(), same]) / len(held)
@@ -74,15 +63,23 @@ def main():
     parser.add_argument("--effort", default="default")
     parser.add_argument("--calibration", type=int, default=64, help="windows")
     parser.add_argument("--prompts", type=int, default=20)
+    parser.add_argument(
+        "--peers", type=Path, nargs="+", help="only score these .onnx or .gguf files"
+    )
     args = parser.parse_args()
     tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
     data = windows(args.data, tokenizer, "calibration", args.calibration).split(2)
     held = windows(args.data, tokenizer, "evaluation", WINDOWS)
-    loader, before = hf.AutoModelForCausalLM, memory("VmRSS")
+    quantize, loader = bt.quantize, hf.AutoModelForCausalLM  # which imports their modules
+    before = memory("VmRSS")
     model = loader.from_pretrained(args.model, dtype=torch.float32)
+    if args.peers:
+        for path in args.peers:
+            print(path.name, scores(model, path, held), flush=True)
+        return
     size, start = sum(p.nbytes for p in model.parameters()) / 1e9, time.perf_counter()
     options = {"weight_bits": args.bits, "block_size": args.block_size, "effort": args.effort}
-    qmodel = bt.quantize(model, data, **options)
+    qmodel = quantize(model, data, **options)
     print(
         f"quantize: {time.perf_counter() - start:.0f} s;",
         f"the process peaked at {memory('VmHWM'):.2f} GB,",

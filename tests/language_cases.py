@@ -74,7 +74,7 @@ def greedy(model, prompts, count, mask=None, **options):
 
 
 def empty_cache(session, rows):
-    types = {"tensor(uint8)": np.uint8, "tensor(uint16)": np.uint16, "tensor(float)": np.float32}
+    types = {"tensor(int8)": np.int8, "tensor(int16)": np.int16, "tensor(float)": np.float32}
     kept = session.get_inputs()[3:]
     return [np.zeros((rows, x.shape[1], 0, x.shape[3]), types[x.type]) for x in kept]
 

@@ -20,9 +20,10 @@ from language_cases import (
     language_model,
     texts,
 )
-from support import run_file, run_file_on, sqnr
+from support import run_file, run_file_on, sqnr, verified
 
 import bittrue as bt
+import bittrue.backends.onnx.per_token
 from bittrue.ir import ops
 
 
@@ -118,12 +119,12 @@ def test_the_folder_has_optimums_names_and_one_table(llama, llama_file):
     assert [x.name for x in session.get_outputs()] == ["logits", *(f"present.{k}" for k in kept)]
     past = session.get_inputs()[3]
     assert (past.type, past.shape) == (
-        "tensor(uint8)",
+        "tensor(int8)",
         ["batch_size", 2, "past_sequence_length", 16],
     )
     stored = onnx.load(llama_file).graph.initializer
     assert sum(sorted(x.dims) == [64, WORDS] for x in stored) == 1
-    assert sum(x.data_type == onnx.TensorProto.INT4 for x in stored) == 2 * 7
+    assert sum(x.data_type == onnx.TensorProto.INT4 for x in stored) == 2 * 4  # the merged layers
     assert str(llama[1].plan["lm_head.weight"].format) == "8-bit narrow per-channel"
     assert transformers.AutoConfig.from_pretrained(llama_file.parent).num_key_value_heads == 2
     assert json.loads((llama_file.parent / "generation_config.json").read_text())["use_cache"]
@@ -184,10 +185,16 @@ def test_a_checkpoint_and_a_state_dict_give_the_same_bits(llama, tmp_path):
 
 
 def test_second_order_rounding_gains_on_other_text(llama):
-    (model, qmodel), (text,) = llama, texts(1, 16)
-    plain = bt.quantize(model, texts(), weight_bits=4, block_size=32, effort="fast")
-    gains = [sqnr(model(text).logits, each(text).logits) for each in (plain, qmodel)]
-    assert gains[1] > gains[0] + 0.5
+    model, data, (text,) = llama[0], texts(12, 8, 32), texts(1, 16)
+    plain, rounded = (
+        bt.quantize(model, data, weight_bits=4, block_size=32, effort=e)
+        for e in ("fast", "default")
+    )
+    ratios = [sqnr(model(text).logits, each(text).logits) for each in (plain, rounded)]
+    assert ratios[1] > ratios[0] + 0.5
+    deployment = rounded.simulation.deployment()
+    for layer in rounded.simulation.layers()[1:-1]:  # offsets of few bits still hit the grid
+        assert sqnr(layer.adjusted, deployment.weight_of(layer.step.name).real) > 60
 
 
 def test_outlier_channels_and_tokens_do_no_harm():
@@ -272,7 +279,8 @@ def test_a_file_that_differs_is_refused_and_found(llama, llama_file, tmp_path, m
     edited.model.model.layers[1].self_attn.v_proj.weight.data *= -1
     result = bt.verify(edited, llama_file, texts(1))
     assert (result.exact, result.first_difference) == (False, "present.1.value")
-    monkeypatch.setattr("bittrue.backends.onnx.per_token._TokenSteps.apart", lambda _, x: x * 0.5)
+    steps = bittrue.backends.onnx.per_token._TokenSteps
+    monkeypatch.setattr(steps, "columns", lambda s, x, own=steps.columns: own(s, x) * 0.5)
     with pytest.raises(bt.QuantizationError, match="fails its check"):
         bt.export(llama[1], tmp_path / "model.onnx", cache=True)
     assert not list(tmp_path.iterdir())
@@ -326,3 +334,13 @@ def test_analysis_and_mixed_precision_take_a_language_model(llama):
     assert "4-bit" in result.layers[0].format
     bt.mix_precision(qmodel, data, average_bits=6.5, widths=[4, 8], effort="fast")
     assert {row.format.bits for row in qmodel.plan if "proj.weight" in row.name} == {4, 8}
+
+
+def test_any_transformer_can_scale_each_token_and_rows_of_zeros_stay_zero():
+    layer = torch.nn.TransformerEncoderLayer(24, 2, 48, batch_first=True, bias=False).eval()
+    data = [torch.randn(4, 6, 24) * torch.rand(4, 6, 1) for _ in range(4)]
+    qmodel, blank = bt.quantize(layer, data, transformers="per_token"), torch.zeros(1, 6, 24)
+    assert sqnr(layer(data[0]), qmodel(data[0])) > 35 and not qmodel(blank).any()
+    assert verified(qmodel, [blank, data[0], data[1] * 1e4]).exact
+    with pytest.raises(bt.QuantizationError, match="cannot do"):
+        bt.prepare(layer, data[0], transformers="per_token", target="litert")

@@ -16,9 +16,12 @@ class TokenSteps(TensorSteps):
     def turned(self, x: Tensor, size: int) -> Tensor:
         return rotation.summed(x, size)
 
-    def by_weight(self, x: Tensor, grid: Grid, weight: Weight) -> Tensor:
+    def by_weight(self, x: Tensor, grid: Grid, weight: Weight, unit: Tensor) -> Tensor:
         (rows, columns), kind = weight.codes.shape, weight.type
-        span, codes = EXACT_SUM // (2**7 * max(-kind.low, kind.high)), grid.quantize(x)
+        span, codes = (
+            EXACT_SUM // (2**7 * max(-kind.low, kind.high)),
+            grid.quantize(x).nan_to_num_(0.0),
+        )
         if kind.bits > 8:
             span, codes = columns, codes.double()
         sums, step = x.new_empty(*x.shape[:-1], rows), _PIECE // columns + 1
@@ -27,7 +30,7 @@ class TokenSteps(TensorSteps):
             first, *others = (F.linear(k, part.to(k.dtype)) for k, part in pairs)
             # One float32 addition rounds the true total once, as the runtime's cast does.
             result.copy_(sum(others, first.double() if others[1:] else first))
-        return sums
+        return sums.mul_(unit)
 
     def regrouped(self, x: Tensor, heads: int) -> Tensor:
         return x.reshape(len(x), heads, x.shape[1] * x.shape[2] // heads, x.shape[3])

@@ -7,6 +7,7 @@ does not depend on the others in its call, and decoding gives the bits of a whol
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from bittrue.ir import exact, ops
 from bittrue.ir.composites import SCORES
@@ -23,8 +24,11 @@ class Steps(exact.Steps, Protocol):
     def turned(self, x: Any, size: int) -> Any:
         """`numerics.rotation.summed`, of whole numbers."""
 
-    def by_weight(self, x: Any, grid: Grid, weight: Weight) -> Any:
-        """The exact sums of the codes of `x` times the weight's, rounded to float32."""
+    def by_weight(self, x: Any, grid: Grid, weight: Weight, unit: Tensor) -> Any:
+        """The exact sums of the codes of `x` times the weight's, as float32, times `unit`.
+
+        NaN may take any code.
+        """
 
     def regrouped(self, x: Any, heads: int) -> Any:
         """(batch, some heads, tokens, width), with the same rows shared out among `heads`."""
@@ -33,7 +37,7 @@ class Steps(exact.Steps, Protocol):
         """With its last two axes swapped."""
 
     def apart(self, x: Any) -> Any:
-        """The same values, where a runtime may not fold the next step into the last."""
+        """The same values, so that a runtime folds no number into the product that gave them."""
 
 
 def _byte(step: float) -> Grid:
@@ -45,16 +49,17 @@ def linear(s: Steps, op: ops.TokenLinear, x: Any) -> Any:
     x = (x if shift is None or not shift.any() else x - shift) * (gain * _PARTS)
     if op.rotation > 1:
         x = s.turned(x.round().double(), op.rotation).float()
-    peak = x.abs().amax([-1], keepdim=True).clamp(min=1.0)
+    # A row of zeros becomes NaN, and whichever codes that takes are multiplied by its peak of 0.
+    peak = x.abs().amax([-1], keepdim=True)
     x, top = s.quotient(x, peak), 2 ** (min(op.bits, 8) - 1) - 1
+    unit = op.weight.scale * as_float32(op.rotation**-0.5 / (top * _PARTS))
     if op.bits <= 8:
-        sums = s.by_weight(x, _byte(1 / top), op.weight)
+        y = s.by_weight(x, _byte(1 / top), op.weight, unit)
     else:  # a second byte holds what the first one misses
         first, step = (x * top).round(), 2.0 ** (8 - op.bits)
-        rest = s.by_weight(x * top - first, _byte(step), op.weight)
-        sums = s.by_weight(first, _byte(1.0), op.weight) + rest * step
-    y = sums * (op.weight.scale * as_float32(op.rotation**-0.5 / (top * _PARTS))) * peak
-    return y if op.offset is None else y + op.offset
+        rest = s.by_weight(x * top - first, _byte(step), op.weight, unit * step)
+        y = s.by_weight(first, _byte(1.0), op.weight, unit) + rest
+    return y * peak if op.offset is None else y * peak + op.offset
 
 
 def product(s: Steps, op: ops.TokenProduct, x: Any, codes: Any) -> Any:
@@ -70,7 +75,8 @@ def product(s: Steps, op: ops.TokenProduct, x: Any, codes: Any) -> Any:
         whole, scale = exact.whole(s, x * unit, [-1], 2**18 if wide else most)
         y = s.quotient(_sums(whole, s.columns(codes), wide), scale)
     else:
-        y = s.apart(_sums((x * _SHARES).round(), codes, grid.bits > 8)) * (unit / _SHARES)
+        y = _sums((x * _SHARES).round(), codes, grid.bits > 8)
+        y = (s.apart(y) if torch.as_tensor(unit).numel() == 1 else y) * (unit / _SHARES)
     return s.regrouped(y, int(heads[0])) if grouped else y
 
 

@@ -42,8 +42,10 @@ def write(program: Program, path: Path, request: Request) -> Written:
             e.values[op.output] = _named(e, stage, e.nodes[start:])
         if isinstance(op, ops.FloatOp) and not op.partly:
             float_nodes += [f"{n.name}" for n in e.nodes[start:] if n.op_type != "DequantizeLinear"]
+    cached = {op.output for op in program if isinstance(op, ops.Store)}
     outputs = [
-        _returned(e, y, name) for y, name in zip(program.outputs.values(), names, strict=True)
+        _returned(e, y, name, cached)
+        for y, name in zip(program.outputs.values(), names, strict=True)
     ]
     ends = request.ends(program)
     inputs, outputs = with_ends(e, ends, inputs, outputs)
@@ -121,7 +123,7 @@ def _bound(e: Dialect, value: ir.Value, name: str) -> ir.Value:
     return value
 
 
-def _returned(e: Dialect, output: Value, name: str) -> ir.Value:
+def _returned(e: Dialect, output: Value, name: str, cached: set[Value]) -> ir.Value:
     e.scope = f"{name}/return"
     value = e.read(output)
     if isinstance(e, Float) and value.name.endswith("/output"):
@@ -129,6 +131,9 @@ def _returned(e: Dialect, output: Value, name: str) -> ir.Value:
         if sources.count(e.dequantized.get(output, output)) == 1:
             value.name = name
             return _typed(e, value, output)
+    if output in cached:  # a whole cache would be copied at every step
+        value.name = name
+        return _typed(e, value, output)
     if output.is_float and any(node.op_type == "Pad" for node in value.consumers()):
         # ONNX Runtime would remove an Identity, and then lose the tensor as it fuses the Pad.
         value = e.op("Sum", value)

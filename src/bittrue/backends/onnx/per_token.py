@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from torch import Tensor
 
 from bittrue.backends.onnx.aten.table import translates
 from bittrue.backends.onnx.exact_steps import NodeSteps, Traced, turned
@@ -23,9 +25,19 @@ class _TokenSteps(NodeSteps):
     def turned(self, x: Traced, size: int) -> Traced:
         return turned(x, self._source, size)
 
-    def by_weight(self, x: Traced, grid: Grid, weight: Weight) -> Traced:
-        sums = self._e.sums("MatMulInteger", x.quantized(grid).value, grid.zero_point, weight)
-        return Traced(x.e, sums, np.dtype(np.int32)).float()
+    def by_weight(self, x: Traced, grid: Grid, weight: Weight, unit: Tensor) -> Traced:
+        e = self._e
+        sums = e.sums("MatMulInteger", x.quantized(grid).value, grid.zero_point, weight)
+        # The runtime makes these nodes one, if it finds two scales that it cannot fold together.
+        scale = e.op(
+            "Mul", e.once("unfolded one", self._one), e.constant(unit, name=f"{e.scope}/scale")
+        )
+        return Traced(e, e.op("Mul", e.cast(sums, torch.float32), scale), x.dtype)
+
+    def _one(self) -> ir.Value:
+        e = self._e
+        size, one = e.op("Size", e.stored(self._source)), e.constant(1, np.int64)
+        return e.cast(e.op("Clip", size, one, one), torch.float32)
 
     def regrouped(self, x: Traced, heads: int) -> Traced:
         return x.reshape([0, heads, -1, 0])
@@ -51,7 +63,8 @@ def _(op: ops.TokenLinear, e: Fused) -> ir.Value:
 @form_of.register
 def _(op: ops.TokenProduct, e: Fused) -> ir.Value:
     x, kept = op.inputs
-    codes = Traced(e, e.stored(kept), kept.grid.dtype).float() - kept.grid.stored_zero
+    codes = Traced(e, e.stored(kept), kept.grid.dtype).float()
+    codes = codes - zero if (zero := kept.grid.stored_zero) else codes
     return per_token.product(_TokenSteps(op, e), op, _real(e, x), codes).value
 
 

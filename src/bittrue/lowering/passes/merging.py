@@ -1,7 +1,8 @@
 """One kernel for the linear layers that read one tensor, such as queries, keys and values."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,16 +14,18 @@ from bittrue.ir.values import Value
 
 def merge_layers(program: Program) -> Program:
     """No code changes, with an arithmetic that multiplies each sum by a float32 ratio of scales."""
-    groups: dict[object, list[ops.Linear]] = defaultdict(list)
-    for stage in program.stages:
-        op = stage.ops[0]
-        if len(stage.ops) == 1 and isinstance(op, ops.Linear) and _is_plain(op):
-            kinds = replace(op.output.grid, scale=1.0), op.weight.type.low
-            groups[op.inputs, kinds].append(op)
+    uses = Counter(weight.name for op in program if (weight := getattr(op, "weight", None)))
+    groups: dict[object, list[Any]] = defaultdict(list)
+    for op in (stage.ops[0] for stage in program.stages if len(stage.ops) == 1):
+        if isinstance(op, ops.Linear) and _is_plain(op):
+            groups[op.inputs, replace(op.output.grid, scale=1.0), op.weight.type.low].append(op)
+        elif isinstance(op, ops.TokenLinear) and op.weight.type.block and uses[op.weight.name] == 1:
+            groups[op.inputs, _token_kind(op)].append(op)
     merged: dict[ops.Op, Stage] = {}
     pieces: dict[ops.Op, ops.Op] = {}
     for group in (group for group in groups.values() if len(group) > 1):
-        layer, widths = _merged(group), tuple(len(op.weight.codes) for op in group)
+        layer = (_merged if isinstance(group[0], ops.Linear) else _merged_by_token)(group)
+        widths = tuple(len(op.weight.codes) for op in group)
         merged[group[0]] = Stage(f"{group[0].call.name}/merged", (layer,))
         pieces |= {op: _piece(op, layer.output, widths, i) for i, op in enumerate(group)}
     stages = []
@@ -54,7 +57,32 @@ def _merged(group: list[ops.Linear]) -> ops.Linear:
     )
 
 
-def _piece(op: ops.Linear, whole: Value, widths: tuple[int, ...], index: int) -> ops.Piece:
+def _token_kind(op: ops.TokenLinear) -> tuple[Any, ...]:
+    """What must be the same in layers that are to share their input's codes."""
+    kinds = (replace(kind, scale=1.0) for kind in (op.weight.type, op.weight.blocks) if kind)  # type: ignore[arg-type]
+    factors = op.factors and tuple(torch.cat(op.factors).tolist())
+    return *kinds, factors, op.rotation, op.bits
+
+
+def _merged_by_token(group: list[ops.TokenLinear]) -> ops.TokenLinear:
+    first, weights = group[0], [op.weight for op in group]
+    name, codes = f"{first.call.name}/merged", torch.cat([w.codes for w in weights])
+    kind = replace(first.weight.type, scale=torch.cat([w.scale for w in weights]))
+    blocks = first.weight.blocks
+    blocks = blocks and replace(blocks, scale=torch.cat([w.block_type.scale for w in weights]))
+    offsets = [
+        torch.zeros_like(op.weight.scale) if op.offset is None else op.offset for op in group
+    ]
+    return replace(
+        first,
+        aten=first.call.with_last_axis(len(codes)),
+        output=first.output.with_last_axis(len(codes), name=name),
+        weight=Weight(f"{name}.weight", codes, kind, blocks),
+        offset=torch.cat(offsets) if any(op.offset is not None for op in group) else None,
+    )
+
+
+def _piece(op: ops.Op, whole: Value, widths: tuple[int, ...], index: int) -> ops.Piece:
     ends = {"start": sum(widths[:index]), "end": sum(widths[: index + 1])}
     args = {"self": whole, "dim": -1, **ends, "step": 1}
     call = replace(op.call, op="slice", overload="Tensor", args=args)

@@ -138,7 +138,9 @@ def token_factors(moments: Tensor, readers: list[Layer]) -> Tensor:
     size = sum(c.square() / (c.square().mean() + 1e-40) for c in columns).sqrt()  # type: ignore[union-attr]
     gain = ((size + 0.01 * size.mean() + 1e-20) / spread).sqrt()
     gain = gain / (gain * spread).square().mean().sqrt() if square.any() else torch.ones_like(gain)
-    return torch.stack([gain, mean]).float()
+    # A shift costs a step for every token, so it has to remove a good part of the input.
+    shifts = (gain * mean).square().sum() > (gain * spread).square().sum()
+    return torch.stack([gain, mean * shifts]).float()
 
 
 def coarse_keys(simulation: Simulation, statistics: Statistics) -> set[str]:

@@ -61,9 +61,9 @@ def deployed_grids(plan: Plan, graph: Graph, quantizers: Quantizers) -> dict[str
     arithmetic, grids = ARITHMETIC[plan.hardware.arithmetic], {}
     for (name, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=True):
         scale = scale if planned.fixed else arithmetic.usable_scale(scale)
-        grids[name] = grid_of(
-            scale, low, high, planned.format, plan.hardware.abilities.signed_types
-        )
+        is_kept = bool(planned.scaling and plan.scalings[planned.scaling].holds == "kept")
+        signed = plan.hardware.abilities.signed_types or is_kept  # which spares a cache a step
+        grids[name] = grid_of(scale, low, high, planned.format, signed)
     tables = [
         (function, plan.producers[step.operands[0]].grid, step.grid)
         for step in plan.steps
