@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import TESTS, assert_exact, calibrated, images, same_state, sqnr, state_of
+from support import TESTS, Net, assert_exact, calibrated, images, same_state, sqnr, state_of
 from torch import nn
 
 import bittrue as bt
@@ -186,3 +186,11 @@ def test_quantize_warns_of_a_result_that_is_far_from_float(effort):
         bt.quantize(model, data, effort=effort, weight_bits=2, activation_bits=2)
     with warnings.catch_warnings(action="error"):
         bt.quantize(model, data, effort=effort)
+
+
+def test_quantize_works_in_inference_mode():
+    model, data = Net().eval(), images(8)
+    with torch.inference_mode():
+        qmodel = bt.quantize(model, data, weight_bits=4)
+    assert torch.equal(qmodel(data[0]), bt.quantize(model, data, weight_bits=4)(data[0]))
+    qmodel.train()(data[0]).sum().backward()

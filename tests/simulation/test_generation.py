@@ -344,3 +344,16 @@ def test_any_transformer_can_scale_each_token_and_rows_of_zeros_stay_zero():
     assert verified(qmodel, [blank, data[0], data[1] * 1e4]).exact
     with pytest.raises(bt.QuantizationError, match="cannot do"):
         bt.prepare(layer, data[0], transformers="per_token", target="litert")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [16, "float"])
+def test_wider_weights_lose_nothing(llama, bits):
+    model, data, (text,) = llama[0], texts(), texts(1)
+    usual, wide = (
+        bt.quantize(model, data, overrides=o) for o in ({}, {"*proj": {"weight_bits": bits}})
+    )
+    assert (
+        sqnr(model(text).logits, wide(text).logits)
+        > sqnr(model(text).logits, usual(text).logits) + 2
+    )

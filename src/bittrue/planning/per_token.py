@@ -28,18 +28,26 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
         )
         rule = "whole numbers, scaled for each token, times the codes that a cache keeps"
         return replace(step, rule=rule, operands=tuple(operands))
-    narrow = choice.weight_bits != "float" and choice.weight_bits <= 8
-    if node.op != "linear" or not narrow or node.name in graph.probes:
-        return None
-    if why_float(draft, node, operator, operands) or not draft.unrounded.isdisjoint(operands):
+    if (
+        node.op != "linear"
+        or node.name in graph.probes
+        or why_float(draft, node, operator, operands)
+    ):
         return None
     assert isinstance(operator, Weighted)
+    # A fixed grid would do its input more harm than wide weights do good.
+    if choice.weight_bits == "float":
+        draft.note_weight(node, operator, None)
+        return replace(step, kind=Kind.FLOAT, rule="the override leaves its weight in float")
+    if choice.weight_bits > 8 or not draft.unrounded.isdisjoint(operands):
+        rule = "computed in float: its weight is wide, or its input is to stay float"
+        return replace(step, kind=Kind.EMULATED, rule=rule, weight=draft.weight(node, operator, ()))
     bits = draft.format(node.name, operands[0]).bits
     rule = f"integer kernel; its input has {bits} bits, scaled for each token"
     return replace(step, rule=rule, weight=draft.weight(node, operator, ()), token_bits=bits)
 
 
-def with_token_scalings(plan: Plan, graph: Graph) -> Plan:
+def with_token_scalings(plan: Plan, graph: Graph, smooths: bool) -> Plan:
     """Smooth and turn the layers' inputs, and give each channel of a cache a scale of its own."""
     steps = {step.name: step for step in plan.steps}
     grids, weights, scalings = dict(plan.grids), dict(plan.weights), dict(plan.scalings)
@@ -64,7 +72,7 @@ def with_token_scalings(plan: Plan, graph: Graph) -> Plan:
         weights[step.weight] = replace(
             weights[step.weight], rotation=math.gcd(width, MOST_CHANNELS)
         )
-        if sum(other.kind is Kind.PER_TOKEN for other in sharers) == 1:
+        if smooths and sum(other.kind is Kind.PER_TOKEN for other in sharers) == 1:
             key = keys.setdefault(source.name, f"{step.name}.input")
             scalings[key] = ScalingPlan(width, source.rank - 1, True, True, "tokens")
             steps |= {other.name: replace(other, reads_scaled=key) for other in sharers}

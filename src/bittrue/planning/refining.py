@@ -19,7 +19,7 @@ def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan
     plan = find_scalings(
         attach_probes(plan, graph), graph, floating if target.activations.smoothing else set()
     )
-    return with_token_scalings(plan, graph)
+    return with_token_scalings(plan, graph, target.activations.smoothing)
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:

@@ -100,7 +100,8 @@ class Simulation:
         self._owner.target = target or self.target
         self.setup.options, self.setup.plan, self.setup.cache = options, plan, {}
         device, training = device or self.device, self._owner.training
-        self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
+        with torch.inference_mode(False):  # or else nothing could change them afterwards
+            self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
         self._owner.built_for = identity_module(self.target, options, plan).to(device)
         self._owner.improvements = ()
 

@@ -40,7 +40,7 @@ def earlier_forms(simulation: Simulation, form: str) -> Iterator[tuple[Capture, 
         if found.graph.spelling != spelling:
             found = replace(found, graph=respelled(found.graph.captured, spelling))
         yield found, target, options
-        if options.activation_bits == 16 and main.graph.is_language:
+        if options.activation_bits == 16 and main.graph.is_language and target.abilities.compiled:
             yield found, target, replace(options, activation_bits=8)
 
 

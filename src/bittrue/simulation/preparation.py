@@ -199,5 +199,5 @@ def _spelling(model: nn.Module, example: Call, target: Target) -> Spelling | Non
         abilities.whole_norms,
         abilities.wide_softmax,
         language.is_language_model(model, example),
-        abilities.per_token and target.transformers == "per_token",
+        target.transformers == "per_token",
     )

@@ -157,6 +157,9 @@ class Target(Section):
                 self.abilities.runtime
                 and self.arithmetic not in ("litert", "xnnpack", "executorch")
             ),
+            "'transformers' of per_token needs file.form = \"onnxruntime\"": (
+                self.transformers == "per_token" and not self.abilities.per_token
+            ),
             "'wide_outputs' needs file.form = \"onnxruntime\"": self.wide_outputs and chip,
             "'integer_ops' with recurrent or embedding needs file.form = \"onnxruntime\"": (
                 chip and {"recurrent", "embedding"} & set(self.integer_ops)
