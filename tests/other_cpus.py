@@ -81,7 +81,9 @@ def _python(cpu):
         return [sys.executable]
     if cpu in X86:
         lacking = "-pcid,-x2apic,-tsc-deadline,-hle,-invpcid,-rtm"  # qemu would warn of each
-        return [qemu / "qemu-x86_64-static", "-cpu", f"{cpu},{lacking}", sys.executable]
+        # Kernels that the environment chooses for the real CPU may not run on this one.
+        settings = ["-cpu", f"{cpu},{lacking}", "-U", "OPENBLAS_CORETYPE"]
+        return [qemu / "qemu-x86_64-static", *settings, sys.executable]
     root = HOME / cpu
     settings = ["-cpu", cpu, "-L", root, "-E", f"PYTHONPATH={root / 'wheels'}"]
     return [qemu / "qemu-aarch64-static", *settings, root / "usr/bin/python3"]
