@@ -8,6 +8,7 @@ import warnings
 import onnx
 import onnxruntime as ort
 import pytest
+import tokenizers
 import torch
 import transformers
 from language_cases import (
@@ -24,6 +25,7 @@ from support import run_file, run_file_on, sqnr, verified
 
 import bittrue as bt
 import bittrue.backends.onnx.per_token
+from bittrue.exporters.client_files import write_client_files
 from bittrue.ir import ops
 
 
@@ -357,3 +359,17 @@ def test_wider_weights_lose_nothing(llama, bits):
         sqnr(model(text).logits, wide(text).logits)
         > sqnr(model(text).logits, usual(text).logits) + 2
     )
+
+
+def test_the_tokenizer_is_written_as_older_clients_read_it(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<x>": 1}, unk_token="a"))
+    given = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, extra_special_tokens=["<x>"]
+    )
+    write_client_files(language_model("gpt2"), given, tmp_path)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (
+        settings["additional_special_tokens"] == ["<x>"] and "extra_special_tokens" not in settings
+    )
+    assert "<x>" in transformers.AutoTokenizer.from_pretrained(tmp_path).all_special_tokens

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,18 @@ def write_client_files(model: Any, tokenizer: Any, folder: Path) -> list[str]:
             ]
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+        _for_older_readers(folder / "tokenizer_config.json")
     return []
+
+
+def _for_older_readers(file: Path) -> None:
+    """Optimum needs transformers 4, which fails on two of the spellings of transformers 5."""
+    settings = json.loads(file.read_bytes())
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    file.write_text(json.dumps(settings, indent=2), "utf-8")
 
 
 def _own_tokenizer(name: str) -> Any:
