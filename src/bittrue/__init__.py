@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bittrue.analysis.inspection import inspect
     from bittrue.exporting import export
     from bittrue.importers import load_encodings
+    from bittrue.importers.onnx_model import from_onnx
     from bittrue.simulation.calibration.ranges import calibrate
     from bittrue.simulation.encodings.encoding import Encoding
     from bittrue.simulation.model import QuantizedModel
@@ -37,6 +38,7 @@ _HOMES = {
     "correct_bias": "algorithms.reconstruction",
     "equalize": "algorithms.equalization",
     "export": "exporting",
+    "from_onnx": "importers.onnx_model",
     "inspect": "analysis.inspection",
     "load": "simulation.storage.checkpoint",
     "load_encodings": "importers",
@@ -62,6 +64,7 @@ __all__ = [
     "correct_bias",
     "equalize",
     "export",
+    "from_onnx",
     "inspect",
     "load",
     "load_encodings",

@@ -1,6 +1,7 @@
 """`export`: writing a quantized model to a file, which is checked before it takes its name."""
 
 import importlib
+import json
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,8 +28,8 @@ from bittrue.ir.program import Stage
 from bittrue.lowering.passes import for_file
 from bittrue.operators import Role
 from bittrue.planning import Kind
-from bittrue.simulation import batches
 from bittrue.simulation.model import QuantizedModel, unwrap
+from bittrue.simulation.outputs import OUTPUTS_KEY, chosen
 from bittrue.simulation.state import importer_rules
 from bittrue.targets import Target
 from bittrue.verification.decoding import CACHE_KEY
@@ -52,6 +53,7 @@ def export(
     c_source: bool = False,
     cache: bool = False,
     tokenizer: Any = None,
+    outputs: Sequence[int | str] | None = None,
 ) -> Path:
     """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
     `.tflite` or `.pte`; `.xmodel`, for AMD's compiler; or `.safetensors`, the integers alone.
@@ -62,7 +64,8 @@ def export(
     file also holds every layer's integer output. A path in `.encodings` gets the ranges by module.
 
     A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
-    your own to it. `input_names` and `output_names` replace the model's own, from the first on.
+    your own to it. `outputs` keeps only the outputs at those positions or keys, and what they need.
+    `input_names` and `output_names` replace the model's own, from the first on.
     `io="integer"` makes them codes, and `channels_last` makes images NHWC. `c_source` adds a .cc
     and a .h file for tflite-micro. `cache` gives a language model's file a cache of keys and
     values, and writes its configuration and `tokenizer`, by default its own, beside it.
@@ -86,6 +89,7 @@ def export(
         "inputs": inputs is not None,
         "input_names": input_names is not None,
         "output_names": output_names is not None,
+        "outputs": outputs is not None,
         "io": io != "float",
         "channels_last": channels_last,
         "c_source": c_source,
@@ -107,11 +111,11 @@ def export(
     if (
         not isinstance(entries, Mapping)
         or not all(isinstance(text, str) for pair in entries.items() for text in pair)
-        or entries.keys() & {FORM_KEY, TARGET_KEY, CACHE_KEY}
+        or entries.keys() & {FORM_KEY, TARGET_KEY, CACHE_KEY, OUTPUTS_KEY}
     ):
         raise QuantizationError(
-            f"metadata must map strings to strings, without the keys {FORM_KEY}, {TARGET_KEY} "
-            f"and {CACHE_KEY}."
+            f"metadata must map strings to strings, without the keys {FORM_KEY}, {TARGET_KEY}, "
+            f"{CACHE_KEY} and {OUTPUTS_KEY}."
         )
     qmodel.simulation.require_calibration("Export")
     if suffix == ".safetensors":
@@ -128,6 +132,12 @@ def export(
     if cache:
         export_with_cache(qmodel, file, tokenizer, check, entries)
         return file
+    if outputs is not None:
+        kept = chosen(qmodel, outputs)
+        qmodel, entries = (
+            qmodel.simulation.keeping(kept),
+            {**entries, OUTPUTS_KEY: json.dumps(kept)},
+        )
     names = checked_names(qmodel, input_names, output_names)
     details = {"form": form, "metadata": entries, "io": io, "channels_last": bool(channels_last)}
     export_graph(qmodel, file, batch_size, encodings, check, c_source, **details, **names)
@@ -269,7 +279,7 @@ def _checked(
 def _stored_codes(qmodel: QuantizedModel, inputs: Any) -> dict[str, Tensor]:
     """The integers that each layer gives for one batch, as a file would store them."""
     simulation, found = qmodel.simulation, {}
-    call = batches.call_for(simulation.example, inputs, "inputs").to(simulation.device)
+    call = simulation.call_for(inputs, "inputs").to(simulation.device)
 
     def tap(stage: Stage, values: Values) -> None:
         if grid := stage.output.type:
@@ -319,7 +329,8 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool
 
 def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
     graph = qmodel.simulation.graph
-    for step in qmodel.plan.steps:
+    needed = {stage.name for stage in qmodel.program.stages}
+    for step in (step for step in qmodel.plan.steps if step.name in needed):
         if step.kind is not Kind.FLOAT or (graph.spelling and step.name in graph.known):
             continue
         node, role = graph[step.name], step.operator(graph).role

@@ -16,6 +16,7 @@ from torch.nn.modules.conv import _ConvNd as Conv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mode sees them
+SOLVE_SIZES = "torch.fx.experimental.symbolic_shapes.DimConstraints.solve"
 COMPILED = "_orig_mod"  # the child in which torch.compile keeps a module
 FLAT_WEIGHTS = "_flat_weight"  # how the names of a recurrent module's caches begin
 TENSOR_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
@@ -28,6 +29,11 @@ def schema_of(overload: Any) -> torch.FunctionSchema:
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -45,6 +51,15 @@ def function_of(grad_fn: Any) -> type:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def set_children(module: nn.Module, children: dict[str, Any]) -> None:
+    vars(module)["_modules"] = children
+
+
+def no_hooks() -> dict[str, Any]:
+    """The attributes of a module that has no hook."""
+    return {name: value for name, value in vars(nn.Module()).items() if "hook" in name}
 
 
 def tensors_of(module: nn.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import transformers
 from language_cases import TINY, WORDS, language_model
 from PIL import Image
 from scipy.io import wavfile
-from support import run_python
+from support import Lambda, run_python
 from transformer_cases import SIZES, TEXT
 
 from bittrue.cli import main
@@ -274,3 +274,36 @@ def test_each_target_gets_its_own_format(run, target, files, words):
     found = json.loads(printed)
     assert code == 0 and found["exact"] and found["preprocessing"]["size"] == [8, 8]
     assert found["vela"]["cycles"] > 0 if "ethos" in target else found["vela"] is None
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_an_onnx_file_is_a_model_too(run, layout):
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.AdaptiveAvgPool2d(1))
+    net.load_state_dict({"0.weight": torch.eye(3).view(3, 3, 1, 1), "0.bias": torch.zeros(3)})
+    order, x = (0, 3, 1, 2) if layout == "NHWC" else (0, 1, 2, 3), torch.zeros(1, 3, 8, 12)
+    model = Lambda(lambda self, x: self.net(x.permute(order)).view(1, 3), net=net)
+    x = x.permute(0, 2, 3, 1) if layout == "NHWC" else x
+    torch.onnx.export(model, (x,), "model.onnx", dynamo=False, input_names=["frame"])
+    before = Path("model.onnx").read_bytes()
+    code, _, errors = run("quantize model.onnx --data data -o .")
+    assert code == 2 and "which is the float model" in errors
+    assert Path("model.onnx").read_bytes() == before
+    for command in "quantize", "verify":
+        code, printed, _ = run(f"{command} model.onnx --data data --json")
+        result = json.loads(printed)
+        assert (code, result["exact"], result["accuracy"]) == (0, True, 1.0)
+        assert result["preprocessing"]["size"] == [8, 12]
+    assert onnx.load("out/model.onnx").graph.input[0].name == "frame"
+    assert run("inspect model.onnx")[0] == 0
+
+
+@pytest.mark.parametrize("size", ["--size 8x12", "--size 8,12", "--recipe r.toml"])
+def test_images_need_not_be_square(run, size):
+    Path("r.toml").write_text("size = [8, 12]")
+    assert run(f"quantize net.py:build --data data --effort fast {size}")[0] == 0
+    shape = onnx.load("out/model.onnx").graph.input[0].type.tensor_type.shape
+    assert [axis.dim_value for axis in shape.dim[2:]] == [8, 12]
+    code, _, errors = run("verify net.py:build --data data --size 12x8")
+    assert code == 2 and "takes images of 8x12, and the size 12x8" in errors
+    code, _, errors = run("inspect net.py:build --size 8x12x3")
+    assert code == 2 and "HEIGHTxWIDTH" in errors

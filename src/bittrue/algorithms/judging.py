@@ -16,7 +16,6 @@ from bittrue.algorithms.samples import (
     changed,
     decibels,
     logits_alone,
-    returning,
     seeded,
 )
 from bittrue.capture.execution import FloatRun
@@ -43,7 +42,7 @@ def divergence(expected: Tensor, actual: Tensor) -> Tensor:
 def _last_norm(graph: Graph) -> Graph:
     """The graph that returns what its last norm gives, in place of its outputs."""
     norms = [node.name for node in graph.captured if is_norm(node) and node.name in graph.nodes]
-    return returning(graph, {"norm": norms[-1]}) if norms else graph
+    return graph.returning({"norm": norms[-1]}) if norms else graph
 
 
 def short_texts(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:

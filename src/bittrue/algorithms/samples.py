@@ -172,13 +172,6 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10((signal + 1e-30) / (noise + 1e-15 * signal + 1e-30))
 
 
-def returning(graph: Graph, outputs: dict[str, str]) -> Graph:
-    """The same capture with other outputs: their names, and their nodes."""
-    shorter = replace(graph, outputs=list(outputs.values()), output_names=list(outputs))
-    vars(shorter)["constants"] = graph.constants  # by which it is known as the same capture
-    return shorter
-
-
 def changed(samples: list[Sample], change: Callable[[Graph], Graph]) -> list[Sample]:
     graphs = {id(sample.graph): sample.graph for sample in samples}
     graphs = {key: change(graph) for key, graph in graphs.items()}
@@ -188,7 +181,7 @@ def changed(samples: list[Sample], change: Callable[[Graph], Graph]) -> list[Sam
 def logits_alone(graph: Graph) -> Graph:
     """A language model also returns every layer's keys and values, which would fill the memory."""
     logits = logits_of(graph)
-    return graph if logits is None else returning(graph, {"logits": graph.outputs[logits]})
+    return graph if logits is None else graph.returning({"logits": graph.outputs[logits]})
 
 
 def logits_of(graph: Graph) -> int | None:

@@ -71,6 +71,7 @@ def judge_file(
     """`labels` has one class for each row of `data`."""
     runtime = runtime or qmodel.target.abilities.runtime or "onnxruntime"
     runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
+    qmodel = runner.qmodel  # with the file's outputs
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     main = qmodel.simulation.graph
     logits = logits_of(main)

@@ -35,7 +35,8 @@ def _is(suffix: str) -> Callable[[Target], bool]:
     return lambda target: target.abilities.suffix == suffix
 
 
-_ENDS = "batch_size", "metadata", "input_names", "output_names", "io", "channels_last"
+_GRAPHS = "batch_size", "metadata", "outputs"
+_ENDS = *_GRAPHS, "input_names", "output_names", "io", "channels_last"
 FORMATS = {
     ".onnx": FileFormat(
         "onnx",
@@ -53,13 +54,13 @@ FORMATS = {
     ),
     ".pte": FileFormat(
         "executorch",
-        _ENDS[:2],
+        _GRAPHS,
         _is(".pte"),
         "executorch",
         one_sample=True,
         runtimes=("executorch",),
     ),
-    ".xmodel": FileFormat("xmodel", _ENDS[:2], _has_fix_positions, "vitis-dpu", one_sample=True),
+    ".xmodel": FileFormat("xmodel", _GRAPHS, _has_fix_positions, "vitis-dpu", one_sample=True),
     ".safetensors": FileFormat("safetensors", ("inputs",)),
 }
 

@@ -137,8 +137,10 @@ def check_shapes(run: Run, inputs: Sequence[np.ndarray]) -> None:
     for name, shape, x in zip(run.inputs, run.shapes, inputs, strict=True):
         pairs = zip(shape, x.shape, strict=False)
         if len(shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
-            image = len(shape) == x.ndim == 4 and shape[2] == shape[3] != x.shape[3]
-            flag = f"--size {shape[-1]}" if image else "data of that shape"
+            image = len(shape) == x.ndim == 4 and shape[1] == x.shape[1]
+            image &= all(isinstance(n, int) for n in shape[2:]) and shape[2:] != list(x.shape[2:])
+            sides = "x".join(map(str, dict.fromkeys(shape[2:])))
+            flag = f"--size {sides}" if image else "data of that shape"
             raise QuantizationError(
                 f"{str(run.path)!r} takes {name!r} with the shape {tuple(shape)}, and the "
                 f"data has {x.shape}. "

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from bittrue.capture.cuts import Cut
 from bittrue.capture.packing import packed, padded
 from bittrue.capture.structure import flatten, unflatten
 from bittrue.errors import QuantizationError
@@ -29,6 +30,7 @@ class Call:
     names: list[str]
     template: dict[str, Any]  # by parameter name, with a slot for each tensor
     positional: list[str]  # the parameters that are not passed by keyword; `*name` is spread
+    cut: Cut | None = None  # if it is a call of only that part of the model
 
     @classmethod
     def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -84,7 +86,7 @@ class Call:
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.arguments()
-        return padded(model(*args, **kwargs))
+        return padded(self.cut.run(model, args, kwargs) if self.cut else model(*args, **kwargs))
 
     def arrays(self) -> list[np.ndarray]:
         return [tensor.detach().cpu().contiguous().numpy() for tensor in self.tensors]

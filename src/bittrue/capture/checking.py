@@ -4,7 +4,7 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from bittrue import exclusion
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
+from bittrue.capture.shape_caches import CHANGES, change_shapes
 from bittrue.capture.sources import innermost, source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module, trace
@@ -87,6 +88,8 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
             grown = {}
         example = call.resized(axes, grown)
         graph = checked_trace(model, example, axes)
+        if _still_dynamic(graph, axes) != axes:
+            graph = _despite_caches(model, example, axes) or graph
         kept = _still_dynamic(graph, axes)
         if kept != axes and grown:
             kept = [{a: n for a, n in dynamic.items() if n in _names(kept)} for dynamic in axes]
@@ -102,6 +105,19 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
                 checked_trace(model, call.resized(static, {}), static), static, found.signature
             )
         return found
+
+
+def _despite_caches(model: nn.Module, example: Call, axes: DynamicAxes) -> Graph | None:
+    for change in CHANGES:
+        _fresh(example).run(scratch := copy_module(model, share_parameters=True))
+        if not change_shapes(scratch, change):
+            return None
+        with suppress(QuantizationError):
+            graph = trace(scratch, model, _fresh(example), axes)
+            calls = [example, *_other_sizes(model, example, axes)]
+            if _still_dynamic(graph, axes) == axes and all(agrees(model, graph, c) for c in calls):
+                return graph
+    return None
 
 
 def _names(axes: DynamicAxes) -> set[str]:
@@ -253,14 +269,19 @@ def _report_fixed_axes(model: nn.Module, call: Call, asked: DynamicAxes, kept: D
             )
 
 
-def _try_other_sizes(model: nn.Module, example: Call, found: Capture) -> None:
-    sizes = example.sizes(found.axes)
+def _other_sizes(model: nn.Module, example: Call, axes: DynamicAxes) -> Iterator[Call]:
+    sizes = example.sizes(axes)
     trials = [{BATCH: 1}, {BATCH: 3}] if BATCH in sizes else []
     if others := {name: size for name, size in sizes.items() if name != BATCH}:
         trials.append({name: 2 * size for name, size in others.items()})
-    for trial in trials:
-        call = example.resized(found.axes, trial)
-        if _runs(model, call) and not agrees(model, found.graph, call):
+    return (call for trial in trials if _runs(model, call := example.resized(axes, trial)))
+
+
+def _try_other_sizes(model: nn.Module, example: Call, found: Capture) -> None:
+    usual = example.sizes(found.axes)
+    for call in _other_sizes(model, example, found.axes):
+        if not agrees(model, found.graph, call):
+            trial = {name: n for name, n in call.sizes(found.axes).items() if n != usual[name]}
             static: DynamicAxes = [{} for _ in found.axes]
             where = _first_difference(found.graph, checked_trace(model, call, static))
             raise QuantizationError(

@@ -1,7 +1,7 @@
 """The captured graph: plain data that holds no parameter and can be copied or pickled."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -115,6 +115,12 @@ class Graph:
 
     def __deepcopy__(self, memo: Any) -> "Graph":
         return self
+
+    def returning(self, outputs: dict[str, str]) -> "Graph":
+        """The same capture with other outputs: their names, and their nodes."""
+        shorter = replace(self, outputs=list(outputs.values()), output_names=list(outputs))
+        vars(shorter)["constants"] = self.constants  # by which it is known as the same capture
+        return shorter
 
     def is_constant(self, value: Any) -> bool:
         return all(ref.name in self.constants for ref in refs_in(value))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes
 from bittrue.capture.graph import Graph, Node, probes_in
+from bittrue.capture.imported import Imported
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
 from bittrue.capture.recurrent_modules import recurrences_as_nodes
@@ -112,9 +114,7 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
     shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
     try:
         with quiet(), _fixed_momenta(traced), torch.enable_grad():
-            program = torch.export.export(
-                _Flat(traced, call, seen), (call.tensors,), dynamic_shapes=(shapes,), strict=False
-            )
+            program = _exported(_Flat(traced, call, seen), call, shapes)
     except Exception as error:
         raise _explain(error, traced) from error
     training = any(module.training for module in traced.modules())
@@ -127,6 +127,7 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
         )
     taken = set(call.names)
     names = [f"output_{n}" if n[:1].isdigit() else n or "output" for n in seen["names"]]
+    names = owner.output_names if isinstance(owner, Imported) else names
     graph = Graph(
         _needed(lowering.builder.nodes, outputs, training),
         [ref.name for ref in inputs],
@@ -136,6 +137,19 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
         _guards(program),
     )
     return name_nodes(graph, owner, call.names)
+
+
+def _exported(module: nn.Module, call: Call, shapes: list[Any]) -> Any:
+    export = partial(
+        torch.export.export, module, (call.tensors,), dynamic_shapes=(shapes,), strict=False
+    )
+    try:
+        return export()
+    except NotImplementedError:
+        # It cannot solve for the sizes at which a halved and doubled map meets its skip
+        # connection. Only its messages need the solution; the graph keeps the condition as a guard.
+        with mock.patch(torch_private.SOLVE_SIZES):
+            return export()
 
 
 def _caches(traced: nn.Module, owner: nn.Module, training: bool) -> set[str]:

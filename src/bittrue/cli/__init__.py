@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bittrue.cli.job import Job
 
 app = typer.Typer(
-    help="Quantize a PyTorch model to an integer file, and verify it on the real runtime.\n\n"
+    help="Quantize a PyTorch or ONNX model to an integer file, and verify it on its runtime.\n\n"
     "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 a limit is "
     "missed.",
     no_args_is_help=True,
@@ -32,7 +32,7 @@ class Effort(StrEnum):
 
 
 Model = Annotated[
-    str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME or file.py:factory.")
+    str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or file.onnx.")
 ]
 Data = Annotated[
     Path, Option(help="A folder of images or .wav files, a .npy or .npz file, or lines of text.")
@@ -47,7 +47,7 @@ TargetName = Annotated[
     str | None, Option(help="A built-in target or a TOML file. [default: onnxruntime]")
 ]
 Bits = Annotated[int | None, Option(help="[default: 8]")]
-Size = Annotated[int | None, Option(help="The side of a square input image.")]
+Size = Annotated[str | None, Option(help="An image's side, or HEIGHTxWIDTH: 240x320.")]
 Mean = Annotated[str | None, Option(help="Per channel, for pixels in 0..1: 0.5,0.5,0.5.")]
 Std = Annotated[str | None, Option(help="Likewise the standard deviation.")]
 Count = Annotated[int | None, Option(help="Use at most this many, spread evenly. [default: 256]")]

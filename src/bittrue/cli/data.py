@@ -85,7 +85,7 @@ def _images(
             "needs them; or give ready inputs as a .npy file. Images need 1 or 3 channels."
         )
     names = [file.relative_to(root).as_posix() for file in files]
-    return names, lambda rows: torch.stack([preprocessing(files[row]) for row in rows])
+    return names, lambda rows: source.arrange(torch.stack([preprocessing(files[r]) for r in rows]))
 
 
 def _no_extractor(place: str) -> QuantizationError:
@@ -126,7 +126,8 @@ def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[
     if (tokenizer := source.tokenizer) is None:
         raise QuantizationError(
             f"{place} is taken for text, and the model has no tokenizer. Give a folder of images "
-            "or recordings, a .npy or .npz file, or an hf: text model."
+            "or recordings, a .npy or .npz file, or a text model: an hf: one, or an ONNX file with "
+            "its tokenizer's files beside it."
         )
     text, is_unicode = read_text(path, place, MAX_TEXT_BYTES)
     if not is_unicode:

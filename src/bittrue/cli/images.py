@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,10 @@ class Preprocessing:
     keeps_aspect: bool = True
 
     def overridden(
-        self, size: int | None, mean: Sequence[float] | None, std: Sequence[float] | None
+        self,
+        size: int | Sequence[int] | None,
+        mean: Sequence[float] | None,
+        std: Sequence[float] | None,
     ) -> "Preprocessing":
         for name, numbers in (("mean", mean), ("std", std)):
             if numbers is not None and len(numbers) not in (1, self.channels):
@@ -40,7 +44,7 @@ class Preprocessing:
                     f"{name} has {len(numbers)} numbers, and the model reads {self.channels} "
                     "channels. Give one number, or one for each."
                 )
-        shape = (size, size) if size else self.size
+        shape: Any = (size, size) if isinstance(size, int) else tuple(size) if size else self.size
         return replace(self, size=shape, mean=mean or self.mean, std=std or self.std)
 
     def __call__(self, path: Path) -> Tensor:

@@ -67,6 +67,7 @@ class Job:
         if out.exists() and not out.is_dir():
             raise bt.QuantizationError(f"-o {str(out)!r} is a file. Give a folder for the model.")
         self.source = load_model(model, weights)
+        self._from = Path(model) if model.lower().endswith(".onnx") else None
         self.recipe, self.out, self.as_json = recipe, out, as_json
         self._prepare_like(self.source.preprocessing)
 
@@ -90,7 +91,8 @@ class Job:
         if stored.size and own.size != stored.size:
             raise bt.QuantizationError(
                 f"{str(file)!r} takes images of {stored.size[0]}x{stored.size[1]}, and the size "
-                f"{self.recipe.size} is given. Leave out --size, or quantize again for this one."
+                f"{'x'.join(map(str, own.size or ()))} is given. Leave out --size, or quantize "
+                "again for this one."
             )
         for name in ("mean", "std"):
             given, made_for = getattr(own, name), getattr(stored, name)
@@ -105,7 +107,10 @@ class Job:
         # So do the logits of a few windows of text.
         large = self.source.extractor is not None or language.reads_running_text(self.source)
         few = large and "batch_size" not in self.recipe.model_fields_set
-        return load_samples(path, self.source, 2 if few else self.recipe.batch_size, flag)
+        size = 2 if few else self.recipe.batch_size
+        if "batch_size" not in self.recipe.model_fields_set:
+            size = self.source.batch_size or size
+        return load_samples(path, self.source, size, flag)
 
     def _is_running_text(self, samples: Samples) -> bool:
         return samples.kind == "text" and language.reads_running_text(self.source)
@@ -150,6 +155,10 @@ class Job:
     def quantize(
         self, data: Path, evaluation: Path | None, labels: Path | None, limits: Limits
     ) -> int:
+        if (own := self.out / "model.onnx").exists() and self._from and own.samefile(self._from):
+            raise bt.QuantizationError(
+                f"The result would replace {str(own)!r}, which is the float model. Give another -o."
+            )
         self._fix_length(data)
         if evaluation is None:
             everything = labelled(self._samples(data), self.source, labels, "")
@@ -218,7 +227,10 @@ class Job:
             silence, rate = torch.zeros(2, 16_000).numpy(), extractor.sampling_rate
             batch = dict(extractor(list(silence), sampling_rate=rate, return_tensors="pt"))
         elif preprocessing.size is not None:
-            batch = torch.zeros(2, preprocessing.channels, *preprocessing.size)
+            rows = self.source.batch_size or 2
+            batch = self.source.arrange(
+                torch.zeros(rows, preprocessing.channels, *preprocessing.size)
+            )
         else:
             raise bt.QuantizationError(
                 "The model does not give its input's shape. Give --size or --data."

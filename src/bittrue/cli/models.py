@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from bittrue.cli import hugging_face
+import bittrue
+from bittrue.cli import hugging_face, onnx_file
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.weights import load_weights, read_weights
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line, suggest
@@ -27,6 +28,8 @@ class Source:
     classes: Sequence[Sequence[str]] = ()  # the spellings of each class
     extractor: Any = None  # a speech model's
     length: int | None = None  # of every text or recording, for a file that takes only one
+    arrange: Callable[[Tensor], Tensor] = lambda images: images  # from float32 and NCHW
+    batch_size: int | None = None  # the only one that it takes
 
 
 def load_model(spec: str, weights: Path | None) -> Source:
@@ -42,14 +45,16 @@ def load_model(spec: str, weights: Path | None) -> Source:
                 f"{spec!r} cannot be loaded ({first_line(error)}). Check the name and the network, "
                 "or give --weights."
             ) from error
+    elif spec.lower().endswith(".onnx"):
+        source = _from_onnx(Path(spec), weights)
     elif spec.rpartition(":")[0].endswith(".py"):
         own = _from_file(*spec.rsplit(":", 1))
         first = next((m for m in own.modules() if isinstance(m, nn.Conv2d)), None)
         source = Source(own, Preprocessing(channels=first.in_channels if first else 3))
     else:
         raise QuantizationError(
-            f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME, hf:NAME or "
-            "file.py:factory."
+            f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME, hf:NAME, "
+            "file.py:factory or file.onnx."
         )
     if weights is not None:
         load_weights(source.model, weights)
@@ -75,6 +80,26 @@ def _optional(package: str) -> Any:
 
 def _from_hugging_face(name: str, weights: Path | None) -> Source:
     return Source(*hugging_face.load(_optional("transformers"), name, weights is None))
+
+
+def _from_onnx(file: Path, weights: Path | None) -> Source:
+    if weights is not None:
+        raise QuantizationError(f"{str(file)!r} holds its own weights. Leave out --weights.")
+    model: Any = bittrue.from_onnx(file)
+    tokenizer, length = None, None
+    if onnx_file.reads_text(model) and (found := onnx_file.beside(file, "tokenizer_config.json")):
+        tokenizer = onnx_file.tokenizer_of(_optional("transformers"), found.parent)
+        shape = next(x.shape for x in model.inputs if x.name == "input_ids")
+        length = shape[-1] if shape and isinstance(shape[-1], int) else None
+    return Source(
+        model,
+        onnx_file.preprocessing(model, file),
+        tokenizer,
+        _imagenet_classes(1000),  # which count only if the model has as many
+        length=length,
+        arrange=partial(onnx_file.arranged, model),
+        batch_size=model.fixed_batch,
+    )
 
 
 def _imagenet_classes(count: int) -> list[list[str]]:

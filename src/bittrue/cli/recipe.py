@@ -1,9 +1,10 @@
 """The options of a command: a TOML recipe, with the flags laid over it."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from bittrue.errors import QuantizationError
 from bittrue.planning.options import OPTION_TYPES
@@ -12,6 +13,18 @@ from bittrue.targets import Target
 
 _TARGET_FILES = ".toml", ".json"
 _LARGEST_IN_UNITS = 2.0  # no mean or deviation of pixels from 0 to 1 comes near this
+_Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+def _sides(size: Any) -> Any:
+    """A height and a width, from one number or two."""
+    if isinstance(size, str):
+        parts = re.split(r"\s*[xX\u00d7,*]\s*|\s+", size.strip())
+        if not all(part.isdecimal() for part in parts) or len(parts) > 2:
+            raise ValueError("write a side, such as 224, or HEIGHTxWIDTH, such as 240x320")
+        size = list(map(int, parts))
+    sides = size if isinstance(size, list) else [size]
+    return sides * 2 if len(sides) == 1 else sides
 
 
 class Recipe(BaseModel):
@@ -32,7 +45,9 @@ class Recipe(BaseModel):
     wide_outputs: bool = False
     transformers: Literal["integer", "per_token", "float"] | None = None
     overrides: dict[str, Any] = {}
-    size: Annotated[int, Field(ge=1, le=8192)] | None = None
+    size: (
+        Annotated[list[_Side], Field(min_length=2, max_length=2), BeforeValidator(_sides)] | None
+    ) = None
     mean: list[float] | None = None
     std: list[Annotated[float, Field(gt=0)]] | None = None
     samples: Annotated[int, Field(ge=1)] = 256

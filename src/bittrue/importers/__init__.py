@@ -1,4 +1,4 @@
-"""Reading ranges that another tool, or an earlier export, has written."""
+"""Reading what another tool, or an earlier export, has written: ranges, and whole models."""
 
 from bittrue.importers.loading import load_encodings
 

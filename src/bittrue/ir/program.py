@@ -43,6 +43,15 @@ class Program:
         reads = [[x.name for op in stage.ops for x in op.inputs] for stage in self.stages]
         return last_reads(reads, [value.name for value in self.outputs.values()])
 
+    def pruned(self) -> "Program":
+        """Without the stages that no output needs."""
+        live, kept = set(self.outputs.values()), []
+        for stage in reversed(self.stages):
+            if any(op.output in live for op in stage.ops):
+                live.update(x for op in stage.ops for x in op.inputs)
+                kept.append(stage)
+        return replace(self, stages=tuple(reversed(kept)))
+
     def rewritten(self, rewrite: Callable[[Op], Sequence[Op]]) -> "Program":
         """With each operation replaced by those given for it, which end in the same value."""
         stages = [

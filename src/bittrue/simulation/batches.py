@@ -19,7 +19,7 @@ from bittrue.errors import QuantizationError, QuantizationWarning, advice
 
 _ONE_BATCH = Tensor, np.ndarray, Mapping, PackedSequence
 _FLAGS = bool, int, float, str
-_LABELS = {
+LABELS = {
     "label",
     "labels",
     "label_ids",
@@ -61,19 +61,19 @@ def no_data(purpose: str) -> QuantizationError:
     )
 
 
-def _as_tensors(value: Any) -> Any:
+def as_tensors(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return torch.from_numpy(value.copy())
     if type(value) in (list, tuple):
-        return type(value)(map(_as_tensors, value))
-    return {k: _as_tensors(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+        return type(value)(map(as_tensors, value))
+    return {k: as_tensors(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
 def call_for(example: Call, batch: Any, place: str) -> Call:
     """Put a batch's items in the places of the example's inputs. Flags keep their values."""
     if isinstance(batch, Call):
         return batch
-    batch, template = _as_tensors(batch), dict(example.template)
+    batch, template = as_tensors(batch), dict(example.template)
     needed = [name for name, value in template.items() if _has_slot(value)]
     spread = next((name[1:] for name in example.positional if name.startswith("*")), None)
     while (
@@ -87,7 +87,7 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
     if isinstance(batch, Mapping):
         given = {name: batch[name] for name in template if name in batch}
         if not given and len(needed) == 1:
-            tensors = [v for k, v in batch.items() if isinstance(v, Tensor) and k not in _LABELS]
+            tensors = [v for k, v in batch.items() if isinstance(v, Tensor) and k not in LABELS]
             if isinstance(template[needed[0]], Mapping):
                 given = {needed[0]: batch}
             elif len(tensors) == 1:
@@ -152,7 +152,7 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
                 "preprocess the data as for the float model."
             )
     same_form = repr(_listed(new)) == repr(_listed(template))
-    return Call(tensors, names, template if same_form else new, example.positional)
+    return Call(tensors, names, template if same_form else new, example.positional, example.cut)
 
 
 def _fills(example: Call, name: str, items: list[Any]) -> bool:
@@ -178,7 +178,7 @@ def _has_slot(value: Any) -> bool:
 
 def example_from(model: nn.Module, batch: Any) -> Any:
     """The model's inputs in a first batch, judged by the signature of `forward`."""
-    batch = _as_tensors(batch)
+    batch = as_tensors(batch)
     parameters = list(inspect.signature(model.forward).parameters.values())
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
@@ -194,14 +194,17 @@ def example_from(model: nn.Module, batch: Any) -> Any:
         keys = [
             k
             for k in batch
-            if k in required or (k not in _LABELS and (open_ended or k in [p.name for p in named]))
+            if k in required or (k not in LABELS and (open_ended or k in [p.name for p in named]))
         ]
         if keys:
             return {key: batch[key] for key in keys}
-        tensors = [v for k, v in batch.items() if isinstance(v, Tensor) and k not in _LABELS]
+        tensors = [v for k, v in batch.items() if isinstance(v, Tensor) and k not in LABELS]
         alone = len(tensors) == 1 and _outputs(model, tensors) is not None
         return (tensors[0],) if alone else (batch,)
     items = list(batch) if is_several(batch) else [batch]
+    images = all(isinstance(x, Tensor) and x.dim() == 3 and x.is_floating_point() for x in items)
+    if images and is_several(batch) and len(required) == 1 and _outputs(model, items[:1]) is None:
+        return (items,) if _outputs(model, [items]) is not None else tuple(items[:1])
     nested = items and is_several(items[0]) and len(required) != 1
     if nested and _outputs(model, items[:1]) is None and _outputs(model, items[0]) is not None:
         return tuple(items[0])
@@ -232,7 +235,7 @@ def example_from(model: nn.Module, batch: Any) -> Any:
 
 
 def _is_label(parameter: inspect.Parameter) -> bool:
-    return parameter.name in _LABELS - {"y"} or isinstance(parameter.default, _FLAGS)
+    return parameter.name in LABELS - {"y"} or isinstance(parameter.default, _FLAGS)
 
 
 def _is_input(item: Any, parameter: inspect.Parameter | None) -> bool:

@@ -1,5 +1,6 @@
 """What the rest of bittrue may ask of a quantized model."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,8 @@ from bittrue.lowering import Deployment, Lowering
 from bittrue.lowering.passes import for_eval
 from bittrue.planning import Options, Plan, Step, make_plan
 from bittrue.planning.widening import widenable, widened
+from bittrue.simulation import batches
+from bittrue.simulation.around import entry_of
 from bittrue.simulation.edits import Edits
 from bittrue.simulation.qat.delayed_checks import Reports
 from bittrue.simulation.qat.run import TrainingSettings
@@ -147,6 +150,22 @@ class Simulation:
                 "Call bittrue.calibrate(qmodel, data) first."
             )
 
+    def call_for(self, batch: Any, place: str) -> Call:
+        """The graph's inputs for a batch of the user's data."""
+        if self.example.cut and self.example.cut.wiring and not isinstance(batch, Call):
+            with torch.no_grad():
+                return entry_of(self.model, self.example, batch, place)
+        return batches.call_for(self.example, batch, place)
+
+    def keeping(self, outputs: tuple[str, ...]) -> Any:
+        """A view of the quantized model whose programs compute only these outputs."""
+        view, main = copy.copy(self._owner), self.setup.variants.main
+        self.deployment()
+        cache = {key: self.setup.cache[key] for key in ("state", "deployment")}
+        variants, cache["interpreters"] = Variants(main, outputs), {}
+        view._setup = replace(self.setup, variants=variants, cache=cache)
+        return view
+
     def graph_for(self, call: Call) -> Graph:
         """The eval graph for these inputs. It is captured if they take a new path."""
         return self.setup.variants.for_eval(self.model, call)
@@ -193,7 +212,8 @@ class Simulation:
             and axis < graph[node].rank
             and isinstance(graph[node].sizes[axis], str)
         }
-        return replace(program, axes=axes)
+        program = replace(program, axes=axes)
+        return program.pruned() if self.setup.variants.outputs else program
 
     def interpreter(self, graph: Graph, *passes: str) -> Interpreter:
         """What `eval()` runs for this graph, after any further passes."""

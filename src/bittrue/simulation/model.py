@@ -18,7 +18,8 @@ from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.ir.program import Program
 from bittrue.planning import Options, Plan, make_plan
-from bittrue.simulation import generation
+from bittrue.simulation import generation, methods
+from bittrue.simulation.around import run_around
 from bittrue.simulation.core import Setup, Simulation
 from bittrue.simulation.earlier_states import follow_earlier_release
 from bittrue.simulation.edits import Edits
@@ -88,6 +89,11 @@ class QuantizedModel(nn.Module):
         return Simulation(self, self._setup)
 
     @property
+    def cut(self) -> str | None:
+        """Which part is quantized, if the model ends in code that depends on values."""
+        return str(cut) if (cut := self._setup.example.cut) else None
+
+    @property
     def calibrated(self) -> bool:
         """Whether every activation has a range."""
         return self.quantizers.flags().calibrated
@@ -101,7 +107,7 @@ class QuantizedModel(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            # Attributes such as `config` are passed on. Methods are not: they would run in float.
+            # Attributes such as `config` are passed on. A method is if it can run quantized.
             model = self.__dict__.get("_modules", {}).get("model")
             if model is None or name.startswith("_") or not hasattr(model, name):
                 raise
@@ -109,9 +115,11 @@ class QuantizedModel(nn.Module):
                 return partial(generation.generate, self.simulation)
             value = getattr(model, name)
             if callable(value) and not isinstance(value, nn.Module):
+                if methods.calls_forward(model, name):
+                    return partial(methods.run_method, model, name, self)
                 raise AttributeError(
-                    f"{name!r} is a method of the original model, and only forward() is "
-                    f"quantized. qmodel.model.{name} runs it in float."
+                    f"{name!r} is a method of the original model that does not call forward(), "
+                    f"and only forward() is quantized. qmodel.model.{name} runs it in float."
                 ) from None
             return value
 
@@ -128,7 +136,14 @@ class QuantizedModel(nn.Module):
                 simulation := self.simulation, args, kwargs
             ):
                 return generation.continued(simulation, args, kwargs)
-            return packed(self._run(Call.of(self.model, args, kwargs)))
+            model, setup = self.model, self._setup
+            if setup.example.cut:
+                training = self.training and setup.intercept is None
+                return run_around(model, setup.example, args, kwargs, self._run, training)
+            call = Call.of(model, args, kwargs)
+            if methods.dispatches(model, call, setup.example):
+                return methods.run_method(model, "forward", self.forward, *args, **kwargs)
+            return packed(self._run(call))
 
     def _run(self, call: Call) -> Any:
         simulation, setup = self.simulation, self._setup

@@ -1,9 +1,10 @@
 """`prepare`: from a float model to a quantized one that awaits calibration."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -13,7 +14,9 @@ from bittrue import torch_private
 from bittrue.capture import language
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
+from bittrue.capture.cutting import cuts_of, weights_outside
 from bittrue.capture.graph import Spelling
+from bittrue.capture.imported import Imported
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
 from bittrue.capture.sequence_axes import sequence_axes
@@ -72,16 +75,15 @@ def prepare(
     options = replace(options, overrides=own)
     if optimizer is not None:
         check_optimizer(optimizer, model)
-    example = Call.from_example(model, example_inputs)
-    axes = dynamic_axes(example, dynamic_shapes)
-    example = example.to(device_of(model, example))
+    given_example = Call.from_example(model, example_inputs)
+    example = given_example.to(device_of(model, given_example))
     if language.is_language_model(model, example) and hardware.transformers == "integer":
         if hardware.abilities.per_token and transformers is None:
             hardware = hardware.model_copy(update={"transformers": "per_token"})
         elif hardware.abilities.compiled and activation_bits is None:
             options = replace(options, activation_bits=max(hardware.activations.bits))
-    owner, captured = capture_copy(
-        model, example, axes, hardware, True, find_time=dynamic_shapes is None
+    example, owner, captured = _whole_or_cut(
+        model, example, dynamic_shapes, hardware, given_example
     )
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
@@ -107,6 +109,38 @@ def prepare(
             stacklevel=2,
         )
     return qmodel
+
+
+def _whole_or_cut(
+    model: nn.Module, example: Call, shapes: Any, target: Target, as_given: Call
+) -> tuple[Call, nn.Module, Capture]:
+    """The call that is captured: the model's own or, if that fails, one of its first part."""
+
+    def attempt(call: Call, axes: DynamicAxes) -> tuple[Call, nn.Module, Capture]:
+        return call, *capture_copy(model, call, axes, target, True, find_time=shapes is None)
+
+    try:
+        return attempt(example, dynamic_axes(as_given, shapes))
+    except QuantizationError as error:
+        refusal = error
+    if not (parts := cuts_of(model, example)):
+        raise refusal
+    for part in parts[:-1]:  # it has to do as well as the last would
+        with suppress(QuantizationError, QuantizationWarning), warnings.catch_warnings():
+            warnings.simplefilter("error", QuantizationWarning)
+            found = attempt(part, dynamic_axes(as_given, shapes))
+            break
+    else:
+        last = parts[-1]
+        found = attempt(
+            last, dynamic_axes(last if last.cut and last.cut.wiring else as_given, shapes)
+        )
+    cut = found[0].cut
+    assert cut
+    outside = weights_outside(model, cut.calls)
+    stay = f" The weights {and_more(outside)} stay float." if outside else ""
+    warnings.warn(f"The model is cut: {cut}{stay}", QuantizationWarning, stacklevel=3)
+    return found
 
 
 def _with_transformers(target: Target, form: Transformers | None) -> Target:
@@ -166,6 +200,9 @@ def capture_copy(
     spelling = _spelling(owner, example, target)
     if language.is_language_model(owner, example):
         captured = _capture_any_length(owner, example, axes, thorough, find_time, bool(spelling))
+    elif isinstance(owner, Imported) and find_time and not target.file.static_shapes:
+        declared = [owner.axes.get(name, {}) for name in example.names]
+        captured = _capture_freely(partial(capture, owner, example), declared, axes, thorough)
     else:
         captured = capture(owner, example, axes, thorough)
     owner.train(modes[owner])
@@ -177,15 +214,37 @@ def capture_copy(
 def _capture_any_length(
     model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool, free: bool, short: bool
 ) -> Capture:
-    def captured(axes: DynamicAxes) -> Capture:
+    def captured(axes: DynamicAxes, thorough: bool) -> Capture:
         return capture(
             model, language.shortened(example, axes) if short else example, axes, thorough
         )
 
-    if free:
-        with suppress(QuantizationError):  # a model that fixes its length keeps the example's
-            return captured(language.with_free_length(example, axes))
-    return captured(axes)
+    if not free:
+        return captured(axes, thorough)
+    return _capture_freely(captured, language.with_free_length(example, axes), axes, thorough)
+
+
+def _capture_freely(
+    captured: Callable[[DynamicAxes, bool], Capture],
+    wanted: DynamicAxes,
+    usual: DynamicAxes,
+    thorough: bool,
+) -> Capture:
+    """With axes that the caller did not ask for, if the model lets them vary."""
+    try:
+        return captured(wanted, thorough)
+    except QuantizationError as error:
+        if wanted == usual:
+            raise
+        cause = str(error)
+    found = captured(usual, thorough)
+    warnings.warn(
+        "Only the batch can vary, so an exported file takes the example's other sizes. With "
+        f"more dynamic axes the capture failed: {cause}",
+        QuantizationWarning,
+        stacklevel=5,
+    )
+    return found
 
 
 def _spelling(model: nn.Module, example: Call, target: Target) -> Spelling | None:

@@ -18,8 +18,12 @@ from bittrue.errors import QuantizationError
 
 
 class Variants:
-    def __init__(self, main: Capture) -> None:
-        self.main = main
+    outputs: tuple[str, ...] = ()
+
+    def __init__(self, main: Capture, outputs: tuple[str, ...] = ()) -> None:
+        """With `outputs`, each graph returns only those."""
+        self.outputs = outputs
+        self.main = self._narrowed(main)
         self._others: dict[object, list[Capture]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -44,7 +48,13 @@ class Variants:
 
     def _like_main(self, found: Capture) -> Capture:
         main = self.main.graph
-        return replace(found, graph=respelled(align(found.graph, main.captured), main.spelling))
+        graph = respelled(align(found.graph, main.captured), main.spelling)
+        return self._narrowed(replace(found, graph=graph))
+
+    def _narrowed(self, found: Capture) -> Capture:
+        nodes = dict(zip(found.graph.output_names, found.graph.outputs, strict=True))
+        kept = {name: nodes[name] for name in self.outputs if name in nodes}
+        return replace(found, graph=found.graph.returning(kept)) if kept else found
 
     def for_training(self, model: nn.Module, call: Call) -> Graph:
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)

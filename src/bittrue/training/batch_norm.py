@@ -45,9 +45,7 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
         for norm in norms:
             norm.momentum = 1.0  # so that each batch leaves its own statistics
         for index, batch in enumerate(batches.iterate(data, "batch-norm")):
-            call = batches.call_for(qmodel.simulation.example, batch, f"Batch {index}").to(
-                qmodel.simulation.device
-            )
+            call = qmodel.simulation.call_for(batch, f"Batch {index}").to(qmodel.simulation.device)
             graph = variants.for_training(qmodel.model, call)
             if id(graph) not in programs:
                 programs[id(graph)] = TrainingProgram(qmodel.plan, qmodel.simulation.graph, graph)

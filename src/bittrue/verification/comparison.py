@@ -54,9 +54,7 @@ def compare(
     worst: dict[object, tuple[float, Piece, str]] = {}  # a file may be wrong at one size only
     with progress_bar("Verifying", batches.count(data), progress) as advance:
         for index, batch in enumerate(batches.iterate(data, "verification")):
-            whole = batches.call_for(
-                qmodel.simulation.example, batch, f"Verification batch {index}"
-            )
+            whole = qmodel.simulation.call_for(batch, f"Verification batch {index}")
             for piece in runner.pieces(whole.to(qmodel.simulation.device)):
                 call = piece.call
                 floats = runner.float_nodes(call) if floats is None else floats

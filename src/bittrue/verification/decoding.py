@@ -72,7 +72,7 @@ class CachedFile:
     def inputs(self, batch: Any, place: str) -> list[Tensor]:
         """A batch of the model's, as the first inputs of the file, with an empty cache."""
         simulation = self._qmodel.simulation
-        call = batches.call_for(simulation.example, batch, place).to(simulation.device)
+        call = simulation.call_for(batch, place).to(simulation.device)
         given = dict(zip(call.names, call.tensors, strict=True))
         usual = step_inputs(given["input_ids"], self.decoder.empty_cache(len(given["input_ids"])))
         named = zip(STEP_INPUTS, usual, strict=False)

@@ -36,6 +36,8 @@ def check_file(
             "layer, or try the file on the runtime that it is for."
         ]
     with isolated(qmodel.simulation.device):
+        whole = graph is qmodel.simulation.graph  # the runner may have a view of the model
+        graph = runner.qmodel.simulation.graph if whole else graph
         return _Check(runner, Locator(runner), graph, file).run()
 
 

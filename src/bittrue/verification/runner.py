@@ -15,6 +15,7 @@ from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.errors import QuantizationError, suggest
 from bittrue.simulation.model import QuantizedModel
+from bittrue.simulation.outputs import as_in_file
 from bittrue.verification.ends import WithOwnEnds, with_own_ends
 
 
@@ -44,9 +45,11 @@ class Runner:
             raise QuantizationError(
                 f"The runtime {runtime!r} is not available for {path.name!r}. {remedy}"
             )
-        self.qmodel, graph = qmodel, qmodel.simulation.graph
-        self.backend, self.program = fmt.backend, qmodel.program
-        self.session = session = with_own_ends(self._open(path, runtime, unsigned), self.program)
+        self.qmodel, self.backend = qmodel, fmt.backend
+        opened = self._open(path, runtime, unsigned)
+        self.qmodel = qmodel = as_in_file(qmodel, opened.metadata)
+        self.program, graph = qmodel.program, qmodel.simulation.graph
+        self.session = session = with_own_ends(opened, self.program)
         if FORM_KEY in session.metadata:
             raise QuantizationError(
                 f"{str(path)!r} is a float graph for a vendor's tools to quantize, and computes no "

@@ -39,8 +39,8 @@ def feed(
             data(qmodel)
             return
         for index, batch in enumerate(batches.iterate(data, "calibration")):
-            call = batches.call_for(
-                qmodel.simulation.example, batch, f"Calibration batch {index}"
-            ).to(qmodel.simulation.device)
+            call = qmodel.simulation.call_for(batch, f"Calibration batch {index}").to(
+                qmodel.simulation.device
+            )
             if call.tensors[0].numel():
                 step(qmodel.simulation.graph_for(call), call.tensors)

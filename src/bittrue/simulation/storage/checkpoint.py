@@ -13,6 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from bittrue.capture.calls import Call, stand_in
+from bittrue.capture.cuts import Cut
 from bittrue.capture.graph import Graph
 from bittrue.capture.packing import Padded
 from bittrue.capture.structure import Slot
@@ -40,6 +41,15 @@ class _Input:
 
 
 @dataclass(frozen=True)
+class _Cut:
+    calls: tuple[str, ...]
+    outputs: dict[str, tuple[int, int]]
+    cause: str
+    wiring: Any
+    listed: bool
+
+
+@dataclass(frozen=True)
 class _Header:
     __pydantic_config__ = ConfigDict(ser_json_inf_nan="strings")
 
@@ -55,6 +65,7 @@ class _Header:
     settings: TrainingSettings
     modules_in_training: list[str]
     improvements: tuple[Improvement, ...]
+    cut: _Cut | None = None
 
 
 _HEADER = TypeAdapter(_Header)
@@ -119,6 +130,9 @@ def save(
         qmodel.simulation.setup.settings,
         [name for name, module in qmodel.named_modules() if module.training],
         qmodel.improvements,
+        _Cut(cut.calls, cut.outputs, Path(cut.cause).name, _encode(cut.wiring), cut.listed)
+        if (cut := example.cut)
+        else None,
     )
     tensors = {}
     for key, value in qmodel.state_dict().items():
@@ -208,6 +222,7 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
             [entry.name for entry in header.inputs],
             _decode(header.arguments),
             header.positional,
+            Cut(**vars(cut) | {"wiring": _decode(cut.wiring)}) if (cut := header.cut) else None,
         )
         example.arguments()
     except (

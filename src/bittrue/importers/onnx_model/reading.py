@@ -1,0 +1,124 @@
+"""Reading an ONNX file into a graph of known operators, with no functions."""
+
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import Sequential, common
+
+from bittrue.errors import QuantizationError, first_line
+from bittrue.importers.onnx_model.operators import CONVERTERS
+
+OLDEST_OPSET = 11
+MAX_NODES = 200_000  # once its functions are written out
+_DOMAINS = "", "ai.onnx"
+_QUANTIZED = "Quantize", "Dequantize", "QLinear", "Integer", "NBits"
+_STRUCTURE = {"Constant", "If", "LSTM", "GRU", "RNN"}
+
+
+def opset_of(model: ir.Model) -> int:
+    return max(model.opset_imports.get(domain, 0) for domain in _DOMAINS)
+
+
+def read(file: Path, place: str) -> ir.Model:
+    proto = _load(file, place)
+    opset = max((o.version for o in proto.opset_import if o.domain in _DOMAINS), default=0)
+    if opset > (newest := onnx.defs.onnx_opset_version()):
+        raise QuantizationError(
+            f"{place} has opset {opset}, and the installed onnx knows up to {newest}. Upgrade "
+            "onnx, or export the model at a lower opset."
+        )
+    if 0 < opset < OLDEST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        except Exception as error:
+            raise QuantizationError(
+                f"{place} has opset {opset}, which onnx cannot bring up to {OLDEST_OPSET} "
+                f"({first_line(error)}). Export the model again at a newer opset."
+            ) from error
+    try:
+        model = ir.from_proto(proto)
+        _check_size(model, place)
+        Sequential(
+            common.InlinePass(),
+            common.TopologicalSortPass(),
+            common.RemoveInitializersFromInputsPass(),
+            common.RemoveUnusedNodesPass(),
+        )(model)
+    except QuantizationError:
+        raise
+    except Exception as error:
+        raise damaged(place, first_line(error.__cause__ or error)) from error
+    _check_operators(model, place)
+    return model
+
+
+def damaged(place: str, cause: str) -> QuantizationError:
+    return QuantizationError(
+        f"{place} is truncated, damaged or not an ONNX model ({cause}). Copy or export it again."
+    )
+
+
+def _load(file: Path, place: str) -> onnx.ModelProto:
+    try:
+        proto = onnx.load(file, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise QuantizationError(
+            f"{place} cannot be read ({error.strerror}). Check the path."
+        ) from error
+    except DecodeError as error:
+        raise damaged(place, first_line(error)) from error
+    if not proto.graph.output:
+        raise damaged(place, "it has no graph with outputs")
+    try:  # onnx refuses any path or link that leads out of the folder
+        onnx.load_external_data_for_model(proto, str(file.absolute().parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise QuantizationError(
+            f"{place} keeps its weights in another file, which cannot be read "
+            f"({first_line(error)}). Put that file itself, and not a link, in the same folder."
+        ) from error
+    return proto
+
+
+def _check_size(model: ir.Model, place: str) -> None:
+    """A few functions that each call the next twice would come to billions of nodes."""
+    sizes: dict[object, int] = {}
+
+    def size(body: ir.Graph | ir.Function) -> int:
+        return sum(size_of(node.op_identifier()) for node in body.all_nodes())
+
+    def size_of(key: ir.OperatorIdentifier) -> int:
+        if key in model.functions and key not in sizes:
+            sizes[key] = MAX_NODES + 1  # in case it calls itself
+            sizes[key] = size(model.functions[key])
+        return sizes.get(key, 1)
+
+    if size(model.graph) > MAX_NODES:
+        raise QuantizationError(
+            f"{place} has over {MAX_NODES:,} nodes once its functions are written out. Export "
+            "the model in parts."
+        )
+
+
+def _check_operators(model: ir.Model, place: str) -> None:
+    unknown = Counter(
+        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in model.graph.all_nodes()
+        if node.domain not in _DOMAINS or node.op_type not in CONVERTERS.keys() | _STRUCTURE
+    )
+    if not unknown:
+        return
+    listed = ", ".join(kind + f" ({n} nodes)" * (n > 1) for kind, n in sorted(unknown.items()))
+    if any(part in kind for kind in unknown for part in _QUANTIZED):
+        raise QuantizationError(
+            f"{place} is quantized already: it has {listed}. Give the float file that it was made "
+            "from."
+        )
+    fused = any(kind.startswith("com.microsoft") for kind in unknown)
+    raise QuantizationError(
+        f"{place} has operators that bittrue cannot read: {listed}. "
+        + "Give the file as it was before ONNX Runtime optimized it. " * fused
+        + "Cut them off with onnx.utils.extract_model, or quantize the PyTorch model."
+    )
