@@ -128,8 +128,9 @@ def compute(kind, inputs, a):
         case "MaxPool":
             return scaled(windows(x.codes, a, -1000).max((4, 5)), x.scales)
         case "AveragePool":
-            assert a["count_include_pad"] or not any(a["pads"])
-            unit = x.scales[0] / math.prod(a["kernel_shape"])
+            counts = windows(np.ones_like(x.codes), a, a["count_include_pad"]).sum((4, 5))
+            (count,) = np.unique(counts)  # all windows hold equally many values
+            unit = x.scales[0] / int(count)
             return scaled(windows(x.codes, a).sum((4, 5)), [unit])
         case "GlobalAveragePool":
             unit = x.scales[0] / math.prod(x.codes.shape[2:])
@@ -140,6 +141,9 @@ def compute(kind, inputs, a):
         case "Slice":
             start, end, axis, step = (int(value[0]) for value in inputs[1:])
             return x.map(lambda top: top.take(range(top.shape[axis])[start:end:step], axis))
+        case "Pad":
+            assert a.get("mode", b"constant") == b"constant" and not any(map(np.any, inputs[2:]))
+            return scaled(np.pad(x.codes, inputs[1].reshape(2, -1).T), x.scales)
         case "Resize":
             assert inputs[2].tolist() == [1, 1, 2, 2]
             if a.get("mode") == b"linear":

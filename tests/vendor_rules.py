@@ -10,6 +10,7 @@ from integer_reference import attributes
 FUSED = ("Relu", "Clip", "LeakyRelu")
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
 POOL_MULTIPLIERS = {4: Fraction(1, 4), 9: Fraction(7, 64), 16: Fraction(1, 16)}
+POOL_MULTIPLIERS |= {2: Fraction(1, 2), 8: Fraction(1, 8)}
 POOL_MULTIPLIERS |= {25: Fraction(10, 256), 49: Fraction(21, 1024), 64: Fraction(1, 64)}
 
 

@@ -19,6 +19,7 @@ PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mod
 SOLVE_SIZES = "torch.fx.experimental.symbolic_shapes.DimConstraints.solve"
 COMPILED = "_orig_mod"  # the child in which torch.compile keeps a module
 FLAT_WEIGHTS = "_flat_weight"  # how the names of a recurrent module's caches begin
+FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 TENSOR_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
 
 
@@ -69,3 +70,25 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
 def convert(module: nn.Module, function: Any, recurse: bool) -> None:
     """What `to`, `half` and `cuda` do."""
     module._apply(function, recurse)
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those before its call, and those after it."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def hooks_with_keywords(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+
+
+def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def save_own_state(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Without its children's, and without its hooks."""
+    module._save_to_state_dict(state, prefix, False)

@@ -5,7 +5,7 @@ import json
 import onnx
 import pytest
 import torch
-from support import Lambda, calibrated, images, run_file
+from support import Lambda, calibrated, images, run_file, sqnr
 from torch import nn
 
 import bittrue as bt
@@ -40,3 +40,17 @@ def test_an_input_that_is_read_in_float_is_refused(tmp_path):
     model = Lambda(lambda m, x: m.a(x) + m.a(x.sin()), a=nn.Conv2d(3, 4, 3))
     with pytest.raises(bt.QuantizationError, match="is read in float, by 'sin'"):
         bt.export(calibrated(model), tmp_path / "m.onnx", io="integer")
+
+
+@pytest.mark.parametrize(
+    ("target", "suffix"),
+    [(t, "onnx") for t in ("tidl-tda4vm", "tidl-am68a", "qualcomm-htp")] + [("litert", "tflite")],
+)
+def test_a_model_of_bytes_is_integer_from_its_input_on(tmp_path, target, suffix):
+    mean, std = torch.tensor([[124.0, 116, 104], [58, 57, 59]]).view(2, 3, 1, 1)
+    model = Lambda(lambda m, x: m.a((x.float() - mean) / std), a=nn.Conv2d(3, 4, 3))
+    data = list(torch.randint(256, (4, 2, 3, 8, 8), dtype=torch.uint8))
+    qmodel = calibrated(model, data, target=target)
+    result = bt.verify(qmodel, bt.export(qmodel, tmp_path / f"m.{suffix}"), data)
+    assert (result.exact or result.rounding_only) and not result.float_ops, result
+    assert sqnr(model(data[0]), qmodel(data[0])) > 25

@@ -287,3 +287,45 @@ def test_no_other_chip_is_suggested(name):
     with pytest.raises(bt.QuantizationError, match=r"Target\.names") as caught:
         bt.Target.load(name)
     assert not [n for n in bt.Target.names() if n in str(caught.value).replace(name, "")]
+
+
+def keyword_spotter():
+    def forward(m, x):
+        x = F.max_pool1d(m.norm(m.stem(x)).relu(), 2)
+        x = F.avg_pool1d(x + m.mix(m.depthwise(x).relu()), 2)
+        return m.fc(F.adaptive_avg_pool1d(m.dilated(F.pad(x, (4, 0))).relu(), 1).flatten(1))
+
+    layers = {
+        "stem": nn.Conv1d(3, 8, 3, stride=2, padding=1),
+        "norm": nn.BatchNorm1d(8),
+        "depthwise": nn.Conv1d(8, 8, 3, padding=1, groups=8),
+        "mix": nn.Conv1d(8, 8, 1),
+        "dilated": nn.Conv1d(8, 8, 3, dilation=2),
+        "fc": nn.Linear(8, 4),
+    }
+    return Lambda(forward, **layers).eval()
+
+
+@pytest.mark.parametrize("target", CHECKS)
+def test_1d_layers_are_lifted_to_2d(tmp_path, target):
+    model, data = keyword_spotter(), list(torch.randn(6, 4, 3, 64))
+    assert bt.inspect(model, data[0], target=target).findings == []
+    qmodel = bt.quantize(model, data, target=target)
+    path, _ = assert_bit_true(qmodel, data[0], tmp_path)
+    assert sqnr(model(data[0]), qmodel(data[0])) > 20
+    assert not bt.verify(qmodel, path, data).float_ops
+    train_steps(qmodel.train(), torch.optim.SGD(qmodel.parameters(), 1e-3), data[:2])
+    assert qmodel.model.depthwise.weight.grad.any()
+    assert_bit_true(qmodel, data[0], tmp_path)
+    bt.save(qmodel, tmp_path / "m.safetensors")
+    loaded = bt.load(tmp_path / "m.safetensors", keyword_spotter()).eval()
+    assert torch.equal(loaded(data[1]), qmodel(data[1]))
+    if target == "vitis-dpu":
+        result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.xmodel"), data)
+        assert result.exact and not result.float_ops, result
+
+
+@pytest.mark.parametrize(("offset", "scheme"), [(0, "symmetric"), (10, "unsigned")])
+def test_the_plan_says_whether_a_grid_is_signed(offset, scheme):
+    qmodel = calibrated(data=[x + offset for x in images()], target="tidl-am68a")
+    assert next(iter(qmodel.plan)).format.scheme == scheme

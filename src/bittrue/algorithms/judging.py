@@ -22,6 +22,7 @@ from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
 from bittrue.capture.transformers.norms import is_norm
 from bittrue.errors import ON_COMMAND_LINE, QuantizationError, QuantizationWarning
+from bittrue.ir.values import as_pairs
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.padding import without_padding
 
@@ -113,6 +114,7 @@ class Judge:
         energies: dict[str, Any] = {}
         for sample, expected, actual in zip(self._samples, self._expected, outputs, strict=True):
             for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
+                f, y = (as_pairs(x) if isinstance(x, Tensor) else x for x in (f, y))
                 if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
                     pair = torch.stack([self._energy(x, sample) for x in (f, f - y)])
                     energies[name] = energies.get(name, 0) + pair

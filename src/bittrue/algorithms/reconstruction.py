@@ -239,6 +239,11 @@ def _multipliers(layer: Layer, weight: Tensor, levels: Levels) -> Tensor | None:
     return each.expand_as(steps).reshape(weight.shape)
 
 
+def _unpruned(layer: Layer, like: Tensor) -> Tensor | None:
+    """False for each weight that is zero, if any is. A rotation leaves none."""
+    return None if layer.rotation > 1 or layer.raw.all() else (layer.raw != 0).reshape(like.shape)
+
+
 def _round_weight(
     layer: Layer, cursors: list[_Cursor], rounding: Rounding, levels_at: Callable[[Tensor], Levels]
 ) -> None:
@@ -283,7 +288,9 @@ def _round_weight(
     # All candidate ranges are rounded at once, as further rows.
     stacked = torch.stack(options, 1).view(3, len(shares), len(weight), -1).transpose(1, 2)
     tried, levels = weight.repeat(1, len(shares), 1), Levels(*stacked.flatten(2))
-    codes, loss = curvature.round(tried, levels, _multipliers(layer, tried, levels))
+    kept = _unpruned(layer, weight)
+    masks = None if kept is None else kept.repeat(1, len(shares), 1)
+    codes, loss = curvature.round(tried, levels, _multipliers(layer, tried, levels), masks)
     loss = loss.view(len(weight), len(shares), -1)
     best = (
         loss.argmin(1, keepdim=True)
@@ -294,7 +301,7 @@ def _round_weight(
     codes = codes.reshape(*loss.shape, columns).take_along_dim(best[..., None], 1).squeeze(1)
     if rounding.sweeps:
         each = _multipliers(layer, weight, levels)
-        codes = curvature.polish(weight, codes, levels, rounding.sweeps, each)
+        codes = curvature.polish(weight, codes, levels, rounding.sweeps, each, kept)
     quantizers.weight_clip[span] = clips.gather(0, best.reshape(1, -1)[:, : clips.shape[1]])[0]
     quantizers.weight_gain[span] = 0
     rounded = (codes * levels.scale[..., None]).reshape(layer.weight.shape)

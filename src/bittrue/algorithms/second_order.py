@@ -54,11 +54,16 @@ class Curvature:
         return x[:, :, self.order].transpose(1, 2).contiguous()
 
     def round(
-        self, weight: Tensor, levels: Levels, multipliers: Tensor | None = None
+        self,
+        weight: Tensor,
+        levels: Levels,
+        multipliers: Tensor | None = None,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Codes for (groups, rows, columns), and each row's output error.
 
-        With `multipliers`, of that shape too, each code is a multiple of its own.
+        With `multipliers`, of that shape too, each code is a multiple of its own. With `kept`, the
+        codes are zero where that is.
 
         With H = U D U' for a unit upper triangular U, the error is a weighted sum of squares of
         which the k-th depends on the first k columns only. Each column makes its own term least.
@@ -69,7 +74,7 @@ class Curvature:
         scale, low, high = (part.unsqueeze(1) for part in levels)  # (groups, 1, rows)
         wanted = (weight[:, :, self.order].transpose(1, 2) / scale).contiguous()
         aim, errors = wanted.clone(), torch.empty_like(wanted)
-        each = None if multipliers is None else self._in_order(multipliers)
+        each, mask = (x if x is None else self._in_order(x) for x in (multipliers, kept))
         for start in range(0, wanted.shape[1], _BLOCK):
             stop = min(start + _BLOCK, wanted.shape[1])
             aim[:, start:stop] += feedback[:, start:stop, :start] @ errors[:, :start]
@@ -83,6 +88,7 @@ class Curvature:
                 if self._partners and (other := self._partners[k]) < k:
                     taken = (wanted[:, other : other + 1] - errors[:, other : other + 1]).round_()
                     code = _beside(code, taken)
+                code = code if mask is None else code.mul_(mask[:, k : k + 1])
                 torch.sub(wanted[:, k : k + 1], code, out=errors[:, k : k + 1])
         codes = (wanted - errors).round_()
         loss = ((aim - codes) * pivots[:, :, None]).square_().sum(1) * levels.scale**2
@@ -95,14 +101,13 @@ class Curvature:
         levels: Levels,
         sweeps: int,
         multipliers: Tensor | None = None,
+        kept: Tensor | None = None,
     ) -> Tensor:
         """Revisit each weight, and move it to whichever code is best given all the others."""
         scale, low, high = (part.unsqueeze(1) for part in levels)
         wanted = weight[:, :, self.order].transpose(1, 2) / scale
-        codes, each = (
-            self._in_order(codes),
-            None if multipliers is None else self._in_order(multipliers),
-        )
+        codes = self._in_order(codes)
+        each, mask = (x if x is None else self._in_order(x) for x in (multipliers, kept))
         pull = self.matrix / self.matrix.diagonal(dim1=1, dim2=2)[:, :, None]
         for _ in range(sweeps):
             before = codes.clone()
@@ -117,7 +122,7 @@ class Curvature:
                     )
                     if self._partners:
                         code = _beside(code, codes[:, self._partners[k], None])
-                    change = code - column
+                    change = (code if mask is None else code * mask[:, k : k + 1]) - column
                     column += change
                     steps.baddbmm_(pull[:, start:stop, k : k + 1], change, alpha=-1)
                 errors[:, start:stop] = wanted[:, start:stop] - codes[:, start:stop]

@@ -16,6 +16,7 @@ from torch import Tensor
 from bittrue.algorithms.samples import Sample
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
+from bittrue.ir.values import as_pairs
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.padding import without_padding
 from bittrue.terminal import progress as progress_bar
@@ -64,7 +65,7 @@ def send_signs_back(sample: Sample, outputs: list[Any], sizes: dict[str, Tensor]
     terms = []
     for name, y in zip(sample.graph.output_names, outputs, strict=True):
         if isinstance(y, Tensor) and y.requires_grad:
-            y = without_padding(y, sample.tokens).nan_to_num(0, 0, 0)
+            y = without_padding(as_pairs(y), sample.tokens).nan_to_num(0, 0, 0)
             size = sizes.setdefault(name, y.detach().norm() / sample.rows**0.5 + 1e-20)
             signs = (torch.randint(2, y.shape) * 2 - 1).to(y.device)
             terms.append((y * signs).sum() / size)

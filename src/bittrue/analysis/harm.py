@@ -9,14 +9,15 @@ from torch import Tensor
 from bittrue.algorithms.isolation import Errors, IsolatedRun, Key
 from bittrue.algorithms.samples import Sample
 from bittrue.capture.execution import FloatRun
+from bittrue.ir.values import as_pairs
 from bittrue.terminal import progress as progress_bar
 
 MEASURED = 12
 
 
 def _floats(outputs: list[Any]) -> list[Tensor]:
-    kept = [y for y in outputs if isinstance(y, Tensor) and y.is_floating_point()]
-    return [y.nan_to_num(0, 0, 0) for y in kept]
+    tensors = [as_pairs(y) for y in outputs if isinstance(y, Tensor)]
+    return [y.nan_to_num(0, 0, 0) for y in tensors if y.is_floating_point()]
 
 
 def output_noise(

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from bittrue.capture.cuts import Cut
+from bittrue.capture.hooks import tapped
 from bittrue.capture.packing import packed, padded
+from bittrue.capture.streaming import NEXT, carrying, input_name
 from bittrue.capture.structure import flatten, unflatten
 from bittrue.errors import QuantizationError
+from bittrue.ir.values import as_pairs
 
 # For each tensor of a call, its dynamic axes and their names.
 DynamicAxes = list[dict[int, str]]
@@ -31,6 +34,8 @@ class Call:
     template: dict[str, Any]  # by parameter name, with a slot for each tensor
     positional: list[str]  # the parameters that are not passed by keyword; `*name` is spread
     cut: Cut | None = None  # if it is a call of only that part of the model
+    state: tuple[str, ...] = ()  # the buffers that the last tensors stand for
+    taps: tuple[str, ...] = ()  # modules whose calls are returned too
 
     @classmethod
     def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -86,10 +91,33 @@ class Call:
 
     def run(self, model: nn.Module) -> Any:
         args, kwargs = self.arguments()
-        return padded(self.cut.run(model, args, kwargs) if self.cut else model(*args, **kwargs))
+        state = self.tensors[len(self.tensors) - len(self.state) :]
+        with tapped(model, self.taps) as events, carrying(model, self.state, state) as after:
+            result = self.cut.run(model, args, kwargs) if self.cut else model(*args, **kwargs)
+        result = {"": padded(result), NEXT: after} if self.state else padded(result)
+        return (result, events) if self.taps else result
+
+    def with_state(self, paths: tuple[str, ...], values: Sequence[Tensor]) -> "Call":
+        own = len(self.tensors) - len(self.state)
+        names = [*self.names[:own], *map(input_name, paths)]
+        return replace(self, tensors=[*self.tensors[:own], *values], names=names, state=paths)
+
+    def fresh(self) -> "Call":
+        """With copies of its tensors, which the model may write into."""
+        return self.with_tensors([tensor.detach().clone() for tensor in self.tensors])
+
+    def varied(self) -> "Call":
+        """With other values, which are likely to be valid too."""
+
+        def other(x: Tensor) -> Tensor:
+            x = x.detach().flatten().roll(1).view(x.shape)
+            return x * 0.75 + 0.125 if x.is_floating_point() else x
+
+        return self.with_tensors(list(map(other, self.tensors)))
 
     def arrays(self) -> list[np.ndarray]:
-        return [tensor.detach().cpu().contiguous().numpy() for tensor in self.tensors]
+        """A complex tensor is given as pairs of real numbers, as a file takes it."""
+        return [as_pairs(tensor.detach().cpu()).contiguous().numpy() for tensor in self.tensors]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         return replace(self, tensors=list(tensors))

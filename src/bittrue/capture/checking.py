@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from bittrue import exclusion
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
@@ -21,6 +23,7 @@ from bittrue.capture.sources import innermost, source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module, trace
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, first_line
+from bittrue.ir.values import as_pairs
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ def isolated(device: torch.device) -> Iterator[None]:
             torch.autocast(device.type, enabled=False),
             torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
             torch.no_grad(),
+            # It runs its body without gradients, and only saves memory.
+            mock.patch.object(CheckpointFunction, "apply", lambda body, _, *args: body(*args)),
         ):
             yield
     finally:
@@ -109,11 +114,11 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
 
 def _despite_caches(model: nn.Module, example: Call, axes: DynamicAxes) -> Graph | None:
     for change in CHANGES:
-        _fresh(example).run(scratch := copy_module(model, share_parameters=True))
+        example.fresh().run(scratch := copy_module(model, share_parameters=True))
         if not change_shapes(scratch, change):
             return None
         with suppress(QuantizationError):
-            graph = trace(scratch, model, _fresh(example), axes)
+            graph = trace(scratch, model, example.fresh(), axes)
             calls = [example, *_other_sizes(model, example, axes)]
             if _still_dynamic(graph, axes) == axes and all(agrees(model, graph, c) for c in calls):
                 return graph
@@ -131,13 +136,9 @@ def _still_dynamic(graph: Graph, axes: DynamicAxes) -> DynamicAxes:
     ]
 
 
-def _fresh(call: Call) -> Call:
-    return call.with_tensors([tensor.detach().clone() for tensor in call.tensors])
-
-
 def _runs(model: nn.Module, call: Call) -> bool:
     try:
-        _fresh(call).run(copy_module(model, share_parameters=True))
+        call.fresh().run(copy_module(model, share_parameters=True))
     except Exception:
         return False
     return True
@@ -147,7 +148,7 @@ def checked_trace(model: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
     scratch = copy_module(model, share_parameters=True)
     before = _python_random_state()
     try:
-        _fresh(call).run(scratch)  # also fills caches that are keyed on the input's shape
+        call.fresh().run(scratch)  # also fills caches that are keyed on the input's shape
     except Exception as error:
         shapes = ", ".join(
             f"{n}: {tuple(t.shape)} {t.dtype}"
@@ -162,12 +163,13 @@ def checked_trace(model: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
             f"{_where_random(scratch, call)} draws Python or NumPy random numbers, and a graph "
             "would keep one draw for good. Draw with torch, and choose with torch.where."
         )
-    graph = trace(scratch, model, _fresh(call), axes)
+    graph = trace(scratch, model, call.fresh(), axes)
     if not agrees(model, graph, call):
         raise QuantizationError(
             f"The captured graph does not compute what {type(model).__name__}.forward does"
-            f"{_first_difference(graph, trace(scratch, model, _fresh(call), axes))}. It may keep "
-            "state between calls, or compute outside torch. Move that part out of the model."
+            f"{_first_difference(graph, trace(scratch, model, call.fresh(), axes))}. It may keep "
+            "state between calls, which has to be in a registered buffer, or compute outside "
+            "torch. Move that part out of the model."
         )
     return graph
 
@@ -194,7 +196,7 @@ def _where_random(model: nn.Module, call: Call) -> str:
     previous = sys.gettrace()
     sys.settrace(watch)
     try:
-        _fresh(call).run(model)
+        call.fresh().run(model)
     finally:
         sys.settrace(previous)
     return found[0] if found else "The model"
@@ -203,15 +205,19 @@ def _where_random(model: nn.Module, call: Call) -> str:
 def _close(a: Any, b: Any) -> bool:
     if a.numel() != b.numel():
         return False
-    a, b = (t.flatten().double().nan_to_num(0, 0, 0) for t in (a, b))
+    a, b = (as_pairs(t).flatten().double().nan_to_num(0, 0, 0) for t in (a, b))
     return bool((a - b).norm() <= 1e-3 * a.norm() + 1e-7)
 
 
+def alike(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
+    return len(expected) == len(actual) and all(map(_close, expected, actual))
+
+
 def agrees(model: nn.Module, graph: Graph, call: Call) -> bool:
-    expected = flatten(_fresh(call).run(copy_module(model, share_parameters=True)))[0]
+    expected = flatten(call.fresh().run(copy_module(model, share_parameters=True)))[0]
     try:
         results = FloatRun(
-            graph, copy_module(model, share_parameters=True), _fresh(call).tensors
+            graph, copy_module(model, share_parameters=True), call.fresh().tensors
         ).run()
     except (RuntimeError, IndexError):
         return False
@@ -221,7 +227,7 @@ def agrees(model: nn.Module, graph: Graph, call: Call) -> bool:
     # Random masks follow the memory layout, so even one seed need not give the same draw twice.
     if any(node.impure and "norm" not in node.op and node.op != "add_" for node in graph):
         return all(a.shape == b.shape for a, b in zip(expected, actual, strict=True))
-    return all(map(_close, expected, actual))
+    return alike(expected, actual)
 
 
 def _first_difference(graph: Graph, other: Graph) -> str:

@@ -153,16 +153,12 @@ def weights_outside(model: nn.Module, calls: Iterable[str]) -> list[str]:
 
 def cuts_of(model: nn.Module, example: Call) -> list[Call]:
     """The calls of the part that can be captured, in the order in which to try them."""
-
-    def fresh() -> Call:
-        return example.with_tensors([tensor.detach().clone() for tensor in example.tensors])
-
     with isolated(example.tensors[0].device):
         try:
-            if (found := _calls_before_values(eval_copy(model), fresh())) is None:
+            if (found := _calls_before_values(eval_copy(model, True), example.fresh())) is None:
                 return []
             calls, cause, function = found
-            recording = _Recording(eval_copy(model), fresh(), calls)
+            recording = _Recording(eval_copy(model, True), example.fresh(), calls)
         except Exception:  # the model itself fails, which capture has reported
             return []
     if function == "__bool__" and weights_outside(model, calls):

@@ -48,7 +48,7 @@ def check_custom_backward(model: nn.Module, call: Call) -> None:
     """A function that only saves memory passes. One that changes the gradient is refused."""
 
     def eager(module: nn.Module) -> list[Tensor]:
-        return flatten(call.with_tensors([t.detach().clone() for t in call.tensors]).run(module))[0]
+        return flatten(call.fresh().run(module))[0]
 
     with isolated(call.tensors[0].device), torch.enable_grad():
         scratch = copy_module(model, share_parameters=True)

@@ -58,6 +58,7 @@ class Graph:
     # For a transformer that has been respelled: how, and the graph as it was before.
     spelling: Spelling | None = None
     original: "Graph | None" = None
+    lift: Any = "never"  # how its 1-D layers have been made 2-D: see `planning.planar`
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())

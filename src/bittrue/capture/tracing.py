@@ -1,7 +1,6 @@
 """Tracing one call of a module with `torch.export`."""
 
 import contextlib
-import copy
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes
 from bittrue.capture.graph import Graph, Node, probes_in
+from bittrue.capture.hooks import copy_with_hooks
 from bittrue.capture.imported import Imported
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
@@ -26,15 +26,18 @@ from bittrue.exclusion import quiet
 from bittrue.ir.values import Ref
 
 
-def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+def copy_module(
+    model: nn.Module, share_parameters: bool = False, watchers: bool = False
+) -> nn.Module:
+    """Without `watchers`, the copy lacks the hooks that are no part of the model."""
     memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_parameters else {}
     for module in model.modules():
-        # Hook-based weight norm and pruning leave computed tensors, which deepcopy refuses.
-        for value in vars(module).values():
+        # Hooks, as of weight norm and pruning, leave computed tensors, which deepcopy refuses.
+        for value in torch_private.tree_leaves([v for v in vars(module).values() if _holds(v)]):
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(model, memo)
+        return copy_with_hooks(model, memo, watchers)
     except Exception as error:
         raise QuantizationError(
             f"{type(model).__name__} cannot be copied ({first_line(error)}). bittrue works on a "
@@ -42,10 +45,15 @@ def copy_module(model: nn.Module, share_parameters: bool = False) -> nn.Module:
         ) from error
 
 
-def eval_copy(model: nn.Module) -> nn.Module:
+def _holds(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, list | tuple | dict) and bool(value))
+
+
+def eval_copy(model: nn.Module, watchers: bool = False) -> nn.Module:
     """A float32 copy in eval mode, to be traced. It shares the parameters where it can."""
     wide = all(p.dtype == torch.float32 for p in model.parameters())
-    scratch = copy_module(model, share_parameters=True) if wide else copy_module(model).float()
+    scratch = copy_module(model, wide, watchers)
+    scratch = scratch if wide else scratch.float()
     for module in scratch.modules():
         module.training = False
     return scratch

@@ -121,6 +121,11 @@ def _(op: ops.Quantize, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
+def _(op: ops.Bytes, arithmetic: Arithmetic) -> Kernel:
+    return _of_inputs(op, lambda x: arithmetic.quantize(x.float(), op.output.grid))
+
+
+@_kernel.register
 def _(op: ops.Dequantize, arithmetic: Arithmetic) -> Kernel:
     return _of_inputs(op, op.inputs[0].grid.dequantize)
 

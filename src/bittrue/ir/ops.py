@@ -75,6 +75,10 @@ class Quantize(Op):
     factors: tuple[Tensor, Tensor] | None = None  # gain and shift
 
 
+class Bytes(Op):
+    """A uint8 tensor as the codes of a grid from 0 to 255."""
+
+
 class Dequantize(Op):
     pass
 

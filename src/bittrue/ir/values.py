@@ -42,6 +42,11 @@ def refs_in(value: Any) -> list[Any]:
     return refs
 
 
+def as_pairs(x: torch.Tensor) -> torch.Tensor:
+    """A complex tensor with a last axis for its real and imaginary parts. Any other as it is."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def last_reads(reads: Sequence[Iterable[str]], keep: Iterable[str]) -> list[list[str]]:
     """For each position, the values that nothing reads afterwards."""
     seen = set(keep)
@@ -62,6 +67,10 @@ class Shaped:
     @property
     def is_float(self) -> bool:
         return self.dtype is not None and self.dtype.is_floating_point
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype is not None and self.dtype.is_complex
 
     @property
     def sizes(self) -> tuple[int | str, ...]:

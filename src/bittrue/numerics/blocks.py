@@ -43,7 +43,7 @@ def multipliers(steps: Tensor, fmt: Format) -> Tensor:
     rows = (steps.detach().flatten(1) * _PARTS).round_().contiguous()
     best = rows.new_ones(len(rows), -(-rows.shape[1] // size))
     if kernels.usable(rows):
-        _least_errors(rows.numpy(), size, np.float32(half), best.numpy())
+        _least_errors(kernels.array(rows), size, np.float32(half), best.numpy())
         return best
     blocks = F.pad(rows, (0, -rows.shape[1] % size)).view(*best.shape, size)
     least = torch.full_like(best, torch.inf, dtype=torch.float32 if rows.is_mps else torch.float64)

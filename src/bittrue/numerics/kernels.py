@@ -76,9 +76,15 @@ def flat(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.numel(),), (1,))
 
 
+def array(x: Tensor) -> np.ndarray:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        x = torch.from_dlpack(x.detach())  # numpy() pins a storage, which FSDP has to free
+    return x.numpy()
+
+
 def memory(x: Tensor) -> np.ndarray:
     """`flat` as an array, which is what the loops take."""
-    return x.numpy().ravel("K")
+    return array(x).ravel("K")
 
 
 @numba.njit(inline="always")

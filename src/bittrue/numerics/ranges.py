@@ -80,7 +80,7 @@ def _least_error(
 def row_extremes(rows: Tensor, per_channel: bool) -> tuple[Tensor, Tensor]:
     if kernels.usable(rows) and rows.is_contiguous() and not rows.requires_grad:
         ends = rows.new_empty(2, len(rows))
-        words = (tensor.view(torch.int32).numpy() for tensor in (rows, ends))
+        words = (kernels.array(tensor.view(torch.int32)) for tensor in (rows, ends))
         statistics_kernels.row_extremes(*words)
         low, high = ends
     else:
@@ -102,7 +102,9 @@ def choose_weight_clip(rows: Tensor, fmt: Format, importance: Tensor | None = No
     errors = rows.new_empty(len(shares), len(rows))
     if kernels.usable(rows) and importance is None:
         every = levels.expand(3, *errors.shape).contiguous()
-        statistics_kernels.rounding_errors(rows.contiguous().numpy(), every.numpy(), errors.numpy())
+        statistics_kernels.rounding_errors(
+            kernels.array(rows.contiguous()), every.numpy(), errors.numpy()
+        )
     else:
         for index, (scale, first, last) in enumerate(levels.transpose(0, 1)[..., None]):
             squared = (rows / scale).round_().clamp_(first, last).mul_(scale).sub_(rows).square_()

@@ -1,5 +1,7 @@
 """Whether a node runs in integers, and if not, why."""
 
+import torch
+
 from bittrue.capture.graph import Node
 from bittrue.operators import Operator, Role
 from bittrue.operators.base import Affine
@@ -24,6 +26,18 @@ def as_depthwise(draft: Draft, node: Node, operator: Operator) -> Affine | None:
     scalar = affine.axis is None and not abilities.exact_scalars
     scalar = scalar and node.rank > 1 and isinstance(node.sizes[1], int)
     return affine if affine.axis == 1 or scalar else None
+
+
+def reads_bytes(draft: Draft, node: Node) -> bool:
+    """Whether it makes floats of uint8 data, such as pixels, which the device takes as codes."""
+    if not (draft.target.uint8_inputs and node.op == "to" and regions.is_data(node)):
+        return False
+    source, choice = draft.graph[node.first], draft.choices[node.name]
+    wanted = node.name in draft.before_layers and node.name not in draft.floating
+    activations = draft.target.activations
+    fits = 8 in activations.bits and activations.scheme in ("asymmetric", "unsigned")
+    free = fits and not choice.float_by and choice.activation_bits is None
+    return source.dtype == torch.uint8 and source.name not in draft.graph.known and wanted and free
 
 
 def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:

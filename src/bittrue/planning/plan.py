@@ -183,6 +183,8 @@ class Plan:
     unlisted: tuple[str, ...] = ()
     scalings: dict[str, ScalingPlan] = field(default_factory=dict)
     hardware: Hardware = Hardware()
+    # The unsigned grids whose ranges go below zero. It is no decision, and only the rows read it.
+    signed: frozenset[str] = field(default=frozenset(), compare=False)
 
     @cached_property
     def producers(self) -> dict[str, Step]:
@@ -220,6 +222,9 @@ class Plan:
                     rows.append(self._bias_row(step.name, fmt))
             if step.name not in unlisted:
                 grid = self.grids[step.grid].format if step.grid else None
+                grid = (
+                    replace(grid, scheme="symmetric") if grid and step.grid in self.signed else grid
+                )
                 rows.append(Row(step.name, "activation", grid, step.grid or "", step.rule))
         return tuple(rows)
 

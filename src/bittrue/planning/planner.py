@@ -10,12 +10,12 @@ from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import blocks, support
 from bittrue.planning.draft import Draft
-from bittrue.planning.eligibility import as_depthwise, why_float
+from bittrue.planning.eligibility import as_depthwise, reads_bytes, why_float
 from bittrue.planning.kernels import kernel_step
 from bittrue.planning.options import WEIGHT_KEYS, Options
 from bittrue.planning.partly_float import is_partly_float, partly_float_step
 from bittrue.planning.per_token import per_token_step
-from bittrue.planning.plan import Hardware, Kind, Plan, Step
+from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, Step
 from bittrue.planning.refining import refine
 from bittrue.planning.transformers import EXACT
 from bittrue.planning.weight_ranges import narrowed
@@ -52,6 +52,10 @@ def _decide(draft: Draft, node: Node) -> Step:
         return Step(node.name, Kind.FLOAT, node.name, f"{within} is float")
     if per_token := per_token_step(draft, node):
         return per_token
+    if reads_bytes(draft, node):
+        fmt = draft.target.activations.format(8)
+        draft.grids[node.name] = GridPlan(fmt, node.name, fixed=(0.0, 255.0))
+        return Step(node.name, Kind.INTEGER, node.name, "the bytes are its codes", grid=node.name)
     operands = operator.operands(node, graph)
     if affine := as_depthwise(draft, node, operator):
         operator, operands = CHANNEL_AFFINE, [affine.operand]

@@ -15,6 +15,7 @@ from bittrue.capture.cuts import Cut, Stop
 from bittrue.capture.structure import Slot, flatten, unflatten
 from bittrue.errors import QuantizationError, first_line
 from bittrue.simulation.batches import LABELS, as_tensors, example_from
+from bittrue.simulation.hooks import unwatched
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def run_around(
         if training:
             result = results[index]
         else:
-            tensors, _, template = flatten(module(*own, **named))
+            tensors, _, template = flatten(unwatched(module)(*own, **named))
             ours = {i: results[name] for name, (c, i) in cut.outputs.items() if c == index}
             result = unflatten(template, [ours.get(i, x) for i, x in enumerate(tensors)])
         tensors, _, template = flatten(result)

@@ -73,6 +73,7 @@ def call_for(example: Call, batch: Any, place: str) -> Call:
     """Put a batch's items in the places of the example's inputs. Flags keep their values."""
     if isinstance(batch, Call):
         return batch
+    example = example.with_state((), [])
     batch, template = as_tensors(batch), dict(example.template)
     needed = [name for name, value in template.items() if _has_slot(value)]
     spread = next((name[1:] for name in example.positional if name.startswith("*")), None)
@@ -274,10 +275,10 @@ def _outputs(model: nn.Module, items: Any) -> list[Tensor] | None:
     try:
         call = Call.of(model, items, {})
         call = call.to(next(iter([*model.parameters(), *call.tensors])).device)
-        scratch = copy_module(model, share_parameters=True)
+        scratch = copy_module(model, share_parameters=True, watchers=True)
         for module in scratch.modules():
             module.training = False
         with isolated(call.tensors[0].device):
-            return flatten(call.with_tensors([t.clone() for t in call.tensors]).run(scratch))[0]
+            return flatten(call.fresh().run(scratch))[0]
     except Exception:
         return None

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
-from bittrue.capture.execution import Constants
+from bittrue.capture.execution import Constants, FloatRun, state_of
 from bittrue.capture.graph import Graph
 from bittrue.capture.naming import module_aliases
+from bittrue.capture.streaming import set_buffer
 from bittrue.errors import QuantizationError
 from bittrue.execution import Interpreter
 from bittrue.ir.program import Program
@@ -26,6 +27,7 @@ from bittrue.simulation.around import entry_of
 from bittrue.simulation.edits import Edits
 from bittrue.simulation.qat.delayed_checks import Reports
 from bittrue.simulation.qat.run import TrainingSettings
+from bittrue.simulation.sharding import require_whole
 from bittrue.simulation.state.deployment import deploy, fingerprint
 from bittrue.simulation.state.identity import identity_module
 from bittrue.simulation.state.layers import Layer
@@ -86,6 +88,19 @@ class Simulation:
     def passes(self) -> tuple[str, ...]:
         return for_eval(self.graph, self.target)
 
+    def plan_with_signs(self) -> Plan:
+        """The plan, whose rows also say which unsigned grids calibration has turned signed."""
+        plan, quantizers = self.plan, self.quantizers
+        rows = [i for f, r in quantizers.grid_formats.items() if f.scheme == "unsigned" for i in r]
+        if not rows or quantizers.ranges.is_meta:
+            return plan
+        keys, negative = list(plan.grids), (quantizers.ranges[:, 0] < 0).tolist()
+        signed = frozenset(keys[row] for row in rows if negative[row])
+        known = self.setup.cache.get("signs")
+        if known is None or known[0] is not plan or known[1].signed != signed:
+            self.setup.cache["signs"] = known = plan, replace(plan, signed=signed)
+        return known[1]
+
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
         return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
 
@@ -135,6 +150,7 @@ class Simulation:
         self.reformat(self.target, widened(self.plan, self.target, {*keys, *self.plan.widened}))
 
     def follow_edits(self) -> None:
+        require_whole(self._owner)
         main = self.setup.variants.main
         if self.setup.edits.accepted(self.model, self.example, main, self.device):
             self.setup.variants, self.setup.cache = Variants(main), {}
@@ -155,7 +171,24 @@ class Simulation:
         if self.example.cut and self.example.cut.wiring and not isinstance(batch, Call):
             with torch.no_grad():
                 return entry_of(self.model, self.example, batch, place)
-        return batches.call_for(self.example, batch, place)
+        call = batches.call_for(self.example, batch, place)
+        return call if call.state else self.in_state(call)
+
+    def in_state(self, call: Call) -> Call:
+        """With the buffers of a streaming model, as they are now."""
+        paths = self.example.state
+        return call.with_state(paths, [state_of(self.model, path).clone() for path in paths])
+
+    def calls(self, data: Iterable[Any], label: str) -> Iterator[Call]:
+        """Those of the batches. A streaming model's state goes from each one to the next."""
+        paths, state = self.example.state, list[Tensor]()
+        for index, batch in enumerate(data):
+            call = self.call_for(batch, f"{label} {index}").to(self.device)
+            yield (call := call.with_state(paths, state) if state else call)
+            if paths:
+                with torch.no_grad():
+                    run = FloatRun(self.graph_for(call), self.model, call.tensors)
+                    state = [x.clone() for x in run.run()[-len(paths) :]]
 
     def keeping(self, outputs: tuple[str, ...]) -> Any:
         """A view of the quantized model whose programs compute only these outputs."""
@@ -181,7 +214,9 @@ class Simulation:
 
     def deployment(self) -> Deployment:
         """It is made again whenever a parameter or a buffer has changed."""
-        state = self.device, fingerprint([*self._owner.parameters(), *self._owner.buffers()])
+        carried = {id(state_of(self.model, path)) for path in self.example.state}
+        buffers = [buffer for buffer in self._owner.buffers() if id(buffer) not in carried]
+        state = self.device, fingerprint([*self._owner.parameters(), *buffers])
         if self.setup.cache.get("state") != state:
             self._forget_deployment()  # two at once would be large
             with torch.autocast(self.device.type, enabled=False):
@@ -232,11 +267,14 @@ class Simulation:
         modes = {module: module.training for module in self._owner.modules()}
         self._owner.eval()
         self.setup.intercept = run
+        state = {path: state_of(self.model, path) for path in self.example.state}
         try:
             with torch.no_grad():
                 yield
         finally:
             self.setup.intercept = None
+            for path, value in state.items():
+                set_buffer(self.model, path, value)
             self._owner.train(modes[self._owner])
             for module, mode in modes.items():
                 module.training = mode

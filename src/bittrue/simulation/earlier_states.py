@@ -40,6 +40,9 @@ def earlier_forms(simulation: Simulation, form: str) -> Iterator[tuple[Capture, 
         if found.graph.spelling != spelling:
             found = replace(found, graph=respelled(found.graph.captured, spelling))
         yield found, target, options
+        if target.lift_1d != "never" or target.uint8_inputs:  # such layers once stayed float
+            plain = target.model_copy(update={"lift_1d": "never", "uint8_inputs": False})
+            yield replace(found, graph=respelled(found.graph.captured, spelling)), plain, options
         if options.activation_bits == 16 and main.graph.is_language and target.abilities.compiled:
             yield found, target, replace(options, activation_bits=8)
 
@@ -70,7 +73,7 @@ def follow_earlier_release(
             own |= simulation.model.state_dict(prefix="model.")
             own |= Quantizers(plan, main.graph).state_dict(prefix="quantizers.")
             check_state(own, state, "This state_dict", complete)
-            if target is not today:
+            if target is not today or today.lift_1d != simulation.target.lift_1d:
                 warnings.warn(
                     f"This state_dict follows an earlier description of {today.name!r}, and the "
                     "model now does too. To follow the chip as it is described today, quantize "

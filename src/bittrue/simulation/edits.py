@@ -56,6 +56,11 @@ class Edits:
         self._streaks: dict[tuple[str, str], int] = {}
         self._counters: set[tuple[str, str]] = set()
 
+    def ignore_changes(self, model: nn.Module) -> None:
+        """For the notes that hooks have just left on its modules."""
+        now, before = outline(model), self._outline
+        self._counters |= {key for key in now if key[1] and now[key] != before.get(key, ...)}
+
     def accepted(self, model: nn.Module, example: Call, main: Capture, device: Any) -> bool:
         """Whether the model has changed, in a way that leaves its deployed graph as it is.
 

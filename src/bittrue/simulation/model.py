@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from bittrue import exclusion, torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
+from bittrue.capture.execution import state_of
+from bittrue.capture.graph import Graph
 from bittrue.capture.language import can_generate
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.packing import packed
+from bittrue.capture.streaming import NEXT, set_buffer
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.ir.program import Program
 from bittrue.planning import Options, Plan, make_plan
-from bittrue.simulation import generation, methods
+from bittrue.simulation import generation, hooks, methods
 from bittrue.simulation.around import run_around
 from bittrue.simulation.core import Setup, Simulation
 from bittrue.simulation.earlier_states import follow_earlier_release
@@ -30,7 +33,7 @@ from bittrue.simulation.qat.program import TrainingProgram
 from bittrue.simulation.qat.run import TrainingRun, UnroundedRun
 from bittrue.simulation.state.identity import check_state, formats_of
 from bittrue.simulation.state.quantizers import Quantizers, RangeMode
-from bittrue.simulation.variants import Variants
+from bittrue.simulation.variants import Variants, float_type
 from bittrue.targets import Target
 
 
@@ -73,7 +76,7 @@ class QuantizedModel(nn.Module):
     @property
     def plan(self) -> Plan:
         """One row per tensor: its format and the rule that chose it."""
-        return self._setup.plan
+        return self.simulation.plan_with_signs()
 
     @property
     def program(self) -> Program:
@@ -146,38 +149,62 @@ class QuantizedModel(nn.Module):
             return packed(self._run(call))
 
     def _run(self, call: Call) -> Any:
-        simulation, setup = self.simulation, self._setup
+        simulation = self.simulation
         simulation.follow_edits()
         if not call.tensors:
             raise QuantizationError("The model was called without a tensor. Pass its inputs.")
+        call = simulation.in_state(call)
+        result = self._result(call)
+        if not call.state:
+            return result
+        for path, value in zip(call.state, result[NEXT].values(), strict=True):
+            set_buffer(self.model, path, value.detach().to(state_of(self.model, path), copy=True))
+        return result[""]
+
+    def _result(self, call: Call) -> Any:
+        simulation, setup = self.simulation, self._setup
         if setup.intercept is not None:
             graph = simulation.graph_for(call := call.to(simulation.device))
             return unflatten(graph.result, setup.intercept(graph, call.tensors))
         simulation.require_calibration("Running the model")
         setup.reports.settle(wait=not self.training)
+        given = next((t.dtype for t in call.tensors if t.is_floating_point()), None)
+        own = float_type(self.model) if self.training else torch.float32
+        autocast = torch.is_autocast_enabled(simulation.device.type)
+        call = call if autocast and self.training else call.to(call.tensors[0].device, own)
+        tapped = replace(call, taps=hooks.taps_of(self.model, call))
         if self.training:
-            return self._train(call)
-        dtype = next((t.dtype for t in call.tensors if t.is_floating_point()), torch.float32)
-        graph = simulation.graph_for(call := call.to(call.tensors[0].device))
-        outputs = simulation.interpreter(graph).run(call.tensors)
-        outputs = [y.contiguous() if isinstance(y, Tensor) else y for y in outputs]
-        if dtype != torch.float32 and not torch.is_autocast_enabled(simulation.device.type):
+            graph, outputs = self._train(tapped)
+        elif tapped.taps:
+            outputs, events = hooks.deployed_events(simulation, call, tapped)
+        else:
+            outputs = simulation.run(call)
+        if not self.training:
+            graph = simulation.graph_for(call)
+            outputs = [y.contiguous() if isinstance(y, Tensor) else y for y in outputs]
+        if given not in (None, own) and not autocast:
             outputs = [
-                y.to(dtype) if torch.is_tensor(y) and y.is_floating_point() else y for y in outputs
+                y.to(given) if torch.is_tensor(y) and y.is_floating_point() else y for y in outputs
             ]
-        return unflatten(graph.result, outputs)
+        result = unflatten(graph.result, outputs)
+        if tapped.taps:
+            result, events = result if self.training else (result, events)
+            hooks.fire(self.model, events)
+            setup.edits.ignore_changes(self.model)
+        return result
 
-    def _train(self, call: Call) -> Any:
+    def _train(self, call: Call) -> tuple[Graph, list[Any]]:
         setup = self._setup
         graph = setup.variants.for_training(self.model, call)
         if id(graph) not in setup.cache:
-            setup.cache[id(graph)] = TrainingProgram(self.plan, setup.variants.main.graph, graph)
+            hooks.warn_of_backward_hooks(self.model)
+            setup.cache[id(graph)] = TrainingProgram(setup.plan, setup.variants.main.graph, graph)
         parts = setup.cache[id(graph)], self.model, self.quantizers, setup.settings
         if parts[0].written and self.quantizers.starts_training():
             suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))
         run = TrainingRun(*parts, call.tensors)
         reports = setup.reports if delayed_checks.defers(run.device) else None
-        return unflatten(graph.result, train_step(run, call.tensors, reports))
+        return graph, train_step(run, call.tensors, reports)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

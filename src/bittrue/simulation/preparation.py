@@ -16,10 +16,12 @@ from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.cutting import cuts_of, weights_outside
 from bittrue.capture.graph import Spelling
+from bittrue.capture.hook_sorting import sort_hooks
 from bittrue.capture.imported import Imported
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
 from bittrue.capture.sequence_axes import sequence_axes
+from bittrue.capture.state_finding import with_state
 from bittrue.capture.tracing import copy_module
 from bittrue.capture.transformers import respelled
 from bittrue.errors import (
@@ -34,6 +36,7 @@ from bittrue.files import PathLike
 from bittrue.planning import Options, make_plan
 from bittrue.planning.per_token import float_layers
 from bittrue.planning.plan import approximated
+from bittrue.planning.planar import lifted
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.optimizers import check_optimizer, move_optimizer
 from bittrue.targets import Target
@@ -82,6 +85,10 @@ def prepare(
             hardware = hardware.model_copy(update={"transformers": "per_token"})
         elif hardware.abilities.compiled and activation_bits is None:
             options = replace(options, activation_bits=max(hardware.activations.bits))
+    example = with_state(model, example)
+    given_example = given_example.with_state(
+        example.state, example.tensors[len(given_example.tensors) :]
+    )
     example, owner, captured = _whole_or_cut(
         model, example, dynamic_shapes, hardware, given_example
     )
@@ -123,7 +130,7 @@ def _whole_or_cut(
         return attempt(example, dynamic_axes(as_given, shapes))
     except QuantizationError as error:
         refusal = error
-    if not (parts := cuts_of(model, example)):
+    if example.state or not (parts := cuts_of(model, example)):
         raise refusal
     for part in parts[:-1]:  # it has to do as well as the last would
         with suppress(QuantizationError, QuantizationWarning), warnings.catch_warnings():
@@ -191,10 +198,11 @@ def capture_copy(
 ) -> tuple[nn.Module, Capture]:
     """A float32 copy of the model, in the model's mode, and its graph in eval mode."""
     with torch.inference_mode(False):
-        owner = copy_module(model).float()
+        owner = copy_module(model, watchers=True).float()
     modes = {module: module.training for module in owner.modules()}
     owner.eval()
     set_unrolling(owner, target.abilities.unrolls)
+    sort_hooks(owner, example)
     if find_time and is_recurrent(owner) and not target.abilities.unrolls:
         axes = sequence_axes(owner, example, axes)
     spelling = _spelling(owner, example, target)
@@ -208,7 +216,9 @@ def capture_copy(
     owner.train(modes[owner])
     for module, mode in modes.items():
         module.training = mode
-    return owner, replace(captured, graph=respelled(captured.graph, spelling))
+    return owner, replace(
+        captured, graph=lifted(respelled(captured.graph, spelling), target.lift_1d)
+    )
 
 
 def _capture_any_length(

@@ -15,6 +15,11 @@ from bittrue.capture.naming import align
 from bittrue.capture.tracing import eval_copy
 from bittrue.capture.transformers import respelled
 from bittrue.errors import QuantizationError
+from bittrue.planning.planar import lifted
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
 class Variants:
@@ -33,11 +38,11 @@ class Variants:
         return self  # graphs hold no state, so copies of a model can share them
 
     def for_eval(self, model: nn.Module, call: Call) -> Graph:
-        if self.main.accepts(call):
+        if not call.taps and self.main.accepts(call):
             return self.main.graph
-        if found := self._find("eval", call):
+        if found := self._find(key := ("eval", call.taps), call):
             return found
-        return self._add("eval", eval_copy(model), call)
+        return self._add(key, eval_copy(model), call)
 
     def for_decoding(self, model: nn.Module, device: torch.device) -> Capture:
         """That of a language model's new tokens, after those in its cache."""
@@ -48,7 +53,7 @@ class Variants:
 
     def _like_main(self, found: Capture) -> Capture:
         main = self.main.graph
-        graph = respelled(align(found.graph, main.captured), main.spelling)
+        graph = lifted(respelled(align(found.graph, main.captured), main.spelling), main.lift)
         return self._narrowed(replace(found, graph=graph))
 
     def _narrowed(self, found: Capture) -> Capture:
@@ -57,8 +62,8 @@ class Variants:
         return replace(found, graph=found.graph.returning(kept)) if kept else found
 
     def for_training(self, model: nn.Module, call: Call) -> Graph:
-        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-        key = tuple((type(module), module.training) for module in model.modules()), dtype
+        dtype = float_type(model)
+        key = tuple((type(m), m.training) for m in model.modules()), dtype, call.taps
         if found := self._find(key, call):
             return found
         for path, module in model.named_modules():
@@ -76,7 +81,7 @@ class Variants:
         # The caller's own hooks, such as those of checkpointing, must not see these trial runs.
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
             if key not in self._others:
-                check_custom_backward(model, call)
+                check_custom_backward(model, replace(call, taps=()))
             return self._add(key, model, call)
 
     def _find(self, key: object, call: Call) -> Graph | None:

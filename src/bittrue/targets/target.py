@@ -26,6 +26,7 @@ Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
 Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
 Transformers = Literal["integer", "per_token", "float"]
+Lift = Literal["never", "row", "square"]
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",
@@ -120,6 +121,8 @@ class Target(Section):
     passes: tuple[Pass, ...] = ()
     portable: StrictBool = False
     transformers: Transformers = "float"
+    lift_1d: Lift = "never"
+    uint8_inputs: StrictBool = False
     wide_outputs: StrictBool = True
     bias_bits: Literal[8, 16, 32] = 32
     bias_overflow: BiasOverflow = "coarsen_input"

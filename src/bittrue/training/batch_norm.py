@@ -44,8 +44,8 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
             module.training = module in norms
         for norm in norms:
             norm.momentum = 1.0  # so that each batch leaves its own statistics
-        for index, batch in enumerate(batches.iterate(data, "batch-norm")):
-            call = qmodel.simulation.call_for(batch, f"Batch {index}").to(qmodel.simulation.device)
+        calls = qmodel.simulation.calls(batches.iterate(data, "batch-norm"), "Batch")
+        for index, call in enumerate(calls):
             graph = variants.for_training(qmodel.model, call)
             if id(graph) not in programs:
                 programs[id(graph)] = TrainingProgram(qmodel.plan, qmodel.simulation.graph, graph)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bittrue.ir.values import as_pairs
+
 
 class Cause(enum.Enum):
     """From the most harmless to a fault."""
@@ -82,6 +84,7 @@ def gravest(found: list[Difference]) -> Difference | None:
 
 def other_form(ours: Tensor, theirs: Tensor, rank: int) -> str | None:
     """How the file's tensor differs in shape or type. `rank` is the one in the captured graph."""
+    ours, rank = as_pairs(ours), rank + ours.is_complex()
     # A file holds every float as float32, and cannot follow squeeze() to a lower rank.
     expected = torch.float32 if ours.is_floating_point() else ours.dtype
     squeezed = ours.dim() < rank == theirs.dim() and ours.squeeze().shape == theirs.squeeze().shape
@@ -96,6 +99,7 @@ def other_form(ours: Tensor, theirs: Tensor, rank: int) -> str | None:
 
 def steps_apart(ours: Tensor, theirs: Tensor, step: float | None) -> Tensor:
     """For tensors of one size. With no `step`, it is a 255th of the range of `ours`."""
+    ours, theirs = as_pairs(ours), as_pairs(theirs)
     a, b = ours.flatten().double().cpu(), theirs.flatten().double().cpu()
     unit = step
     if unit is None:

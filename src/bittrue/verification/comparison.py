@@ -53,9 +53,9 @@ def compare(
     values = equal = 0
     worst: dict[object, tuple[float, Piece, str]] = {}  # a file may be wrong at one size only
     with progress_bar("Verifying", batches.count(data), progress) as advance:
-        for index, batch in enumerate(batches.iterate(data, "verification")):
-            whole = qmodel.simulation.call_for(batch, f"Verification batch {index}")
-            for piece in runner.pieces(whole.to(qmodel.simulation.device)):
+        given = batches.iterate(data, "verification")
+        for whole in qmodel.simulation.calls(given, "Verification batch"):
+            for piece in runner.pieces(whole):
                 call = piece.call
                 floats = runner.float_nodes(call) if floats is None else floats
                 shapes = tuple(tensor.shape for tensor in call.tensors)

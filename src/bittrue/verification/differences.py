@@ -16,7 +16,7 @@ from bittrue.errors import QuantizationError
 from bittrue.execution import Interpreter, Values
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
-from bittrue.ir.values import Value
+from bittrue.ir.values import Value, as_pairs
 from bittrue.simulation.core import Simulation
 from bittrue.verification import judging
 from bittrue.verification.causes import Cause, Difference, gravest, other_form, steps_apart
@@ -78,7 +78,7 @@ class Locator:
         pairs = zip(self._qmodel.simulation.run(piece.call), piece.outputs, strict=True)
         apart = [
             steps_apart(ours, theirs, None)
-            if ours.shape == theirs.shape
+            if as_pairs(ours).shape == theirs.shape
             else torch.tensor([torch.inf])
             for ours, theirs in pairs
         ]
@@ -226,6 +226,7 @@ class _Walk:
         if form := other_form(ours, theirs, stage.output.rank):
             self._note(stage.name, Cause.FORM, form)
             raise _OtherForm
+        theirs = torch.view_as_complex(theirs) if ours.is_complex() else theirs
         theirs = theirs.to(ours.device).view(ours.shape)
         if steps_apart(ours, theirs, None).any():
             self._note(

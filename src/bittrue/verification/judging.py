@@ -10,7 +10,7 @@ from bittrue.execution import Interpreter, Values
 from bittrue.execution.interpreter import within_limits
 from bittrue.ir import ops
 from bittrue.ir.program import Program, Stage
-from bittrue.ir.values import refs_in
+from bittrue.ir.values import as_pairs, refs_in
 from bittrue.targets import Target
 from bittrue.verification.causes import Cause, steps_apart
 
@@ -84,12 +84,12 @@ def reals(run: Interpreter, op: ops.Op, values: Values, index: int | None, their
         return Cause.FLOAT if wide and steps_apart(ours, theirs, None).mean() < 1 else Cause.FAULT
     if not (stays_float or op.in_float):  # the runtime may scale its sums otherwise
         return Cause.NEAR_TIE if steps_apart(ours, theirs, None).max() < 0.01 else Cause.FAULT
-    read = [x.dtype for x in refs_in(op.call.args) if x.is_float]
+    read = [x.dtype for x in refs_in(op.call.args) if x.is_float or x.is_complex]
     eps = max(
         (torch.finfo(t).eps for t in (*read, ours.dtype) if t and t.is_floating_point), default=0
     )
     share = max(_FLOAT_ERROR, 8 * eps) * ours.is_floating_point()
-    a, b = ours.double(), theirs.double()
+    a, b = ours.double(), as_pairs(theirs).double()
     usual = a[a.abs() < _MASK_SIZE].square().mean().sqrt().nan_to_num(0.0)
     apart = (a - b).abs()
     close = apart <= share * (a.abs().nan_to_num(0, 0, 0) + 4 * usual) + 1e-7 * bool(share)
@@ -109,13 +109,13 @@ def reals(run: Interpreter, op: ops.Op, values: Values, index: int | None, their
 
 
 def _part(result: Any, index: int | None) -> Tensor:
-    return torch.as_tensor(result if index is None else result[index])
+    return as_pairs(torch.as_tensor(result if index is None else result[index]))
 
 
 def _disturbed(run: Interpreter, op: ops.Op, values: Values, generator: torch.Generator) -> Any:
     """The result when the float inputs are a few units in the last place off."""
     twin = values.copy()
-    for value in (value for value in op.inputs if value.is_float):
+    for value in (value for value in op.inputs if value.is_float or value.is_complex):
         x = values[value]
         noise, size = (
             (torch.rand(x.shape, generator=generator) * 2 - 1).to(x),

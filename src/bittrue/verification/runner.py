@@ -14,6 +14,7 @@ from bittrue.backends.onnx import qnn
 from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.errors import QuantizationError, suggest
+from bittrue.ir.values import as_pairs
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.outputs import as_in_file
 from bittrue.verification.ends import WithOwnEnds, with_own_ends
@@ -112,7 +113,8 @@ class Runner:
         """The model's or the file's outputs for a piece, without the rows that fill it up."""
         graph, results = self.qmodel.simulation.graph, []
         for name, y in zip(graph.outputs, outputs, strict=True):
-            y, sizes = torch.as_tensor(y).cpu(), graph[name].sizes
+            y = as_pairs(torch.as_tensor(y).cpu())
+            sizes = (*graph[name].sizes, *[2] * graph[name].is_complex)
             if piece.rows and self._symbol in sizes and y.dim() == len(sizes):
                 y = y[(slice(None),) * sizes.index(self._symbol) + (slice(piece.rows),)]
             results.append(y)

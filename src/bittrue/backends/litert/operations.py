@@ -8,7 +8,7 @@ import torch
 
 from bittrue.backends.litert import aten, layers, logic, moves
 from bittrue.backends.litert.flatbuffer import schema
-from bittrue.backends.litert.writer import Held, Operator, Writer
+from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
 from bittrue.errors import Unwritable
 from bittrue.ir import ops
 from bittrue.ir.types import Grid
@@ -77,6 +77,15 @@ def _(op: ops.Op, e: Writer) -> Held:
         # How LiteRT rounds to 16 bits depends on the CPU, so it is given nothing to round.
         scale = torch.tensor(op.output.grid.scale)
         x = aten.combined(e, "MUL", e.op("ROUND", [aten.combined(e, "MUL", x, 1 / scale)]), scale)
+    return e.op("QUANTIZE", [x], grid=_whole(op))
+
+
+@_unclamped.register
+def _(op: ops.Bytes, e: Writer) -> Held:
+    x = e.read(op.inputs[0])
+    tensor: Tensor | None = x.tensor
+    while tensor and tensor.type == "UINT8":  # with a scale, they are codes
+        tensor.scales, tensor = [1.0], tensor.maker.inputs[0] if tensor.maker else None
     return e.op("QUANTIZE", [x], grid=_whole(op))
 
 

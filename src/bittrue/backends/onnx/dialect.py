@@ -25,6 +25,7 @@ def _follows_product(value: ir.Value) -> bool:
 
 class Dialect(Writer):
     signs_constants = False
+    holds_codes = True
 
     def quantize(self, value: ir.Value, grid: Grid) -> ir.Value:
         """To the grid's own range."""
@@ -46,11 +47,19 @@ class Dialect(Writer):
             elif _follows_product(value):  # the runtime would round its sums once, and not twice
                 value = self.barrier(value)
             self.values[op.output] = self.quantize(value, op.output.grid)
+        elif isinstance(op, ops.Bytes):
+            self.values[op.output] = self.from_bytes(op)
         elif isinstance(op, ops.FloatOp):
             self.values[op.output] = self.floating(op)
         else:
             self.values[op.output] = self._limited(self.integer(op), op)
         self.on_codes = self.shielded = False
+
+    def from_bytes(self, op: ops.Bytes) -> ir.Value:
+        x, grid = self.read(op.inputs[0]), op.output.grid
+        if self.holds_codes and (grid.scale, grid.stored_zero, grid.dtype) == (1, 0, np.uint8):
+            return x
+        return self.quantize(self.cast(x, torch.float32), grid)
 
     def floating(self, op: ops.FloatOp) -> Any:
         # The runtime would quantize a float operation that it finds between a DQ and a Q node.

@@ -89,7 +89,7 @@ def _typed(e: Dialect, value: ir.Value, like: Value) -> ir.Value:
     ]
     value.type, value.shape = (
         ir.TensorType(ir.DataType.from_numpy(e.type_of(like))),
-        ir.Shape(sizes),
+        ir.Shape([*sizes, 2] if like.is_complex else sizes),
     )
     return value
 

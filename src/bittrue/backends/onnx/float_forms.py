@@ -15,7 +15,7 @@ from bittrue.numerics.formats import UNBOUNDED, Bounds
 class Float(Standard):
     """Weights are the real values of their integers, so quantizing them again changes nothing."""
 
-    packs_blocks = False
+    packs_blocks = holds_codes = False
 
     def quantize_linear(self, value: ir.Value, grid: Grid) -> ir.Value:
         self.activations[value] = grid

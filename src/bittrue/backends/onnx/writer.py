@@ -12,12 +12,12 @@ import torch
 from bittrue.backends.onnx import opsets
 from bittrue.ir.program import Program
 from bittrue.ir.types import Grid, QType, Weight
-from bittrue.ir.values import AtenCall, Shaped, Value, refs_in
+from bittrue.ir.values import AtenCall, Shaped, Value, as_pairs, refs_in
 
 
 def numpy_type(dtype: torch.dtype | None) -> np.dtype:
-    """Every float is exported as float32."""
-    if dtype is None or dtype.is_floating_point:
+    """Every float is exported as float32, and a complex number as two."""
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
         return np.dtype(np.float32)
     return torch.empty(0, dtype=dtype).numpy().dtype
 
@@ -81,7 +81,7 @@ class Writer:
 
     def constant(self, value: Any, dtype: Any = None, name: str = "") -> ir.Value:
         if isinstance(value, torch.Tensor):
-            value = value.detach().cpu().numpy()
+            value = np.from_dlpack(as_pairs(value.detach().cpu()))  # which pins no storage
         name, array = self.tensor_name(name or f"{self.scope}/constant"), np.asarray(value, dtype)
         self.initializers.append(ir.Value(name=name, const_value=ir.Tensor(array, name=name)))
         return self.initializers[-1]

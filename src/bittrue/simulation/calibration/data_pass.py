@@ -38,9 +38,7 @@ def feed(
         if is_function(data):
             data(qmodel)
             return
-        for index, batch in enumerate(batches.iterate(data, "calibration")):
-            call = qmodel.simulation.call_for(batch, f"Calibration batch {index}").to(
-                qmodel.simulation.device
-            )
+        given = batches.iterate(data, "calibration")
+        for call in qmodel.simulation.calls(given, "Calibration batch"):
             if call.tensors[0].numel():
                 step(qmodel.simulation.graph_for(call), call.tensors)

@@ -49,7 +49,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     for flat in large + [torch.cat(group) for group in small.values()]:
         words = flat.float().contiguous().view(torch.int32)
         if kernels.usable(words.view(torch.float32)):
-            marks.append(kernels.checksum(words.numpy()))
+            marks.append(kernels.checksum(kernels.memory(words)))
         else:
             odd = torch.arange(len(words), device=flat.device) * 2 + 1
             marks.append(int((words * odd).sum()))

@@ -24,6 +24,7 @@ from bittrue.planning.stored import StoredPlan, restored, stored
 from bittrue.simulation.model import Improvement, QuantizedModel, unwrap
 from bittrue.simulation.preparation import capture_copy, device_of, require_float_model
 from bittrue.simulation.qat.run import TrainingSettings
+from bittrue.simulation.sharding import whole_state
 from bittrue.simulation.state.identity import check_state
 from bittrue.targets import Target
 
@@ -66,6 +67,7 @@ class _Header:
     modules_in_training: list[str]
     improvements: tuple[Improvement, ...]
     cut: _Cut | None = None
+    state: tuple[str, ...] = ()
 
 
 _HEADER = TypeAdapter(_Header)
@@ -133,9 +135,10 @@ def save(
         _Cut(cut.calls, cut.outputs, Path(cut.cause).name, _encode(cut.wiring), cut.listed)
         if (cut := example.cut)
         else None,
+        example.state,
     )
     tensors = {}
-    for key, value in qmodel.state_dict().items():
+    for key, value in whole_state(qmodel).items():
         if not isinstance(value, Tensor):
             raise QuantizationError(
                 f"{key!r} is a {type(value).__name__}, and a checkpoint holds only tensors. Use "
@@ -186,6 +189,11 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     return qmodel
 
 
+def target_of(file: Path) -> Target:
+    place = f"The checkpoint {str(file)!r}"
+    return Target.from_data(_read(file, place)[0].target, place)
+
+
 def _check_wiring(plan: Plan, graph: Graph, place: str) -> None:
     for step in plan.steps:
         if step.kind is not Kind.QUANTIZE and not (
@@ -223,6 +231,7 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
             _decode(header.arguments),
             header.positional,
             Cut(**vars(cut) | {"wiring": _decode(cut.wiring)}) if (cut := header.cut) else None,
+            header.state,
         )
         example.arguments()
     except (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bittrue import exclusion
+from bittrue.backends.onnx.aten.complex_numbers import involves_complex, on_pairs
 from bittrue.backends.onnx.opsets import OPSET
 from bittrue.backends.onnx.writer import Writer
 from bittrue.errors import QuantizationError, first_line
@@ -25,6 +26,8 @@ class _Single(nn.Module):
     def forward(self, tensors: list[Tensor]) -> Any:
         pairs = zip(self.sources, tensors, strict=True)
         given = {x: tensor if x.shape is not None else tensor.shape[0] for x, tensor in pairs}
+        if involves_complex(self.call):
+            return on_pairs(self.call, lambda x: given.get(x, x.data))
         args = map_refs(self.call.args, lambda x: given.get(x, x.data))
         return self.call.apply(args | ({"device": torch.device("cpu")} if "device" in args else {}))
 
@@ -32,7 +35,9 @@ class _Single(nn.Module):
 def translate(e: Writer, call: AtenCall) -> Any:
     used = dict.fromkeys(refs_in(call.args))
     sources = [x for x in used if x.shape is not None or not x.is_constant]
-    outline = {x: (i, x.shape, x.example, e.type_of(x)) for i, x in enumerate(sources)}
+    outline = {
+        x: (i, x.shape, x.example, e.type_of(x), x.is_complex) for i, x in enumerate(sources)
+    }
     key = repr((call.op, call.overload, map_refs(call.args, lambda x: outline.get(x, x.data))))
     graph = e.once(key, lambda: _exported(call, sources, [e.type_of(x) for x in sources]))
     # A size travels as the length of an empty tensor.
@@ -52,7 +57,9 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
         for x, dtype in zip(sources, types, strict=True):
             is_size = x.shape is None
             example = (
-                np.zeros((x.example, 0), np.float32) if is_size else np.zeros(x.example, dtype)
+                np.zeros((x.example, 0), np.float32)
+                if is_size
+                else np.zeros((*x.example, *[2] * x.is_complex), dtype)
             )
             tensors.append(torch.from_numpy(example))
             dynamic = [0] if is_size else [a for a, n in enumerate(x.sizes) if isinstance(n, str)]

@@ -1,0 +1,85 @@
+"""Other float types, gradient checkpointing and pruning."""
+
+import onnx
+import pytest
+import torch
+from support import Lambda, Net, assert_exact, calibrated, images, sqnr, train_steps
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
+
+import bittrue as bt
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("early", [True, False])
+def test_other_float_types_train(dtype, early):
+    model, data = Net(), images(1) * 12
+    plain = calibrated(model, data).train()
+    expected = train_steps(plain, torch.optim.SGD(plain.parameters(), 0.05), data)
+    qmodel = calibrated(model.to(dtype) if early else model, data := [x.to(dtype) for x in data])
+    qmodel = (qmodel if early else qmodel.to(dtype)).train()
+    losses = train_steps(qmodel, torch.optim.SGD(qmodel.parameters(), 0.05), data)
+    assert losses[-1] < 0.9 * losses[0] and losses == pytest.approx(expected, rel=0.1)
+    assert qmodel(data[0]).dtype == qmodel.eval()(data[0]).dtype == dtype
+    assert_exact(qmodel, images())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_inside_the_model_keeps_the_gradients(reentrant):
+    model = Lambda(
+        lambda m, x: checkpoint(m.body, m.stem(x), use_reentrant=reentrant),
+        stem=nn.Conv2d(3, 4, 1),
+        body=nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh(), nn.Conv2d(8, 2, 1)),
+    )
+    qmodel, x = calibrated(model).train(), images(1)[0]
+    for each in model, qmodel:
+        each(x).square().mean().backward()
+    for ours, theirs in zip(qmodel.model.parameters(), model.parameters(), strict=True):
+        assert sqnr(theirs.grad, ours.grad) > 20
+
+
+def trained(model, data):
+    qmodel = calibrated(model, data).train()
+    train_steps(qmodel, torch.optim.Adam(qmodel.parameters(), 1e-2), data)
+    return qmodel.eval()
+
+
+def after(method):
+    return lambda model, data: [
+        qmodel := calibrated(model, data, weight_bits=4),
+        method(qmodel, data),
+    ][0]
+
+
+METHODS = {
+    "default": bt.quantize,
+    "4 bits": lambda model, data: bt.quantize(model, data, weight_bits=4),
+    "best": lambda model, data: bt.quantize(model, data, weight_bits=4, effort="best"),
+    "equalize": after(bt.equalize),
+    "adaround": after(bt.adaround),
+    "training": trained,
+}
+
+
+# Without its mask, a weight is free to grow in training.
+@pytest.mark.parametrize(
+    ("method", "removed"),
+    [(m, r) for m in METHODS for r in (False, True) if (m, r) != ("training", True)],
+)
+def test_pruned_weights_stay_zero(tmp_path, method, removed):
+    model = Net().eval()
+    prune.l1_unstructured(model.conv2, "weight", 0.6)
+    pruned = (model.conv2.weight_mask == 0).numpy()
+    if removed:
+        prune.remove(model.conv2, "weight")
+    path = bt.export(METHODS[method](model, images(6)), tmp_path / "m.onnx")
+    tables = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(path).graph.initializer}
+    (node,) = (
+        node
+        for node in onnx.load(path).graph.node
+        if node.input and node.input[0] in tables and tables[node.input[0]].shape == pruned.shape
+    )
+    zero = tables[node.input[2]].astype(int).reshape(-1, 1, 1, 1) if len(node.input) > 2 else 0
+    codes = tables[node.input[0]].astype(int) - zero
+    assert not codes[pruned].any() and (codes[~pruned] != 0).mean() > 0.9
