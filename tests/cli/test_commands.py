@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torchvision
 import transformers
 from language_cases import TINY, WORDS, language_model
 from PIL import Image
 from scipy.io import wavfile
-from support import Lambda, run_python
+from support import Lambda, run_file, run_python
 from transformer_cases import SIZES, TEXT
 
 from bittrue.cli import main
@@ -307,3 +308,39 @@ def test_images_need_not_be_square(run, size):
     assert code == 2 and "takes images of 8x12, and the size 12x8" in errors
     code, _, errors = run("inspect net.py:build --size 8x12x3")
     assert code == 2 and "HEIGHTxWIDTH" in errors
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "tidl-am68a", "litert"])
+def test_a_cameras_frame_goes_straight_in(run, target):
+    flags = f"{COMMON.replace('--size 8', '--size 6x8')} --json"
+    code, out, err = run(f"quantize {flags} --mean .4,.5,.3 --std .25 --camera --target {target}")
+    assert code == 0, err
+    for result in json.loads(out), json.loads(run(f"verify {flags}")[1]):
+        assert result["sqnr"] > 30 and result["accuracy"] == 1 and not result["float_ops"]
+        assert result["preprocessing"]["camera"]
+    assert "normalizes its frames itself" in run(f"verify {flags} --mean .5")[2]
+    if target != "litert":
+        frame = torch.tensor([250, 150, 20], dtype=torch.uint8).expand(1, 6, 8, 3).contiguous()
+        expected = ((frame[0, 0, 0] / 255 - torch.tensor([0.4, 0.5, 0.3])) / 0.25).relu()
+        (y,) = run_file("out/model.onnx", frame)
+        torch.testing.assert_close(y[0, 1:], expected[1:], atol=0.03, rtol=0)
+
+
+def test_a_target_without_unsigned_bytes_refuses_frames(run):
+    code, _, err = run(f"quantize {COMMON} --camera --target vitis-dpu")
+    assert code == 2 and "Leave out --camera" in err
+
+
+@pytest.mark.slow
+def test_a_detector_of_torchvision(run):
+    name = "ssdlite320_mobilenet_v3_large"
+    model = torchvision.models.get_model(name, weights_backbone=None, num_classes=3)
+    for module in model.modules():
+        module.momentum = None
+    model.head(list(model.backbone(torch.rand(2, 3, 320, 320) * 2 - 1).values()))
+    torch.save(model.state_dict(), "ssd.pt")
+    flags = f"torchvision:{name} --weights ssd.pt --data blue --json"
+    Path("data/c blue").rename("blue")
+    code, out, err = run(f"quantize {flags} --effort fast --batch-size 2")
+    assert code == 0 and json.loads(out)["exact"], err
+    assert run(f"verify {flags}")[0] == 0

@@ -106,6 +106,9 @@ def quantize(
     max_drop: MaxDrop = None,
     runtime: RuntimeName = None,
     as_json: Json = False,
+    camera: Annotated[
+        bool | None, Option("--camera", help="The file takes uint8 NHWC frames, and normalizes.")
+    ] = None,
 ) -> None:
     """Quantize MODEL, write the target's file, a checkpoint and report.html, and verify."""
     job = _job(context)

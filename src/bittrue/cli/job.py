@@ -15,7 +15,7 @@ from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
-from bittrue.cli import language, notices, speech
+from bittrue.cli import camera, language, notices, speech
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import load_model
@@ -26,6 +26,7 @@ from bittrue.errors import printable
 from bittrue.exporting import device_batch, device_ends, export_graph
 from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
+from bittrue.simulation.storage.checkpoint import target_of
 from bittrue.terminal import table
 
 CHECKPOINT, REPORT = "checkpoint.safetensors", "report.html"
@@ -94,6 +95,11 @@ class Job:
                 f"{'x'.join(map(str, own.size or ()))} is given. Leave out --size, or quantize "
                 "again for this one."
             )
+        if record.camera and [*own.mean, *own.std] != [*stored.mean, *stored.std]:
+            raise bt.QuantizationError(
+                f"{str(file)!r} normalizes its frames itself. Leave out --mean and --std."
+            )
+        self.source = camera.on_frames(self.source) if record.camera else self.source
         for name in ("mean", "std"):
             given, made_for = getattr(own, name), getattr(stored, name)
             if not torch.allclose(torch.tensor(given), torch.tensor(made_for), 1e-3):
@@ -159,6 +165,9 @@ class Job:
             raise bt.QuantizationError(
                 f"The result would replace {str(own)!r}, which is the float model. Give another -o."
             )
+        target = bt.Target.load(self.recipe.target)
+        if self.recipe.camera:
+            target, self.source = camera.target_for_frames(target), camera.on_frames(self.source)
         self._fix_length(data)
         if evaluation is None:
             everything = labelled(self._samples(data), self.source, labels, "")
@@ -172,9 +181,13 @@ class Job:
             include={"effort", "method"}
         )
         record = self._preprocessing(calibration, scoring.samples)
+        if self.recipe.camera and {calibration.kind, scoring.samples.kind} != {"images"}:
+            raise bt.QuantizationError("--camera needs folders of images as its data. Give those.")
+        options["target"] = target
         qmodel = bt.quantize(self.source.model, calibration, **options)
         files = {"model": (file := self._file(qmodel.target))}
         details = device_ends(qmodel.target)
+        details |= {"channels_last": True} if record.camera else {}
         details["metadata"] = {KEY: json.dumps(record.fields)}
         details["c_source"] = qmodel.target.file.form == "tflite-micro"
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
@@ -190,7 +203,6 @@ class Job:
 
     def verify(self, data: Path, labels: Path | None, limits: Limits) -> int:
         qmodel = self._load()
-        self._follow_the_file(self._file(qmodel.target))
         scoring = labelled(self._samples(data), self.source, labels, "the given data")
         record = self._preprocessing(scoring.samples)
         verdict = self._verdict(qmodel, scoring)
@@ -198,7 +210,6 @@ class Job:
 
     def analyze(self, data: Path, labels: Path | None) -> int:
         qmodel = self._load()
-        self._follow_the_file(self._file(qmodel.target))
         samples = self._samples(data)
         scoring = labelled(
             samples.spread(self._most(samples)), self.source, labels, "the given data"
@@ -246,6 +257,7 @@ class Job:
                 f"-o {str(self.out)!r} has no {CHECKPOINT}. Give the folder that bittrue quantize "
                 "wrote."
             )
+        self._follow_the_file(self._file(target_of(self.out / CHECKPOINT)))
         return bt.load(self.out / CHECKPOINT, self.source.model)
 
     def _verdict(self, qmodel: bt.QuantizedModel, scoring: Scoring) -> Verdict:

@@ -28,7 +28,8 @@ class Source:
     classes: Sequence[Sequence[str]] = ()  # the spellings of each class
     extractor: Any = None  # a speech model's
     length: int | None = None  # of every text or recording, for a file that takes only one
-    arrange: Callable[[Tensor], Tensor] = lambda images: images  # from float32 and NCHW
+    arrange: Callable[[Tensor], Any] = lambda images: images  # from float32 and NCHW
+    takes_frames: bool = False
     batch_size: int | None = None  # the only one that it takes
 
 
@@ -113,14 +114,20 @@ def _imagenet_classes(count: int) -> list[list[str]]:
     ]
 
 
-def _with_own_head(build: Callable[..., nn.Module], weights: Path | None) -> nn.Module:
-    """Fine-tuned weights often have another number of classes than the architecture's default."""
+def _with_own_head(build: Callable[..., nn.Module], weights: Path | None, usual: int = 0) -> Any:
+    """Fine-tuned weights often have another number of classes than the architecture's default.
+
+    A detector's head has several rows for each of its `usual` number of classes.
+    """
     model = build()
     if weights is None:
         return model
     own, state = model.state_dict(), read_weights(weights, model)
     differing = [key for key in own if key in state and state[key].shape[:1] != own[key].shape[:1]]
-    return build(num_classes=len(state[differing[-1]])) if differing else model
+    if not differing:
+        return model
+    rows, before = len(state[differing[-1]]), len(own[differing[-1]])
+    return build(num_classes=rows * usual // before if usual else rows)
 
 
 def _from_timm(name: str, weights: Path | None) -> Source:
@@ -148,16 +155,17 @@ def _from_torchvision(name: str, weights: Path | None) -> Source:
     options = {"weights": None if weights else default}
     if "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
         options["weights_backbone"] = None
-    model, recipe = (
-        _with_own_head(partial(models.get_model, name, **options), weights),
-        default.transforms(),
-    )
+    names, recipe = default.meta.get("categories", []), default.transforms()
+    model = _with_own_head(partial(models.get_model, name, **options), weights, len(names))
+    if name in models.list_models(models.detection):  # it resizes and normalizes by itself
+        size = model.transform.fixed_size or (model.transform.min_size[-1],) * 2
+        preprocessing = Preprocessing(3, (size[1], size[0]), keeps_aspect=False)
+        return Source(model, preprocessing, arrange=lambda images: (list(images),))
     side = getattr(recipe, "crop_size", recipe.resize_size)[0]
     share = side / recipe.resize_size[0]
     preprocessing = Preprocessing(
         3, (side, side), share, recipe.interpolation.value, recipe.mean, recipe.std
     )
-    names = default.meta.get("categories", [])
     synsets = _imagenet_classes(len(names)) or [[] for _ in names]
     return Source(
         model, preprocessing, classes=[[n, *more] for n, more in zip(names, synsets, strict=True)]

@@ -32,6 +32,7 @@ class Record(BaseModel):
     keeps_aspect: bool | None = None
     mean: Annotated[list[float], Field(min_length=1)] | None = None
     std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
+    camera: bool | None = None  # the file takes bytes, and applies `mean` and `std` itself
     tokenizer: str | None = None
     most_tokens: int | None = None
     extractor: str | None = None
@@ -45,6 +46,7 @@ class Record(BaseModel):
         fields: dict[str, object] = {}
         if kind == "images":
             fields = dataclasses.asdict(source.preprocessing)
+            fields["camera"] = source.takes_frames or None
             fields["interpolation"] = source.preprocessing.interpolation.lower()
         elif kind == "text":
             fields = {"tokenizer": type(source.tokenizer).__name__, "padded_to": source.length}
@@ -92,7 +94,8 @@ class Record(BaseModel):
         outer = f"{height // self.crop_share:.0f}x{width // self.crop_share:.0f}"
         resized = f"{'scaled to cover' if self.keeps_aspect else 'squeezed to'} {outer}"
         mean, std = (",".join(f"{n:.6g}" for n in numbers) for numbers in (self.mean, self.std))
+        pixels = "uint8 NHWC; the file itself applies" if self.camera else "pixels 0 to 1,"
         return (
             f"{'RGB' if self.channels == 3 else 'grey'}, {resized} ({self.interpolation}), "
-            f"central {height}x{width}, pixels 0 to 1, mean {mean}, std {std}"
+            f"central {height}x{width}, {pixels} mean {mean}, std {std}"
         )

@@ -50,6 +50,7 @@ class Recipe(BaseModel):
     ) = None
     mean: list[float] | None = None
     std: list[Annotated[float, Field(gt=0)]] | None = None
+    camera: bool = False
     samples: Annotated[int, Field(ge=1)] = 256
     batch_size: Annotated[int, Field(ge=1)] = 16
 
