@@ -5,6 +5,7 @@ import json
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from edge_models import Decoder, Mobile, block
 from language_cases import language_model, texts
 from support import Lambda, Net, calibrated, images, sqnr
@@ -68,6 +69,19 @@ EXACT = {
         a=block(3, 8, 3, nn.Identity()),
         b=nn.Conv2d(8, 8, 1),
         c=nn.Conv2d(16, 8, 1),
+    ),
+    "concat of rearranged": lambda: Lambda(
+        lambda m, x: m.c(torch.cat([*F.silu(m.b(x)).chunk(2, 1), (m.a(x) * 3.3).mT], 1)),
+        a=nn.Conv2d(3, 32, 1),
+        b=nn.Conv2d(3, 32, 1),
+        c=nn.Conv2d(64, 8, 1),
+    ),
+    "concat onto a coarser grid": lambda: Lambda(
+        lambda m, x: (m.c(torch.cat([F.silu(m.a(x) * 3.7), y := F.silu(m.b(x))], 1)), m.d(y)),
+        a=nn.Conv2d(3, 8, 1),
+        b=nn.Conv2d(3, 8, 1),
+        c=nn.Conv2d(16, 8, 1),
+        d=nn.Conv2d(8, 8, 1),
     ),
     "read with and without relu": lambda: Lambda(
         lambda m, x: (y := m.a(x.relu()), m.b(y.relu()), z := m.c(y.flatten(1)), z.relu()),

@@ -14,6 +14,7 @@ def regrid_first(program: Program) -> Program:
             isinstance(op, ops.Convert) and op.inputs[0] in entered
         ):
             entered.add(op.output)
+    rearranged = {op.output for op in program if isinstance(op, ops.Move)}
 
     def rewrite(op: ops.Op) -> list[ops.Op]:
         clamps = isinstance(op, ops.Rescale) and op.inputs[0] not in entered
@@ -24,7 +25,12 @@ def regrid_first(program: Program) -> Program:
             for index, x in enumerate(op.inputs)
             if (x.grid.scale, x.grid.zero_point) != (out.scale, out.zero_point)
         }
-        before = [ops.Convert(inputs=(x,), output=y) for x, y in moved.items()]
+        before: list[ops.Op] = []
+        for x, y in moved.items():
+            if x in rearranged and x.grid.storage_bits == 8:  # or the change goes back through it
+                before.append(ops.Fence(inputs=(x,), output=replace(x, name=f"{y.name}/fenced")))
+                x = before[-1].output
+            before.append(ops.Convert(inputs=(x,), output=y))
         return [*before, op.reading(*(moved.get(x, x) for x in op.inputs))]
 
     return program.rewritten(rewrite)

@@ -200,9 +200,9 @@ class Hexagon(Arithmetic):
         if _wide(source, out):
             return super().rescale(k, source, out)
         steps = k.double() * (ratio := _vector_ratio(_ratio(source, out)))
-        if k.dim() > 2 and ratio >= 0.5:
+        if k.dim() > 2:
             return _codes(steps, out)
-        parts = 128 if k.dim() > 2 else 2.0 ** (7 - max(math.frexp(ratio)[1], 1))
+        parts = 2.0 ** (7 - max(math.frexp(ratio)[1], 1))
         return _codes(_half_up(steps * parts) / parts, out)
 
     def global_average(
