@@ -123,7 +123,7 @@ ON_THE_CPU = {
     "functions": lambda m, x: F.gelu(x) - F.leaky_relu(x, 0.3).exp() / 3 + (2 - x).clamp(-1, 2),
     "prelu": lambda m, x: F.prelu(x, torch.linspace(0, 1, 8)),
     "grouped": lambda m, x: F.conv2d(x, torch.linspace(-1, 1, 32).view(8, 4, 1, 1), groups=2),
-    "sequence": lambda m, x: F.max_pool1d(F.conv1d(x.flatten(2), torch.ones(2, 8, 3), stride=2), 2),
+    "sequence": lambda m, x: F.max_pool1d(F.conv1d(x.flatten(2), torch.ones(2, 4, 3), groups=2), 2),
     "attention": lambda m, x: x.flatten(2).transpose(1, 2) @ x.flatten(2),
     "shuffle": lambda m, x: x.unflatten(1, (2, 4)).transpose(1, 2).flatten(1, 2)[:, :, 1],
     "reductions": lambda m, x: x.amax(1) + x.sum(1) + x.mean((1, 2), keepdim=True)[:, 0],

@@ -174,6 +174,20 @@ def test_recurrent_layers_are_quantized_whole(kind, tmp_path):
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [torch.randn(2, 9, 6)]).exact
 
 
+def test_a_gru_that_resets_first_is_unrolled(tmp_path):
+    net = Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(6, 8, bidirectional=True))
+    data, axes = list(torch.randn(4, 3, 2, 6)), {"x": {}}
+    file = onnx.load(path := exported(net, (data[0],), tmp_path / "float.onnx", 14, axes, ["x"]))
+    (node,) = (node for node in file.graph.node if node.op_type == "GRU")
+    next(a for a in node.attribute if a.name == "linear_before_reset").i = 0
+    onnx.save(file, path)
+    assert_like_runtime(model := bt.from_onnx(path), path, data[0])
+    qmodel = bt.quantize(model, data, effort="fast")
+    assert (qmodel(data[0]) - model(data[0])).abs().max() < 0.03
+    result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data)
+    assert result.exact or result.float_rounding_only
+
+
 def test_it_trains_in_float_and_quantized(tmp_path):
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1))
     net = Lambda(lambda self, x: self.net(x - torch.ones(3, 1, 1) / 2), net=net)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -50,6 +51,34 @@ class GRU(_Recurrent, nn.GRU): ...  # type: ignore[misc]
 class RNN(_Recurrent, nn.RNN): ...  # type: ignore[misc]
 
 
+class _ResetFirst(nn.GRU):
+    """ONNX's default resets the state before its product. PyTorch has no kernel for that."""
+
+    def forward(self, x: Any, hx: Any = None) -> Any:
+        hx = x.new_zeros(1 + self.bidirectional, x.shape[1], self.hidden_size) if hx is None else hx
+        suffixes = ("_l0", "_l0_reverse")[: 1 + self.bidirectional]
+        runs = [self._steps(x, hx[index], suffix) for index, suffix in enumerate(suffixes)]
+        return torch.cat([y for y, _ in runs], 2), torch.stack([h for _, h in runs])
+
+    def _steps(self, x: Tensor, h: Tensor, suffix: str) -> tuple[Tensor, Tensor]:
+        def product(y: Tensor, name: str, rows: slice) -> Tensor:
+            weight, bias = (getattr(self, f"{k}_{name}{suffix}", None) for k in ("weight", "bias"))
+            assert weight is not None
+            return F.linear(y, weight[rows], None if bias is None else bias[rows])
+
+        gates, new = slice(2 * self.hidden_size), slice(2 * self.hidden_size, None)
+        given, states = product(x, "ih", slice(None)).unbind(), []
+        order = -1 if suffix.endswith("reverse") else 1
+        for step in given[::order]:
+            reset, update = (step[:, gates] + product(h, "hh", gates)).sigmoid().chunk(2, 1)
+            fresh = (step[:, new] + product(reset * h, "hh", new)).tanh()
+            states.append(h := fresh + update * (h - fresh))
+        return torch.stack(states[::order]), h
+
+
+class ResetFirstGRU(_Recurrent, _ResetFirst): ...  # type: ignore[misc]
+
+
 KINDS: dict[str, Any] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
 
 
@@ -64,8 +93,7 @@ def recurrent(
     relu = kind == "RNN" and set(activations) == {"Relu"}
     if not relu and activations != _ACTIVATIONS[kind] * (1 + both):
         raise Unsupported(f"the activations {activations}")
-    if kind == "GRU" and not options.pop("linear_before_reset", 0):
-        raise Unsupported("linear_before_reset=0")
+    resets_first = kind == "GRU" and not options.pop("linear_before_reset", 0)
     if others := [
         f"{key}={value}" for key, value in options.items() if value and key != "hidden_size"
     ]:
@@ -75,8 +103,10 @@ def recurrent(
         raise Unsupported("weights that are not constants")
     if present[7] or (present[4] and direction == "reverse"):
         raise Unsupported("peepholes" if present[7] else "lengths in the direction 'reverse'")
+    if resets_first and present[4]:
+        raise Unsupported("lengths with linear_before_reset=0")
     extra = {"nonlinearity": "relu"} if relu else {}
-    module = KINDS[kind](
+    module = (ResetFirstGRU if resets_first else KINDS[kind])(
         w.shape[2], r.shape[2], bias=b is not None, bidirectional=both, device="meta", **extra
     )
     module.backwards, module.sample_major = direction == "reverse", bool(layout)
