@@ -37,9 +37,12 @@ CASES = {
     "rfft2": through(lambda y: torch.fft.irfft2(torch.fft.rfft2(y)[..., :3], s=(17, 8))),
     "quotient": through(lambda y: ((z := torch.fft.ifft(y, n=10)) / (z.exp() + 3)).mean(1)),
 }
+QUICK = "magnitude", "mask", "complex output", "rfft"
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
+)
 def test_the_file_follows_the_float_model(tmp_path, name):
     model, data = Lambda(CASES[name], conv=nn.Conv1d(17, 17, 1)), torch.randn(9, 4, 136)
     qmodel, x = calibrated(model, list(data[1:])), data[0, :3]

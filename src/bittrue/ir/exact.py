@@ -21,6 +21,7 @@ from bittrue.ir.values import AtenCall, Shaped, Value
 from bittrue.numerics.formats import EXACT_SUM
 
 COARSE, FINE = 8, 12  # the bits of a table's index. A norm is less fine with the first too
+SLOPED = 20  # a fine table of lines, in place of values
 _FAR = 1e30  # in place of a mask's infinity, since two of those have no difference
 _TINY = 1e-12
 
@@ -105,10 +106,21 @@ def _gelu(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
     return args["self"] * _looked_up(s, args["self"], gate, 4.0, bits)
 
 
+def _tanh_slope(x: Tensor) -> Tensor:
+    return 1 - x.tanh() ** 2
+
+
+def _tanh_intercept(x: Tensor) -> Tensor:
+    return x.tanh() - x * _tanh_slope(x)
+
+
 @_formula("sigmoid tanh erf")
 def _squashed(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
-    reach = {"sigmoid": 10.0, "tanh": 5.0, "erf": 3.0}[call.op]
-    return _looked_up(s, args["self"], getattr(torch, call.op), reach)
+    x, reach = args["self"], {"sigmoid": 10.0, "tanh": 5.0, "erf": 3.0}[call.op]
+    if (call.op, bits) == ("tanh", SLOPED):
+        slope, start = (_looked_up(s, x, part, reach) for part in (_tanh_slope, _tanh_intercept))
+        return x.clamp(-reach, reach) * slope + start
+    return _looked_up(s, x, getattr(torch, call.op), reach)
 
 
 @cache

@@ -183,8 +183,13 @@ class Plan:
     unlisted: tuple[str, ...] = ()
     scalings: dict[str, ScalingPlan] = field(default_factory=dict)
     hardware: Hardware = Hardware()
-    # The unsigned grids whose ranges go below zero. It is no decision, and only the rows read it.
-    signed: frozenset[str] = field(default=frozenset(), compare=False)
+    # The unsigned grids whose ranges go below zero. It is no decision, so it is no field.
+    signed = frozenset[str]()
+
+    def with_signed(self, grids: frozenset[str]) -> "Plan":
+        """An equal plan, whose rows show these grids as symmetric."""
+        vars(plan := replace(self))["signed"] = grids
+        return plan
 
     @cached_property
     def producers(self) -> dict[str, Step]:

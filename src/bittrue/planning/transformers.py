@@ -76,6 +76,8 @@ class Transformer:
             self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
         ):
             return 0
+        if node.op == "tanh" and self.graph.is_per_token:  # a soft cap scales its error by 30 or 50
+            return exact.SLOPED
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
         coarse = hidden and activation_bits <= 8 and not self.graph.is_per_token
         return exact.COARSE if coarse else exact.FINE

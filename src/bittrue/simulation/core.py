@@ -98,7 +98,7 @@ class Simulation:
         signed = frozenset(keys[row] for row in rows if negative[row])
         known = self.setup.cache.get("signs")
         if known is None or known[0] is not plan or known[1].signed != signed:
-            self.setup.cache["signs"] = known = plan, replace(plan, signed=signed)
+            self.setup.cache["signs"] = known = plan, plan.with_signed(signed)
         return known[1]
 
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
