@@ -113,3 +113,12 @@ def test_the_check_leaves_random_numbers_alone(tmp_path):
     bt.export(qmodel, tmp_path / "m.onnx")
     assert torch.equal(before[0], torch.get_rng_state())
     assert np.array_equal(before[1], np.random.get_state()[1])
+
+
+@pytest.mark.filterwarnings("error:.*unchecked")
+def test_signed_weights_of_a_transformer_pass_on_any_cpu(tmp_path):
+    layers = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Flatten(2), *layers)
+    qmodel = calibrated(model, data := [torch.randn(4, 3, 8, 8)], target="onnxruntime-vnni")
+    result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data)
+    assert result.exact or "kernels overflow" in result.cause  # as they do without VNNI

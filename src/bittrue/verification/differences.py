@@ -43,7 +43,7 @@ def _layer(stage: Stage) -> str:
 def _kernel(stage: Stage) -> str:
     op = next((op for op in reversed(stage.ops) if op.aten), stage.ops[-1])
     name = op.call.op.removeprefix("bittrue::") if op.aten else type(op).__name__.lower()
-    return f"{op.output.grid.bits}-bit {name}"
+    return f"{stage.output.grid.bits}-bit {name}"
 
 
 class Locator:

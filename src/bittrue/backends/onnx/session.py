@@ -164,16 +164,36 @@ def _exposing(model: onnx.ModelProto, names: Sequence[str]) -> bytes:
     return model.SerializeToString()
 
 
+def _shift_derived_weights(body: onnx.GraphProto, signed: set[str], moved: set[str]) -> None:
+    """Those that are transposed or unpacked first. The runtime folds the new nodes as it loads."""
+    make, types = onnx.helper.make_node, onnx.TensorProto
+    for index in reversed(range(len(body.node))):
+        node = body.node[index]
+        if node.op_type != "MatMulInteger" or not signed.intersection(node.input[3:]):
+            continue
+        added = [make("Constant", [], [half := f"{node.output[0]}/half"], value_int=128)]
+        for place in (place for place in (1, 3) if node.input[place] not in moved):
+            wide, shifted, byte = (f"{node.output[0]}/unsigned{place}/{n}" for n in range(3))
+            added.append(make("Cast", [node.input[place]], [wide], to=types.INT64))
+            added.append(make("Add", [wide, half], [shifted]))
+            added.append(make("Cast", [shifted], [byte], to=types.UINT8))
+            node.input[place] = byte
+        for new in reversed(added):
+            body.node.insert(index, new)
+
+
 def _make_weights_unsigned(graph: onnx.GraphProto, folder: Path) -> None:
     """Add 128 to each int8 weight and to its zero point, which changes no sum."""
     signed = {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
-    places = {"DequantizeLinear": (0, 2), "ConvInteger": (1, 3), "MatMulInteger": (1, 3)}
+    places = {"DequantizeLinear": (0, 2), "ConvInteger": (1, 3)}
     bodies = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
     moved = set()
     for node in (node for body in (graph, *bodies) for node in body.node):
         pair = [node.input[i] for i in places.get(node.op_type, ()) if i < len(node.input)]
         if len(pair) == 2 and signed.issuperset(pair):
             moved.update(pair)
+    for body in (*bodies, graph):
+        _shift_derived_weights(body, signed, moved)
     for tensor in graph.initializer:
         if tensor.name in moved:
             codes = numpy_helper.to_array(tensor, str(folder)).view(np.uint8) ^ np.uint8(128)
