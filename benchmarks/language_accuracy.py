@@ -33,7 +33,10 @@ def windows(data, tokenizer, part, count):
 def scores(model, path, held):
     """A .gguf file's weights run in float, which spares it the rounding of its activations."""
     if path.suffix == ".gguf":
-        other = hf.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name).float()
+        config = hf.GgufConfig(path.name, dequantize=True)
+        other = hf.AutoModelForCausalLM.from_pretrained(
+            path.parent, gguf_file=path.name, quantization_config=config, dtype=torch.float32
+        )
     else:
         session = ort.InferenceSession(str(path))
     totals = torch.zeros(4, dtype=torch.float64)
