@@ -86,3 +86,8 @@ def test_the_keyword_spotter_example(tmp_path):
     printed = run_python(ROOT / "examples/keyword_spotter.py", "d.npz", 4, cwd=tmp_path)
     assert re.search("tflite-micro\nexact +yes", printed) and int(printed.split()[-1]) < 100_000
     assert (tmp_path / "out/digits.cc").is_file()
+
+
+def test_the_detector_example(tmp_path):
+    printed = run_python(ROOT / "examples/detector.py", cwd=tmp_path)
+    assert re.search("exact +yes", printed) and float(printed.split()[-1]) > 0.7
