@@ -88,6 +88,7 @@ def test_the_keyword_spotter_example(tmp_path):
     assert (tmp_path / "out/digits.cc").is_file()
 
 
+@pytest.mark.slow
 def test_the_detector_example(tmp_path):
     printed = run_python(ROOT / "examples/detector.py", cwd=tmp_path)
     assert re.search("exact +yes", printed) and float(printed.split()[-1]) > 0.7

@@ -183,6 +183,7 @@ def saved_speech_model(name):
 
 
 @pytest.mark.parametrize("name", ["whisper", pytest.param("wav2vec2", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_speech_model_and_a_folder_of_recordings(run, tmp_path, name):
     saved_speech_model(name)
     (tmp_path / "sounds").mkdir()
@@ -299,6 +300,7 @@ def test_an_onnx_file_is_a_model_too(run, layout):
 
 
 @pytest.mark.parametrize("size", ["--size 8x12", "--size 8,12", "--recipe r.toml"])
+@pytest.mark.slow
 def test_images_need_not_be_square(run, size):
     Path("r.toml").write_text("size = [8, 12]")
     assert run(f"quantize net.py:build --data data --effort fast {size}")[0] == 0

@@ -103,6 +103,7 @@ def test_names_and_dynamic_axes_are_kept(tmp_path):
     "target,suffix",
     [("litert", "tflite"), ("tidl-am68a", "onnx"), ("vitis-dpu", "onnx"), ("qualcomm-htp", "onnx")],
 )
+@pytest.mark.slow
 def test_other_targets_take_it(target, suffix, tmp_path):
     data, axes = images(side=16), {"x": {0: "N", 2: "height"}}
     path = exported(Segmenter(), (data[0],), tmp_path / "float.onnx", 13, axes, ["x"])
@@ -163,6 +164,7 @@ def test_a_hugging_face_model_from_the_newer_exporter(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.slow
 def test_recurrent_layers_are_quantized_whole(kind, tmp_path):
     rnn = kind(6, 8, 2, batch_first=True, bidirectional=True)
     net, data = Lambda(lambda self, x: self.rnn(x)[0], rnn=rnn), [torch.randn(4, 7, 6)] * 4
@@ -174,6 +176,7 @@ def test_recurrent_layers_are_quantized_whole(kind, tmp_path):
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [torch.randn(2, 9, 6)]).exact
 
 
+@pytest.mark.slow
 def test_a_gru_that_resets_first_is_unrolled(tmp_path):
     net = Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(6, 8, bidirectional=True))
     data, axes = list(torch.randn(4, 3, 2, 6)), {"x": {}}
@@ -188,6 +191,7 @@ def test_a_gru_that_resets_first_is_unrolled(tmp_path):
     assert result.exact or result.float_rounding_only
 
 
+@pytest.mark.slow
 def test_it_trains_in_float_and_quantized(tmp_path):
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1))
     net = Lambda(lambda self, x: self.net(x - torch.ones(3, 1, 1) / 2), net=net)

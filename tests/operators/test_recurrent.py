@@ -151,6 +151,7 @@ def test_packing_inside_a_model(fixed):
     assert not any(torch.equal(before[key], v) for key, v in qmodel.float_state_dict().items())
 
 
+@pytest.mark.slow
 def test_a_packed_sequence_as_the_models_input_and_stored_copies(tmp_path):
     def batch(lengths):
         return pack_padded_sequence(

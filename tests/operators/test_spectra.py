@@ -54,6 +54,7 @@ def test_the_file_follows_the_float_model(tmp_path, name):
     assert result.exact or result.rounding_only, result
 
 
+@pytest.mark.slow
 def test_a_complex_input_is_given_as_pairs(tmp_path):
     model = Lambda(lambda m, z: m.conv(z.abs()) * z, conv=nn.Conv1d(17, 17, 1))
     data = [stft(x) for x in torch.randn(6, 4, 136)]

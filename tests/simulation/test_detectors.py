@@ -123,9 +123,8 @@ DETECTORS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["retinanet", "fcos", pytest.param("ssdlite", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", DETECTORS)
+@pytest.mark.slow
 def test_torchvisions_detectors_work_unmodified(name, tmp_path):
     target = {"boxes": torch.tensor([[4.0, 6.0, 30.0, 28.0]]), "labels": torch.tensor([1])}
     sizes = [(48, 48), (40, 40)], [(64, 64)] * 3, [(50, 50), (32, 32)]

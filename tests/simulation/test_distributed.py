@@ -1,4 +1,5 @@
 import onnx
+import pytest
 import torch
 from support import Net, calibrated, run_python, same_state
 
@@ -80,6 +81,7 @@ def on_two_ranks(source, folder):
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_sharded_training_gives_the_ranges_and_the_file_of_ddp(tmp_path):
     report = on_two_ranks(SHARDED, tmp_path)[0]
     assert report["sharded", "state"]["quantizers.range_gain"].any()

@@ -163,6 +163,7 @@ def test_generate_gives_deployed_values_in_training_and_sees_edits(llama):
     assert sqnr(2 * before[:, 0], greedy(qmodel, prompts, 3)[1][:, 0]) > 25
 
 
+@pytest.mark.slow
 def test_training_follows_eval_and_learns(llama):
     qmodel, (text,) = copy.deepcopy(llama[1]), texts(1)
     deployed = qmodel(text).logits
@@ -186,6 +187,7 @@ def test_a_checkpoint_and_a_state_dict_give_the_same_bits(llama, tmp_path):
         assert torch.equal(twin(text).logits, qmodel(text).logits)
 
 
+@pytest.mark.slow
 def test_second_order_rounding_gains_on_other_text(llama):
     model, data, (text,) = llama[0], texts(12, 8, 32), texts(1, 16)
     plain, rounded = (
@@ -199,6 +201,7 @@ def test_second_order_rounding_gains_on_other_text(llama):
         assert sqnr(layer.adjusted, deployment.weight_of(layer.step.name).real) > 60
 
 
+@pytest.mark.slow
 def test_outlier_channels_and_tokens_do_no_harm():
     model, (text,) = (
         language_model("llama", num_hidden_layers=1, tie_word_embeddings=False),
@@ -214,6 +217,7 @@ def test_outlier_channels_and_tokens_do_no_harm():
     assert sqnr(model(text).logits, bt.quantize(model, texts())(text).logits) > 28
 
 
+@pytest.mark.slow
 def test_keys_hold_at_positions_that_calibration_never_saw():
     model = language_model("qwen2", num_hidden_layers=1, max_position_embeddings=4096)
     attention = model.model.layers[0].self_attn
@@ -224,6 +228,7 @@ def test_keys_hold_at_positions_that_calibration_never_saw():
     assert sqnr(*(m(input_ids=text, position_ids=late).logits for m in (model, qmodel))) > 28
 
 
+@pytest.mark.slow
 def test_keys_that_are_too_large_for_8_bits_get_16(tmp_path):
     model, (text,) = language_model("qwen2", num_hidden_layers=1), texts(1)
     attention = model.model.layers[0].self_attn
@@ -329,6 +334,7 @@ def test_decoders_that_cannot_be_integer_say_so(tmp_path):
         bt.export(state_space, tmp_path / "model.onnx", cache=True)
 
 
+@pytest.mark.slow
 def test_analysis_and_mixed_precision_take_a_language_model(llama):
     qmodel, data = copy.deepcopy(llama[1]), texts()
     result = bt.analyze(qmodel, data)
@@ -338,6 +344,7 @@ def test_analysis_and_mixed_precision_take_a_language_model(llama):
     assert {row.format.bits for row in qmodel.plan if "proj.weight" in row.name} == {4, 8}
 
 
+@pytest.mark.slow
 def test_any_transformer_can_scale_each_token_and_rows_of_zeros_stay_zero():
     layer = torch.nn.TransformerEncoderLayer(24, 2, 48, batch_first=True, bias=False).eval()
     data = [torch.randn(4, 6, 24) * torch.rand(4, 6, 1) for _ in range(4)]

@@ -67,6 +67,7 @@ METHODS = {
     ("method", "removed"),
     [(m, r) for m in METHODS for r in (False, True) if (m, r) != ("training", True)],
 )
+@pytest.mark.slow
 def test_pruned_weights_stay_zero(tmp_path, method, removed):
     model = Net().eval()
     prune.l1_unstructured(model.conv2, "weight", 0.6)
