@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import bittrue as bt
 from bittrue.ir.types import Grid
-from bittrue.numerics.formats import as_float32
+from bittrue.numerics.levels import as_float32
 from bittrue.targets.arithmetic import cpus
 
 

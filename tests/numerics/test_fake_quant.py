@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bittrue.numerics import kernels
 from bittrue.numerics.fake_quant import fake_quantize, level_table
-from bittrue.numerics.formats import Levels
+from bittrue.numerics.levels import Levels
 
 
 def table_of(scale, low, high):

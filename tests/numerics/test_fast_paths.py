@@ -219,7 +219,7 @@ def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
     source = """
         import torch
         from bittrue.numerics import fake_quant as fq, triton_kernels as gpu
-        from bittrue.numerics.formats import Levels
+        from bittrue.numerics.levels import Levels
         from bittrue.numerics.rounding import ROUNDINGS
 
         torch.manual_seed(0)

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bittrue.ir.types import grid_of
-from bittrue.numerics.formats import Format, fit
+from bittrue.numerics.formats import Format
+from bittrue.numerics.levels import fit
 
 formats = st.builds(
     Format,

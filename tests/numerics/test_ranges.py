@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bittrue.numerics import kernels
-from bittrue.numerics.formats import Format, fit
+from bittrue.numerics.formats import Format
 from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.levels import fit
 from bittrue.numerics.ranges import choose_range
 
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.numerics import fake_quant
-from bittrue.numerics.formats import Levels
+from bittrue.numerics.levels import Levels
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -234,10 +234,10 @@ def _minimise(
     gain_of: Callable[[str, Tensor], Tensor],
 ) -> None:
     # Adam takes like steps for every channel, however little its layer adds to the total.
-    optimizer, steps = torch.optim.Adam(logs.values(), betas=(0.8, 0.95), eps=1e-12), 120
+    optimizer, steps = torch.optim.Adam(logs.values(), betas=(0.8, 0.95), eps=1e-12), 60
     with torch.enable_grad():
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 0.15 * (1 - step / steps)
+            optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / steps)
             optimizer.zero_grad()
             gains = {key: gain_of(key, log) for key, log in logs.items()}
             (torch.stack([term(gains) for term in terms]).sum() + 1e-100).log().backward()

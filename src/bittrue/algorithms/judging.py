@@ -18,11 +18,11 @@ from bittrue.algorithms.samples import (
     logits_alone,
     seeded,
 )
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph
 from bittrue.capture.transformers.norms import is_norm
 from bittrue.errors import ON_COMMAND_LINE, QuantizationError, QuantizationWarning
 from bittrue.ir.values import as_pairs
+from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.padding import without_padding
 
@@ -68,11 +68,12 @@ class Judge:
         graph = qmodel.simulation.graph
         self._qmodel, self._centres = qmodel, graph.is_language
         self._samples = samples = short_texts(qmodel, samples) if graph.is_language else samples
-        self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
+        folding = Folding(qmodel.simulation)
+        self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
         count = sum(torch.as_tensor(y).numel() for outputs in self._expected for y in outputs)
         if graph.spelling and count < _ENOUGH_VALUES and not graph.is_language:
             self._samples = samples = changed(samples, _last_norm)
-            self._expected = [FloatRun(s.graph, qmodel.model, s.inputs).run() for s in samples]
+            self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
 
     def __call__(self) -> float:
         return _mean(self._energies(self._deployed()))

@@ -14,7 +14,7 @@ from bittrue.algorithms.samples import Sample, collect, undone_on_error
 from bittrue.algorithms.sensitivity import ChannelStatistics
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.numerics import blocks
-from bittrue.numerics.formats import fit
+from bittrue.numerics.levels import fit
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
 from bittrue.numerics.rotation import turn_weight
 from bittrue.simulation.calibration.ranges import apply_statistics, observe_again

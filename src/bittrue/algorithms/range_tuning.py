@@ -4,34 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.clipping import harms
 from bittrue.algorithms.halves import factors_from
 from bittrue.algorithms.samples import Sample
-from bittrue.algorithms.sensitivity import probe
-from bittrue.numerics.formats import Format, fit
+from bittrue.algorithms.sensitivity import by_channel, probe
+from bittrue.numerics.formats import Format
 from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.levels import fit
 from bittrue.numerics.ranges import choose_range
 from bittrue.simulation.calibration.observation import Statistics
 from bittrue.simulation.calibration.ranges import returned_grids
 from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.state.layers import along
 
 _CANDIDATES = 24
 _MOST_ROOM = 3.0  # times the calibrated range
-
-
-def _clipping_harm(x: Tensor, grad: Tensor, limits: Tensor) -> Tensor:
-    """The output error energy from clipping `x` (rows, values) at each of the rising `limits`.
-
-    The errors of one row are added before they are squared: clipping pushes them all one way.
-    """
-    rows, columns = (x > limits[0]).nonzero(as_tuple=True)
-    values, weights = x[rows, columns].cpu().double(), grad[rows, columns].cpu().double()
-    limits = limits.cpu().double()
-    slots = rows.cpu() * len(limits) + (torch.bucketize(values, limits) - 1).clamp(min=0)
-    sums = torch.zeros(2, len(x) * len(limits), dtype=torch.float64)
-    sums.index_add_(1, slots, torch.stack([weights * values, weights]))
-    moment, total = sums.view(2, len(x), -1).flip(2).cumsum(2).flip(2)
-    return (moment - total * limits).square().sum(0)
 
 
 def _overshoots(fmt: Format) -> bool:
@@ -76,21 +62,18 @@ def tuned_ranges(
     rounding = dict.fromkeys(limits, 0.0)
 
     def visit(sample: Sample, name: str, x: Tensor, grad: Tensor) -> None:
-        key = keys[name]
+        key, gain, shift = keys[name], x.new_ones(1), x.new_zeros(1)
         scaling = plan.grids[key].scaling
         if scaling and (own := quantizers.factors(scaling)):
-            factors = unseen[id(sample)].get(key, own)
-            gain, shift = (
-                along(factor, plan.scalings[scaling].axis, x.dim()) for factor in factors
+            gain, shift = unseen[id(sample)].get(key, own)
+            x, grad = by_channel(plan.scalings[scaling].axis, x, grad)
+        else:  # any order will do, and this one is that of an image's memory
+            x, grad = by_channel(
+                1 if x.dim() == 4 else -1, *(t[..., None] if t.dim() < 2 else t for t in (x, grad))
             )
-            x, grad = (x - shift) * gain, grad / gain
-        x, grad = (t.reshape(len(t) if t.dim() else 1, -1) for t in (x, grad))
-        rounding[key] += float(grad.square().mul_(x != 0).sum())
-        for side, sign in enumerate((-1, 1)):
-            if limits[key][side, -1] > 0:
-                clipping[key][side] += _clipping_harm(
-                    x if sign > 0 else -x, grad, limits[key][side].to(x.device)
-                )
+        of_noise, of_limits = harms(x, grad, gain, shift, limits[key])
+        rounding[key] += of_noise
+        clipping[key] += of_limits
 
     probe(qmodel, samples, keys, visit, progress)
     ranges = quantizers.current_ranges()

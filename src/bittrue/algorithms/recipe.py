@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -15,7 +15,7 @@ from bittrue.algorithms.halves import smoothed_grids
 from bittrue.algorithms.judging import Judge, warn_if_far
 from bittrue.algorithms.range_tuning import tuned_ranges
 from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
-from bittrue.algorithms.samples import Reservoir, Sample, snapshot, undone_on_error
+from bittrue.algorithms.samples import Reservoir, Sample, snapshot, thinned, undone_on_error
 from bittrue.algorithms.widening import grids_to_widen
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
@@ -27,6 +27,7 @@ from bittrue.simulation.calibration.ranges import (
     apply_statistics,
     check_options,
     observe,
+    scaled_range,
 )
 from bittrue.simulation.model import Improvement, QuantizedModel
 from bittrue.simulation.preparation import prepare, require_float_model
@@ -166,12 +167,24 @@ def improve(
 
         rescaled: list[Statistics] = []
 
+        def some(every: list[Sample]) -> list[Sample]:
+            return every if effort == "best" else thinned(qmodel, every, 3)
+
         def equalize() -> None:
-            rescaled.append(equalize_on(qmodel, fitting, samples, progress))
+            # With "auto", tuning has the last word on these ranges.
+            seen = some(samples) if method == "auto" else samples
+            rescaled.append(equalize_on(qmodel, some(fitting), seen, progress))
             # Only a share of the data was kept, so the tensors that did not change keep their own.
             for key, grid in qmodel.plan.grids.items():
                 if grid.scaling is None:
                     rescaled[0].histograms[key] = statistics.histograms[key]
+                elif len(seen) < len(samples) and (
+                    factors := qmodel.quantizers.factors(grid.scaling)
+                ):
+                    low, high = scaled_range(statistics.channels[grid.scaling], *factors)
+                    rescaled[0].histograms[key] = replace(
+                        rescaled[0].histograms[key], low=low, high=high
+                    )
             rescaled[0].channels = statistics.channels
             apply_statistics(qmodel, rescaled[0], method, percentile)
 

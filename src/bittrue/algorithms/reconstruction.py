@@ -4,8 +4,8 @@ A layer is given the codes that the quantized layers before it really produce, s
 for their errors.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,17 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.algorithms.moments import Inputs, moments
 from bittrue.algorithms.samples import Sample, changed, collect, logits_alone, undone_on_error
 from bittrue.algorithms.second_order import Curvature
-from bittrue.capture.execution import FloatRun
 from bittrue.execution import Interpreter
 from bittrue.lowering import Lowering
 from bittrue.lowering.passes import ADD_STAGES
 from bittrue.numerics import blocks, pairs
-from bittrue.numerics.formats import MIN_SCALE, Levels
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.levels import Levels
 from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Step
 from bittrue.planning.blocks import vocabulary
+from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.padding import without_padding
 from bittrue.simulation.state import corrections
@@ -38,7 +40,6 @@ from bittrue.terminal import progress as progress_bar
 
 # A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
 MAX_COLUMNS = 10_000
-_BAND = 576
 _FAR_OFF = 4.0
 
 
@@ -87,11 +88,11 @@ class _Lowered:
 class _Cursor:
     """One sample, held part of the way through both the float and the integer model."""
 
-    def __init__(self, qmodel: QuantizedModel, lowered: _Lowered, sample: Sample) -> None:
+    def __init__(self, folding: Folding, lowered: _Lowered, sample: Sample) -> None:
         program = lowered.interpreter.program
         self._lowered, self.values = lowered, lowered.interpreter.start(sample.inputs)
         self._tokens = sample.tokens
-        self.reference = FloatRun(sample.graph, qmodel.model, sample.inputs)
+        self.reference = FoldedRun(folding, sample.graph, sample.inputs)
         self._stages = list(zip(lowered.stages, program.dead_after, strict=True))[::-1]
         self._nodes = list(zip(sample.graph, sample.graph.dead_after, strict=True))[::-1]
 
@@ -138,8 +139,10 @@ def reconstruct(
     graphs = {id(sample.graph): sample.graph for sample in samples}
     lowered = {key: _Lowered(Lowering(deployment, g, passes)) for key, g in graphs.items()}
 
+    folding = Folding(qmodel.simulation)
+
     def start() -> list[_Cursor]:
-        return [_Cursor(qmodel, lowered[id(sample.graph)], sample) for sample in samples]
+        return [_Cursor(folding, lowered[id(sample.graph)], sample) for sample in samples]
 
     cursors, uses = start(), Counter(step.weight for step in plan.steps)
     steps = [
@@ -156,15 +159,15 @@ def reconstruct(
         for step in steps:
             layer = Layer(step, plan, graph, quantizers, deployment.constants)
             present = [cursor for cursor in cursors if cursor.reach(step)]
-            weight = deployment.weight_of(step.name)
+            weight, inputs = deployment.weight_of(step.name), _Means(layer, present)
             if present and rounding and uses[step.weight] == 1:
                 floor = smallest_scale(layer, deployment.grids) if step.operands else MIN_SCALE
                 levels = partial(weight_levels, layer, min_scale=floor, grids=deployment.grids)
-                _round_weight(layer, present, rounding, levels)
+                _round_weight(layer, inputs, rounding, levels)
                 layer = Layer(step, plan, graph, quantizers, deployment.constants)
                 weight = integer_weight(layer, quantizers.current_clips(), floor, deployment.grids)
             if present:
-                _correct_bias(layer, present, weight.real)
+                inputs.correct_bias(weight.real)
                 deployment.numbers[step.name] = numbers_of(
                     step, plan, deployment.grids, layer, weight
                 )
@@ -176,58 +179,39 @@ def reconstruct(
     corrections.note_weights(quantizers, qmodel.simulation.layers())
 
 
-def _correct_bias(layer: Layer, cursors: list[_Cursor], quantized: Tensor) -> None:
-    operator, node, count = layer.operator, layer.node, 0
-    total = quantized.new_zeros(())
-    axis = operator.channel_axis(node)
-    for cursor in cursors:
-        # The layer is linear, so its mean output is its output for the mean input.
-        exact, given = cursor.inputs(layer)
-        others = list(range(exact.dim() - 1)) if node.op == "linear" else [0]
-        rows = exact.numel()
-        exact, given = (x.mean(others, keepdim=True) if others else x for x in (exact, given))
-        error = operator.apply(node, exact, layer.weight) - operator.apply(node, given, quantized)
-        total = (
-            total
-            + error.movedim(-1 if node.op == "linear" else axis, 0)
-            .reshape(len(quantized), -1)
-            .mean(1)
-            * rows
-        )
-        count += rows
-    offset = total / count / (layer.output_factors[0] if layer.output_factors else 1)
-    layer.quantizers.bias_offset[layer.quantizers.bias_spans[layer.step.name]] = offset
+class _Means:
+    """Passes on a layer's inputs, and keeps their means for bias correction."""
 
+    def __init__(self, layer: Layer, cursors: list[_Cursor]) -> None:
+        self._layer, self.samples = layer, len(cursors)
+        self._pending, self._rows = iter(cursors), Counter[torch.Size]()
+        self._sums: dict[torch.Size, Tensor] = {}
 
-def _moments(layer: Layer, cursors: list[_Cursor], most: int) -> tuple[Tensor, Tensor, int] | None:
-    """The covariance of the quantized input vectors, and theirs with the error that they cause."""
-    operator, shape = layer.operator, layer.weight.shape
-    weight = layer.weight.reshape(operator.groups(layer.node), -1, shape[1:].numel())
-    covariance = weight.new_zeros(len(weight), weight.shape[2], weight.shape[2])
-    cross, count, centre, total = torch.zeros_like(weight.mT), 0, None, weight.new_zeros(())
-    for cursor in cursors:
-        exact, given = cursor.inputs(layer)
-        seed, pair = int(torch.randint(2**31, ())), []
-        for x in (given, exact - given):
-            torch.default_generator.manual_seed(seed)  # the same positions of both
-            pair.append(operator.patches(layer.node, x, shape, max(most // len(cursors), 1)))
-        vectors, errors = pair
-        if vectors is None or errors is None:
-            return None
-        # Bias correction removes the mean. Taking off an estimate first keeps float32 sums sound.
-        centre = vectors.mean(1, keepdim=True) if centre is None else centre
-        vectors, missing = vectors - centre, errors @ weight.mT
-        for start in range(0, vectors.shape[2], _BAND):  # the upper half is enough
-            rows = slice(start, start + _BAND)
-            covariance[:, rows, start:].baddbmm_(vectors[..., rows].mT, vectors[..., start:])
-        cross.baddbmm_(vectors.mT, missing)
-        total = total + torch.cat([vectors, missing], 2).sum(1, keepdim=True)
-        count += vectors.shape[1]
-    sums, missed = total.split([weight.shape[2], weight.shape[1]], 2)
-    covariance = covariance.triu() + covariance.triu(1).mT
-    covariance.baddbmm_(sums.mT, sums, alpha=-1 / count)
-    covariance.diagonal(dim1=1, dim2=2).clamp_(min=0)
-    return covariance / count, (cross - sums.mT @ missed / count) / count, count
+    def __iter__(self) -> Iterator[Inputs]:
+        for cursor in self._pending:
+            pair = cursor.inputs(self._layer)
+            flat = [
+                x.reshape(-1, x.shape[-1]) if self._layer.node.op == "linear" else x for x in pair
+            ]
+            shape = flat[0].shape[1:]
+            self._sums[shape] = self._sums.get(shape, 0) + torch.stack(
+                [x.movedim(1, -1).sum(0) for x in flat]
+            )
+            self._rows[shape] += len(flat[0])
+            yield pair
+
+    def correct_bias(self, quantized: Tensor) -> None:
+        """The layer is linear, so its mean output is its output for the mean input."""
+        deque(self, 0)
+        layer, total, count = self._layer, quantized.new_zeros(()), 0
+        apply = partial(layer.operator.apply, layer.node)
+        for shape, sums in self._sums.items():
+            exact, given = sums.movedim(-1, 1).split(1)
+            error = apply(exact, layer.weight) - apply(given, quantized)
+            total = total + error.reshape(len(quantized), -1).mean(1) * shape.numel()
+            count += self._rows[shape] * shape.numel()
+        offset = total / max(count, 1) / (layer.output_factors[0] if layer.output_factors else 1)
+        layer.quantizers.bias_offset[layer.quantizers.bias_spans[layer.step.name]] = offset
 
 
 def _multipliers(layer: Layer, weight: Tensor, levels: Levels) -> Tensor | None:
@@ -245,13 +229,13 @@ def _unpruned(layer: Layer, like: Tensor) -> Tensor | None:
 
 
 def _round_weight(
-    layer: Layer, cursors: list[_Cursor], rounding: Rounding, levels_at: Callable[[Tensor], Levels]
+    layer: Layer, inputs: _Means, rounding: Rounding, levels_at: Callable[[Tensor], Levels]
 ) -> None:
     quantizers, fmt, columns = layer.quantizers, layer.format, layer.weight.shape[1:].numel()
-    moments = _moments(layer, cursors, rounding.patches) if columns <= MAX_COLUMNS else None
-    if moments is None or moments[2] < 2:
+    found = columns <= MAX_COLUMNS and moments(layer, inputs, inputs.samples, rounding.patches)
+    if not found:
         return
-    covariance, cross, count = moments
+    covariance, cross, count = found
     # The fewer vectors a column has, the less their covariance is trusted.
     paired = layer.plan.weights[layer.key].paired and not quantizers.is_frozen(layer.key)
     partners = pairs.partners(layer.weight.shape) if paired else None
@@ -279,7 +263,9 @@ def _round_weight(
     span = quantizers.clip_spans[layer.key]
     clips = shares[:, None].expand(-1, span.stop - span.start)
     if paired:  # from room for every pair, down to a grid on which the largest ones give way
-        room = pairs.headroom(weight.reshape(layer.weight.shape), fmt)
+        quantizers.paired[span] = 0  # which goes by the weights that are about to be replaced
+        finest = pairs.finest_scale(pairs.largest_pairs(weight.reshape(layer.weight.shape)))
+        room = (finest / levels_at(torch.ones_like(quantizers.weight_clip)).scale).clamp(min=1)
         clips = room ** torch.linspace(1, 0.3, len(shares), device=room.device)[:, None]
     options, every = [], torch.ones_like(quantizers.weight_clip)
     for clip in clips:
@@ -303,6 +289,6 @@ def _round_weight(
         each = _multipliers(layer, weight, levels)
         codes = curvature.polish(weight, codes, levels, rounding.sweeps, each, kept)
     quantizers.weight_clip[span] = clips.gather(0, best.reshape(1, -1)[:, : clips.shape[1]])[0]
-    quantizers.weight_gain[span] = 0
+    quantizers.weight_gain[span], quantizers.paired[span] = 0, paired
     rounded = (codes * levels.scale[..., None]).reshape(layer.weight.shape)
     quantizers.set_offset(layer.key, layer.unfolded(rounded) - layer.raw)

@@ -23,6 +23,7 @@ from bittrue.simulation.padding import tokens_of
 MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
 _CHUNK = 8
+_ENOUGH_ROWS, _ENOUGH_VALUES = 32, 2**25
 # A language model's samples are counted in tokens. They may take this, or a quarter of its size.
 _TOKEN_BYTES, _MOST_TOKENS, _CHUNK_TOKENS = 2**28, 2**16, 512
 
@@ -188,3 +189,11 @@ def logits_of(graph: Graph) -> int | None:
     """Which of a language model's outputs they are."""
     pairs = enumerate(graph.outputs if graph.is_language else ())
     return next((index for index, name in pairs if graph[name].rank == 3), None)
+
+
+def thinned(qmodel: QuantizedModel, samples: list[Sample], stride: int) -> list[Sample]:
+    """Up to `stride` times fewer, for statistics that every position of an image adds to."""
+    graph, rows = qmodel.simulation.graph, sum(sample.rows for sample in samples)
+    each = sum(math.prod(graph[grid.observed].example[1:]) for grid in qmodel.plan.grids.values())
+    most = 1 if graph.spelling else min(rows // _ENOUGH_ROWS, rows * each // _ENOUGH_VALUES)
+    return samples[:: max(min(stride, most), 1)]

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from bittrue.algorithms.samples import Sample
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
 from bittrue.ir.values import as_pairs
+from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.padding import without_padding
 from bittrue.terminal import progress as progress_bar
@@ -25,11 +25,11 @@ from bittrue.terminal import progress as progress_bar
 Visitor = Callable[[Sample, str, Tensor, Tensor], None]
 
 
-class _Probe(FloatRun):
+class _Probe(FoldedRun):
     def __init__(
-        self, qmodel: QuantizedModel, sample: Sample, names: Collection[str], visit: Visitor
+        self, folding: Folding, sample: Sample, names: Collection[str], visit: Visitor
     ) -> None:
-        super().__init__(sample.graph, qmodel.model, sample.inputs)
+        super().__init__(folding, sample.graph, sample.inputs)
         self.names, self.visit = names, partial(visit, sample)
 
     def result(self, node: Node, value: Any) -> Any:
@@ -50,13 +50,13 @@ def probe(
     visit: Visitor,
     progress: bool | None,
 ) -> None:
-    sizes: dict[str, Tensor] = {}
+    sizes, folding = dict[str, Tensor](), Folding(qmodel.simulation)
     with (
         progress_bar("Measuring sensitivity", len(samples), progress) as advance,
         torch.enable_grad(),
     ):
         for sample in samples:
-            send_signs_back(sample, _Probe(qmodel, sample, names, visit).run(), sizes)
+            send_signs_back(sample, _Probe(folding, sample, names, visit).run(), sizes)
             advance()
 
 
@@ -73,9 +73,10 @@ def send_signs_back(sample: Sample, outputs: list[Any], sizes: dict[str, Tensor]
         torch.stack(terms).sum().backward()
 
 
-def channel_sums(x: Tensor, axis: int) -> Tensor:
-    others = [other for other in range(x.dim()) if other != axis]
-    return (x.sum(others) if others else x).cpu().double()
+def by_channel(axis: int, *tensors: Tensor) -> list[Tensor]:
+    """As (rows, positions, channels). Channels-last tensors are not copied."""
+    moved = (x.movedim(axis, -1) for x in tensors)
+    return [x.reshape(len(x) if x.dim() > 1 else 1, -1, x.shape[-1]) for x in moved]
 
 
 class ChannelStatistics:
@@ -100,19 +101,17 @@ class ChannelStatistics:
         self.peaks: dict[tuple[str, int], Tensor] = {}
         visits: Counter[tuple[str, int]] = Counter()
 
-        def visit(_: Sample, name: str, x: Tensor, grad: Tensor) -> None:
+        def visit(_: Sample, name: str, values: Tensor, gradient: Tensor) -> None:
             for axis in axes[name]:
-                key = name, axis
+                key, (x, grad) = (name, axis), by_channel(axis, values, gradient)
                 # Exact zeros, as after a ReLU, are on every grid.
-                self.harm[key] = self.harm.get(key, 0) + channel_sums(
-                    grad.square().mul_(x != 0), axis
-                )
-                peaks = self.peaks.setdefault(key, torch.zeros(2, x.shape[axis]).double())
-                others = [other for other in range(x.dim()) if other != axis]
-                peak = x.abs().amax(others) if others else x.abs()
-                peaks[visits[key] % 2].clamp_(min=peak.cpu())
+                harm = x.sign().mul_(grad).square_().sum((0, 1))
+                self.harm[key] = self.harm.get(key, 0) + harm.cpu().double()
+                peaks = self.peaks.setdefault(key, torch.zeros(2, x.shape[2]).double())
+                size = x.abs()
+                peaks[visits[key] % 2].clamp_(min=size.amax((0, 1)).cpu())
                 visits[key] += 1
-                share = x.shape[axis] / x.numel() / len(samples)
-                self.power[key] = self.power.get(key, 0) + channel_sums(x.square(), axis) * share
+                power = size.square_().mean((0, 1)).cpu().double() / len(samples)
+                self.power[key] = self.power.get(key, 0) + power
 
         probe(qmodel, samples, axes, visit, progress)

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import isolated
 from bittrue.capture.structure import flatten
@@ -43,8 +44,16 @@ def with_state(model: nn.Module, call: Call) -> Call:
 
 def _changing(scratch: nn.Module, call: Call) -> dict[str, tuple[Tensor, Tensor]]:
     """Their values after a first call and after a second. A cache has the same after both."""
+    start = _buffers(scratch)
+    marks = [(buffer, torch_private.version_of(buffer)) for buffer in scratch.buffers()]
     call.fresh().run(scratch)
     first = _buffers(scratch)
+    untouched = first.keys() == start.keys() and all(
+        new is old and torch_private.version_of(new) == version and _same(first[p], start[p])
+        for (p, new), (old, version) in zip(scratch.named_buffers(), marks, strict=True)
+    )
+    if untouched:
+        return {}
     call.varied().run(scratch)
     second = _buffers(scratch)
     found = {p: (first[p], second[p]) for p in first if not _same(first[p], second[p])}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from bittrue.cli import notices
+from bittrue.cli import model_names, notices
 from bittrue.errors import QuantizationError
 
 if TYPE_CHECKING:
@@ -64,19 +64,23 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def _job(context: typer.Context) -> "Job":
-    """Everything that can be checked cheaply is checked before the model is loaded."""
+    """Everything that can be checked cheaply is checked before PyTorch is imported."""
     given = {key: value for key, value in context.params.items() if value is not None}
     for key in ("data", "eval_data", "labels", "weights", "recipe"):
         if key in given and not Path(given[key]).exists():
             flag = key.replace("_", "-")
             raise QuantizationError(f"--{flag} {str(given[key])!r} does not exist. Check the path.")
-    from bittrue.cli.job import Job
+    if (out := Path(given.get("out", "."))).exists() and not out.is_dir():
+        raise QuantizationError(f"-o {str(out)!r} is a file. Give a folder for the model.")
+    model_names.parse(given["model"])
     from bittrue.cli.recipe import Recipe, load_recipe
 
     recipe, weights = (Path(given[key]) if key in given else None for key in ("recipe", "weights"))
     flags = {key: getattr(v, "value", v) for key, v in given.items() if key in Recipe.model_fields}
     options = load_recipe(recipe, flags)
-    return Job(given["model"], weights, options, Path(given.get("out", ".")), given["as_json"])
+    from bittrue.cli.job import Job
+
+    return Job(given["model"], weights, options, out, given["as_json"])
 
 
 @app.command()

@@ -65,8 +65,6 @@ class Job:
     def __init__(
         self, model: str, weights: Path | None, recipe: Recipe, out: Path, as_json: bool
     ) -> None:
-        if out.exists() and not out.is_dir():
-            raise bt.QuantizationError(f"-o {str(out)!r} is a file. Give a folder for the model.")
         self.source = load_model(model, weights)
         self._from = Path(model) if model.lower().endswith(".onnx") else None
         self.recipe, self.out, self.as_json = recipe, out, as_json

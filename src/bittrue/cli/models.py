@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import bittrue
-from bittrue.cli import hugging_face, onnx_file
+from bittrue.cli import hugging_face, model_names, onnx_file
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.weights import load_weights, read_weights
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line, suggest
@@ -34,9 +34,9 @@ class Source:
 
 
 def load_model(spec: str, weights: Path | None) -> Source:
-    library, _, name = spec.partition(":")
+    library, name = model_names.parse(spec)
     builders = {"timm": _from_timm, "torchvision": _from_torchvision, "hf": _from_hugging_face}
-    if library in builders and name:
+    if library in builders:
         try:
             source = builders[library](name, weights)
         except QuantizationError:
@@ -46,17 +46,12 @@ def load_model(spec: str, weights: Path | None) -> Source:
                 f"{spec!r} cannot be loaded ({first_line(error)}). Check the name and the network, "
                 "or give --weights."
             ) from error
-    elif spec.lower().endswith(".onnx"):
+    elif library == "onnx":
         source = _from_onnx(Path(spec), weights)
-    elif spec.rpartition(":")[0].endswith(".py"):
+    else:
         own = _from_file(*spec.rsplit(":", 1))
         first = next((m for m in own.modules() if isinstance(m, nn.Conv2d)), None)
         source = Source(own, Preprocessing(channels=first.in_channels if first else 3))
-    else:
-        raise QuantizationError(
-            f"The model {spec!r} is not understood. Write timm:NAME, torchvision:NAME, hf:NAME, "
-            "file.py:factory or file.onnx."
-        )
     if weights is not None:
         load_weights(source.model, weights)
     model: Any = source.model.eval()
@@ -175,8 +170,7 @@ def _from_torchvision(name: str, weights: Path | None) -> Source:
 def _from_file(file: str, factory: str) -> nn.Module:
     path = Path(file)
     spec = importlib.util.spec_from_file_location(f"bittrue_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise QuantizationError(f"The model file {file!r} does not exist. Check the path.")
+    assert spec and spec.loader
     sys.path.insert(0, str(path.resolve().parent))  # as `python file.py` would, for its own imports
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from bittrue.errors import QuantizationError
-from bittrue.planning.options import OPTION_TYPES
 from bittrue.schema import explain, read_toml
 from bittrue.targets import Target
 
@@ -113,6 +112,8 @@ def _numbers(key: str, text: str) -> list[float]:
 
 def _by_layer(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted `layer1.0.conv1` as nested tables. Join the name up again."""
+    from bittrue.planning.options import OPTION_TYPES  # which imports PyTorch
+
     found: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):

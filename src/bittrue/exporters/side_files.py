@@ -8,7 +8,7 @@ from typing import Any
 from bittrue.backends.onnx import tensors_read
 from bittrue.backends.protocol import FileForm, Written
 from bittrue.exporters.encodings import FileEncodings, Version, encodings_document, encodings_of
-from bittrue.numerics.formats import position_of
+from bittrue.numerics.levels import position_of
 from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
 

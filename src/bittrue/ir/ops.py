@@ -14,7 +14,8 @@ from torch import Tensor
 from bittrue.ir.geometry import Convolution, Window, epsilon
 from bittrue.ir.types import Grid, QType, Weight
 from bittrue.ir.values import AtenCall, Value, map_refs
-from bittrue.numerics.formats import UNBOUNDED, Bounds, as_float32
+from bittrue.numerics.formats import UNBOUNDED, Bounds
+from bittrue.numerics.levels import as_float32
 
 
 @dataclass(frozen=True)

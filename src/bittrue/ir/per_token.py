@@ -12,7 +12,8 @@ from torch import Tensor
 from bittrue.ir import exact, ops
 from bittrue.ir.composites import SCORES
 from bittrue.ir.types import Grid, QType, Weight
-from bittrue.numerics.formats import EXACT_SUM, as_float32
+from bittrue.numerics.formats import EXACT_SUM
+from bittrue.numerics.levels import as_float32
 
 # An input becomes a whole number of these parts, so that its rotation is a sum of whole numbers.
 _PARTS = 2.0**20

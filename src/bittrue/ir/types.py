@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from bittrue.numerics import blocks
-from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Scheme, as_float32
-from bittrue.numerics.rounding import Rounding, round_to_integer
+from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Rounding, Scheme
+from bittrue.numerics.levels import as_float32
+from bittrue.numerics.rounding import round_to_integer
 from bittrue.numerics.rows import spans
 
 Scale = TypeVar("Scale", float, Tensor)

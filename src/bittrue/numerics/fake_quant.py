@@ -11,11 +11,13 @@ from torch import Tensor
 from bittrue import torch_private
 from bittrue.errors import QuantizationWarning, first_line
 from bittrue.numerics import kernels
-from bittrue.numerics.formats import Levels
+from bittrue.numerics.channel_factors import NO_TILES, Factors
+from bittrue.numerics.formats import Rounding
 from bittrue.numerics.kernels import CLIPPED, RESIDUAL, flat, memory
-from bittrue.numerics.rounding import ROUNDINGS, Rounding, round_to_integer
+from bittrue.numerics.levels import Levels
+from bittrue.numerics.rounding import ROUNDINGS, round_to_integer
 
-_NO_CODES = np.empty(0, np.int8)
+_NO_CODES = np.empty(0, np.uint8)
 
 
 def level_table(levels: Levels, bounds: Tensor | None = None) -> Tensor:
@@ -34,21 +36,30 @@ def level_table(levels: Levels, bounds: Tensor | None = None) -> Tensor:
 
 
 def fake_quantize(
-    x: Tensor, table: Tensor, rounding: Rounding = "half_even", in_place: bool = False
+    x: Tensor,
+    table: Tensor,
+    rounding: Rounding = "half_even",
+    in_place: bool = False,
+    factors: Factors | None = None,
+    codes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Snap `x` to the levels in `table`: one row for all of `x`, or one per index of axis 0.
 
     Returns the float32 result (float64 for float64), and how far `x` reaches below and above zero,
-    which is not finite if any value is not. `in_place` allows it to overwrite `x`.
+    which is not finite if any value is not. `in_place` allows it to overwrite `x`. `factors` apply
+    before, and are undone after. `codes`, laid out like a dense `x`, get how many steps each
+    value lies above the lowest level.
     """
     if x.dtype not in (torch.float32, torch.float64):
         x = x.float()
     if x.numel() == 0:
         return x, x.new_zeros(2, dtype=torch.float32)
+    if factors and not (rounding != "stochastic" and kernels.is_dense(x) and factors.can_fuse(x)):
+        y, extent = fake_quantize(factors.applied(x), table, rounding, True, None, codes)
+        return factors.undone(y), extent
     reach: list[Tensor] = []
-    return _FakeQuantize.apply(
-        x, table if table.dtype == x.dtype else table.to(x.dtype), rounding, reach, in_place
-    ), reach[0]
+    table = table if table.dtype == x.dtype else table.to(x.dtype)
+    return _FakeQuantize.apply(x, table, (rounding, in_place, factors, codes, reach)), reach[0]
 
 
 @cache
@@ -85,13 +96,15 @@ def snap(
     rounding: Rounding,
     codes: Tensor | None = None,
     in_place: bool = False,
+    fused: Factors | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The snapped values of a dense `x`, their residuals, and its reach. Also fills `codes`."""
+    """The snapped values of a dense `x`, their residuals, and its reach."""
     y, residual = x if in_place else torch.empty_like(x), torch.empty_like(x, dtype=torch.int8)
     mode, unit = ROUNDINGS.index(rounding), residual_unit(rounding)
     if rounding != "stochastic" and kernels.usable(x):
         outputs = memory(y), memory(residual), _NO_CODES if codes is None else memory(codes)
-        reach = kernels.fake_quantize_forward(memory(x), _rows(table), mode, *outputs)
+        grid = _rows(table), _tiles(fused)
+        reach = kernels.fake_quantize_forward(memory(x), *grid, mode, *outputs)
         return y, residual, torch.from_numpy(reach.view("float32"))
     if rounding != "stochastic" and (gpu := gpu_kernels(x)):
         return y, residual, gpu.forward(x, table, mode, unit, y, residual, codes)
@@ -103,49 +116,57 @@ def snap(
     flat(residual).copy_(torch.where(u < pass_high, r, CLIPPED).view(-1))
     flat(y).copy_((q * scale).view(-1))
     if codes is not None:
-        flat(codes).copy_(q.view(-1))
+        flat(codes).copy_((q - low).nan_to_num_().view(-1))
     return y, residual, torch.stack([-least, greatest]).clamp(min=0).float()
 
 
-def decode(codes: Tensor, table: Tensor) -> Tensor:
-    """The values that `snap` gave, from its codes. The table has a row for each row of these."""
-    if not kernels.usable(table):
-        return codes * table[:, 0].view(-1, *[1] * (codes.dim() - 1))
+def decode(codes: Tensor, entry: Tensor, factors: Factors | None) -> Tensor:
+    """The values that `fake_quantize` gave beside these codes, for a table of one row."""
     values = torch.empty_like(codes, dtype=torch.float32)
-    kernels.decode(memory(codes), _rows(table), memory(values))
-    return values
+    if kernels.usable(values) and (factors is None or factors.can_fuse(values)):
+        kernels.decode(memory(codes), _rows(entry)[0], _tiles(factors), memory(values))
+        return values
+    torch.add(codes, entry[1], out=values).mul_(entry[0])
+    return factors.undone(values) if factors else values
 
 
 def snap_backward(
-    grad: Tensor, residual: Tensor, table: Tensor, unit: float, out: Tensor | None = None
+    grad: Tensor,
+    residual: Tensor,
+    table: Tensor,
+    unit: float,
+    out: Tensor | None = None,
+    fused: Factors | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and of the table. `out`, laid out like `residual`, may hold x's."""
     gpu = gpu_kernels(grad)
     # A gradient penalty differentiates this pass again, which only torch operations allow.
     if torch.is_grad_enabled() or not (gpu or kernels.usable(grad)):
-        return _plain_backward(grad, residual, table, unit)
+        if fused is None:
+            return _plain_backward(grad, residual, table, unit)
+        grad_x, grad_table = _plain_backward(grad / fused.gain, residual, table, unit)
+        return grad_x * fused.gain, grad_table
     grad_x = torch.empty_like(residual, dtype=grad.dtype) if out is None else out
     if grad.stride() != residual.stride():
         grad = torch.empty_like(grad_x).copy_(grad)
     if gpu:
         return grad_x, gpu.backward(grad, residual, table, unit, grad_x)
-    grad_table = torch.empty_like(table)
+    grad_table, grid = torch.empty_like(table), (_rows(table), _tiles(fused))
     results = memory(grad_x), _rows(grad_table)
-    kernels.fake_quantize_backward(memory(grad), memory(residual), _rows(table), unit, *results)
+    kernels.fake_quantize_backward(memory(grad), memory(residual), *grid, unit, *results)
     return grad_x, grad_table
 
 
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, table: Tensor, rounding: Rounding, reach: list[Tensor], in_place: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, table: Tensor, options: tuple[Any, ...]) -> Tensor:
+        rounding, in_place, ctx.fused, codes, reach = options
         per_row = table.dim() > 1 and len(table) > 1
         if not kernels.is_dense(x) or (per_row and x.stride(0) * len(x) != x.numel()):
             x, in_place = x.contiguous(), False
         if in_place := in_place and not torch_private.is_view(x):
             ctx.mark_dirty(x)
-        y, residual, extent = snap(x, table, rounding, in_place=in_place)
+        y, residual, extent = snap(x, table, rounding, codes, in_place, ctx.fused)
         reach.append(extent)
         ctx.unit = residual_unit(rounding)
         ctx.save_for_backward(residual, table)
@@ -154,7 +175,11 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         residual, table = ctx.saved_tensors
-        return *snap_backward(grad, residual, table, ctx.unit), None, None, None
+        return *snap_backward(grad, residual, table, ctx.unit, None, ctx.fused), None
+
+
+def _tiles(factors: Factors | None) -> np.ndarray:
+    return NO_TILES if factors is None else factors.tiles
 
 
 def _rows(table: Tensor) -> np.ndarray:

@@ -1,19 +1,15 @@
-"""Integer formats, and the grid that a format lays over a real range."""
+"""Integer formats. The command reads targets without PyTorch, so this does not import it."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import torch
-from torch import Tensor
-
-from bittrue.numerics.rounding import Rounding, straight_through
-
+# `half_up` sends ties toward +infinity, and `half_down` toward zero.
+Rounding = Literal["half_even", "half_up", "half_away", "half_down", "floor", "stochastic"]
 # `unsigned` has a zero point of 0 too, and turns signed for a tensor that goes negative.
 Scheme = Literal["symmetric", "narrow", "unsigned", "asymmetric"]
 # How many steps a range may reach beyond the first and the last code, and still count as covered.
 Coverage = Literal["whole", "nearest", "open"]
-_OVERHANG = {"whole": (0.0, 0.0), "nearest": (0.5, 0.5), "open": (0.0, 1.0)}
 Bounds = tuple[float, float]
 
 UNBOUNDED: Bounds = (-math.inf, math.inf)
@@ -50,52 +46,3 @@ class Format:
         words += ["per-channel"] * self.per_channel + ["power-of-two"] * self.power_of_two
         words += [f"in blocks of {self.block}"] * bool(self.block)
         return " ".join(words + [self.rounding] * (self.rounding != "half_even"))
-
-
-class Levels(NamedTuple):
-    """The representable values are `scale * k` for each integer k from `low` to `high`."""
-
-    scale: Tensor
-    low: Tensor
-    high: Tensor
-
-
-def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_SCALE) -> Levels:
-    """The finest levels that hold zero and cover each range. Differentiable, straight through."""
-    low, high = low.clamp(max=0), high.clamp(min=0)
-    steps, half = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
-    first = torch.full_like(low, 1 - half if fmt.scheme == "narrow" else -half)
-    last = torch.full_like(high, half - 1)
-    if fmt.block:
-        first, last = first * MOST_MULTIPLIER, last * MOST_MULTIPLIER
-    below, above = _OVERHANG[fmt.coverage]
-    if fmt.scheme == "asymmetric":
-        # A tensor divisor: CUDA turns division by a Python number into a multiplication.
-        scale = high / (count := torch.full_like(high, steps)) - low / count
-    else:
-        scale = torch.maximum(high / (last + above), low / (first - below))
-    if fmt.scheme == "unsigned":
-        signed = low < 0
-        scale = torch.where(signed, scale, high / torch.full_like(high, steps + above))
-        first, last = first * signed, torch.where(signed, last, steps)
-    scale = scale.clamp(min=min_scale)
-    if fmt.max_position is not None:
-        scale = scale.clamp(min=2.0**-fmt.max_position)
-    if fmt.power_of_two:
-        # Division is exact here, which a GPU's pow() need not be.
-        mantissa = torch.frexp(scale.detach()).mantissa
-        power = scale.detach() / mantissa.where(mantissa != 0.5, 1.0)
-        scale = straight_through(power, scale * (power / scale.detach()))
-    if fmt.scheme == "asymmetric":
-        first = straight_through((low / scale).round(), low / scale).clamp(min=-steps)
-        last = first + steps
-    return Levels(scale, first, last)
-
-
-def as_float32(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32).item()
-
-
-def position_of(scale: float) -> int:
-    """The fix position p of the scale 2 ** -p."""
-    return 1 - math.frexp(scale)[1]

@@ -118,31 +118,51 @@ def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
         rs[i] = np.float32(r).view(np.int32)
 
 
+@numba.njit(inline="always")
+def _copied(xs: Any) -> Any:
+    """Numba's own `copy` takes one element at a time."""
+    copy = np.empty_like(xs)
+    for i in range(xs.size):
+        copy[i] = xs[i]
+    return copy
+
+
 @kernel()
-def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any, codes: Any) -> Any:
+def fake_quantize_forward(
+    x: Any, table: Any, factors: Any, mode: int, y: Any, residual: Any, codes: Any
+) -> Any:
     """Fill `y`, `residual` and, unless it is empty, `codes`; each row of `x` has a table row.
 
-    `y` may be `x` itself. Returns x's reach from zero.
+    `factors` are the gain and shift of each element of a block, or empty. `y` may be `x` itself.
+    Returns x's reach from zero.
     """
-    rows = table.shape[0]
+    rows, block = table.shape[0], factors.shape[1] or BLOCK
     width = x.size // rows
-    blocks = (width + BLOCK - 1) // BLOCK
+    blocks = (width + block - 1) // block
     peaks, in_place = np.empty((rows * blocks, 2), np.int32), x.ctypes.data == y.ctypes.data
     for task in prange(rows * blocks):
         row = task // blocks
-        start = row * width + task % blocks * BLOCK
-        stop = min(start + BLOCK, (row + 1) * width)
+        start = row * width + task % blocks * block
+        stop = min(start + block, (row + 1) * width)
         xs, ys, rs = x[start:stop], y[start:stop], residual[start:stop]
-        if in_place:  # arrays that overlap would keep the loops out of vector registers
-            xs = xs.copy()
+        gain, shift = factors[0], factors[1]
+        if gain.size:
+            given, xs = xs, np.empty_like(xs)
+            for i in range(xs.size):
+                xs[i] = (given[i] - shift[i]) * gain[i]
+        elif in_place:  # arrays that overlap would keep the loops out of vector registers
+            xs = _copied(xs)
         if mode == 0:  # a literal, so that the usual loop holds no other mode's work
             _snap(xs, table[row], 0, ys, rs)
         else:
             _snap(xs, table[row], mode, ys, rs)
         if codes.size:
             cs, inverse = codes[start:stop], np.float32(1) / table[row, 0]
+            first = np.float32(_MAGIC - table[row, 1])
             for i in range(ys.size):
-                cs[i] = np.float32(ys[i] * inverse + _MAGIC).view(np.int32)
+                cs[i] = np.float32(ys[i] * inverse + first).view(np.int32)
+        for i in range(ys.size if gain.size else 0):
+            ys[i] = ys[i] / gain[i] + shift[i]
         # Comparing bit patterns runs in vector registers, and lets NaN and infinity win.
         down, up = np.int32(0), np.int32(0)
         for i in range(xs.size):
@@ -158,25 +178,27 @@ def fake_quantize_forward(x: Any, table: Any, mode: int, y: Any, residual: Any, 
 
 @kernel(fastmath={"reassoc", "contract"})
 def fake_quantize_backward(
-    grad: Any, residual: Any, table: Any, unit: float, grad_x: Any, grad_table: Any
+    grad: Any, residual: Any, table: Any, factors: Any, unit: float, grad_x: Any, grad_table: Any
 ) -> None:
-    rows = table.shape[0]
+    rows, block = table.shape[0], factors.shape[1] or BLOCK
     width = grad.size // rows
-    blocks = (width + BLOCK - 1) // BLOCK
+    blocks = (width + block - 1) // block
     partial = np.empty((rows * blocks, 3), np.float32)
     zero, mark = np.float32(0), np.float32(CLIPPED)
+    weights = np.ones(block, np.float32)
+    for i in range(factors.shape[1]):
+        weights[i] /= factors[0, i]
     for task in prange(rows * blocks):
         row = task // blocks
-        start = row * width + task % blocks * BLOCK
-        stop = min(start + BLOCK, (row + 1) * width)
+        start = row * width + task % blocks * block
+        stop = min(start + block, (row + 1) * width)
         gs, rs, out = grad[start:stop], residual[start:stop], grad_x[start:stop]
         inside, clipped, signed = zero, zero, zero
         for i in range(gs.size):
-            g, r = gs[i], np.float32(rs[i])
-            passed = g if abs(r) < mark else zero
+            r = np.float32(rs[i])
+            out[i], g = gs[i] if abs(r) < mark else zero, gs[i] * weights[i]
             blocked = zero if abs(r) < mark else g
-            out[i] = passed
-            inside += passed * r
+            inside += (g if abs(r) < mark else zero) * r
             clipped += blocked
             signed += blocked * r
         partial[task, 0], partial[task, 1], partial[task, 2] = inside, clipped, signed
@@ -213,13 +235,16 @@ def look_up(a: Any, b: Any, stride: int, offset: int, table: Any, out: Any) -> N
 
 
 @kernel()
-def decode(codes: Any, table: Any, out: Any) -> None:
-    width = codes.size // table.shape[0]
-    for row in prange(table.shape[0]):
-        cs, values = codes[row * width : (row + 1) * width], out[row * width : (row + 1) * width]
-        scale = table[row, 0]
+def decode(codes: Any, entry: Any, factors: Any, out: Any) -> None:
+    """The `y` of `fake_quantize_forward`, for a table of one row."""
+    block, scale, low = factors.shape[1] or BLOCK, entry[0], entry[1]
+    for task in prange((codes.size + block - 1) // block):
+        cs, ys = codes[task * block : (task + 1) * block], out[task * block : (task + 1) * block]
+        gain, shift = factors[0], factors[1]
         for i in range(cs.size):
-            values[i] = np.float32(cs[i]) * scale
+            ys[i] = (np.float32(cs[i]) + low) * scale
+        for i in range(ys.size if gain.size else 0):
+            ys[i] = ys[i] / gain[i] + shift[i]
 
 
 @kernel()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from bittrue.numerics import kernels, statistics_kernels
-from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, Levels, fit
+from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
 from bittrue.numerics.histogram import Histogram
+from bittrue.numerics.levels import Levels, fit
 
 Method = Literal["auto", "minmax", "percentile", "mse"]
 

@@ -1,12 +1,12 @@
 """Rounding modes."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-# `half_up` sends ties toward +infinity, and `half_down` toward zero.
-Rounding = Literal["half_even", "half_up", "half_away", "half_down", "floor", "stochastic"]
+from bittrue.numerics.formats import Rounding
+
 ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 
 

@@ -35,6 +35,16 @@ def row_extremes(words: Any, out: Any) -> None:
 
 
 @kernel()
+def largest_pairs(rows: Any, firsts: Any, out: Any, apart: int) -> None:
+    """`out` gets the bits of each row's greatest |x[i] + x[i + apart]|, masked by `firsts[i]`."""
+    for row in prange(rows.shape[0]):
+        left, right, peak = rows[row, : firsts.size], rows[row, apart:], np.int32(0)
+        for i in range(firsts.size):
+            peak = max(peak, np.int32(np.float32(left[i] + right[i]).view(np.int32) & firsts[i]))
+        out[row] = peak
+
+
+@kernel()
 def summarize(words: Any, counts: Any, ends: Any) -> tuple[Any, Any]:
     """The occupied bins of a histogram by the top 16 bits, and their counts.
 

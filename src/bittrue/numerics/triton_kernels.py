@@ -53,7 +53,7 @@ def _forward(
     q = tl.where(q > high, high, q)
     tl.store(y + at, q * scale, inside)
     if CODES:
-        tl.store(codes + at, q.to(tl.int8), inside)
+        tl.store(codes + at, (q - low).to(tl.int32).to(tl.uint8), inside)
     r = tl.where(u > tl.load(entry + 3), _nearest((q - u) * unit), -1.0 * MARK)
     r = tl.where(u < tl.load(entry + 4), r, 1.0 * MARK)
     tl.store(residual + at, r.to(tl.int8), inside)

@@ -14,7 +14,8 @@ from bittrue.ir import ops
 from bittrue.ir.composites import RSQRT
 from bittrue.ir.geometry import clamp_bounds
 from bittrue.ir.types import Weight, weight_type
-from bittrue.numerics.formats import UNBOUNDED, Bounds, Format, fit
+from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
+from bittrue.numerics.levels import fit
 from bittrue.operators.base import Maker, Operator, Role
 
 

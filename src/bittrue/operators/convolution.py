@@ -66,18 +66,14 @@ class Conv(_Convolution):
     def pads_with_zeros(self, node: Node, graph: Graph) -> bool:
         return any(_geometry(node, graph).after)
 
-    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor:
-        dims, geometry = len(shape) - 2, Convolution.of(node, shape[2:])
-        x = padded(x, geometry.before, geometry.after)
+    def patches(self, node: Node, x: Tensor, shape: torch.Size) -> Tensor:
+        geometry = Convolution.of(node, shape[2:])
+        x = padded(x, geometry.before, geometry.after) if any(geometry.after) else x
         for axis, (size, stride, dilation) in enumerate(
             zip(shape[2:], geometry.strides, geometry.dilations, strict=True)
         ):
             x = x.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        x = x.movedim(1, 1 + dims)
-        positions = x.shape[: 1 + dims]
-        chosen = torch.randperm(positions.numel())[:count].sort().values
-        picked = x[torch.unravel_index(chosen.to(x.device), positions)]
-        return picked.reshape(len(chosen), self.groups(node), -1).transpose(0, 1)
+        return x.movedim(1, -1)
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return partial(ops.Conv, geometry=_geometry(node, graph))

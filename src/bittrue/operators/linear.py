@@ -32,9 +32,8 @@ class Linear(Weighted):
     def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, weight)
 
-    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor:
-        rows = x.reshape(1, -1, x.shape[-1])
-        return rows if rows.shape[1] <= count else rows[:, torch.randperm(rows.shape[1])[:count]]
+    def patches(self, node: Node, x: Tensor, shape: torch.Size) -> Tensor:
+        return x.reshape(-1, x.shape[-1])
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return ops.Linear

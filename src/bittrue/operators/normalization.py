@@ -10,7 +10,8 @@ from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir import ops
 from bittrue.ir.types import Weight, weight_type
-from bittrue.numerics.formats import MIN_SCALE, Format, fit
+from bittrue.numerics.formats import MIN_SCALE, Format
+from bittrue.numerics.levels import fit
 from bittrue.operators.base import Affine, Maker, Operator, Role
 
 

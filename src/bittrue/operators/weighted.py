@@ -52,8 +52,8 @@ class Weighted(Operator):
         """The layer with a canonical weight and no bias."""
         raise NotImplementedError
 
-    def patches(self, node: Node, x: Tensor, shape: torch.Size, count: int) -> Tensor | None:
-        """About `count` of the vectors that a weight row multiplies: (groups, vectors, length)."""
+    def patches(self, node: Node, x: Tensor, shape: torch.Size) -> Tensor | None:
+        """A view of the vectors that a weight row multiplies: (*positions, *kernel, channels)."""
         return None
 
     def refusal(self, node: Node, graph: Graph) -> str | None:

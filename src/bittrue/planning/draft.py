@@ -18,7 +18,6 @@ from bittrue.planning.transformers import SHARES, Transformer
 from bittrue.targets import Target
 
 _ENTRY = ":quantized"
-_SHORTEST_PAIRED_ROWS = {"conv": 512, "linear": 256}
 
 
 class Draft:
@@ -182,18 +181,15 @@ class Draft:
         return key
 
     def _gains_by_pairs(self, node: Node, fmt: Format) -> bool:
-        """In a long row the largest pair is not much above the largest weight."""
+        """Whether signed weights would give the layer a faster kernel."""
         rules, family = self.target.weights, operator_for(node).family(node, self.graph)
-        shortest = _SHORTEST_PAIRED_ROWS.get(family)
-        if family == "linear" and not self.graph.spelling:  # as its stored states have it
+        if family not in ("conv", "linear") or not (rules.safe_pairs and rules.avoid_saturation):
             return False
         if family == "linear" and self.graph.is_per_token:  # its speed is that of the memory
             return False
-        if not (rules.safe_pairs and rules.avoid_saturation and shortest):
-            return False
-        shape = self.graph[node.args["weight"]].example
-        long = math.prod(shape[1:]) >= shortest and shape[1] % 4 == 0
-        return long and fmt == Format(8, "symmetric", per_channel=True)
+        # Beside wide activations the weights make all the noise, and pairs would add to it.
+        narrow = (self.options.activation_bits or 8) <= 8
+        return narrow and fmt == Format(8, "symmetric", per_channel=True)
 
     def note_weight(self, node: Node, operator: Weighted, fmt: Format | None) -> None:
         ref = operator.weight(node)

@@ -14,8 +14,7 @@ from bittrue.operators import Operator, operator_for
 from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.targets.abilities import ABILITIES, Abilities, Form
-from bittrue.targets.arithmetic import ArithmeticName
-from bittrue.targets.target import BiasOverflow, Shifts, Transformers
+from bittrue.targets.target import ArithmeticName, BiasOverflow, Shifts, Transformers
 from bittrue.terminal import table
 
 

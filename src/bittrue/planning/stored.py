@@ -13,8 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from bittrue.numerics.formats import Format
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
 from bittrue.targets.abilities import Form
-from bittrue.targets.arithmetic import ArithmeticName
-from bittrue.targets.target import BiasOverflow, Shifts, Transformers
+from bittrue.targets.target import ArithmeticName, BiasOverflow, Shifts, Transformers
 
 _Range = tuple[float, float]
 

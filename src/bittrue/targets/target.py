@@ -19,7 +19,6 @@ from bittrue.numerics.formats import Coverage, Format, Scheme
 from bittrue.schema import Section, explain
 from bittrue.targets import catalogue
 from bittrue.targets.abilities import ABILITIES, Abilities, Form
-from bittrue.targets.arithmetic import ArithmeticName
 from bittrue.targets.limits import Activation, Family, Kernel, Limit, Move
 
 Bits = Annotated[int, Field(ge=2, le=16, strict=True)]
@@ -27,6 +26,10 @@ Number = Annotated[FiniteFloat, Field(strict=True)]
 BiasOverflow = Literal["coarsen_input", "coarsen_weight", "saturate"]
 Transformers = Literal["integer", "per_token", "float"]
 Lift = Literal["never", "row", "square"]
+ArithmeticName = Literal[
+    "onnxruntime", "exact", "dpu", "hexagon", "hexagon-v73", "fbgemm", "qnnpack", "tidl",
+    "litert", "xnnpack", "executorch",
+]  # fmt: skip
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",

@@ -143,7 +143,7 @@ class Fused(Dialect):
 def _is_safe(matrix: Weight) -> bool:
     """Whether the kernels for signed weights, which are faster, get it right on every CPU."""
     narrow = matrix.type.bits == 8 and matrix.type.low > -128
-    return narrow and pairs.cannot_saturate(matrix.codes.short())
+    return narrow and pairs.cannot_saturate(matrix.codes)
 
 
 def _has_wide_blocks(op: ops.Weighted) -> bool:
@@ -257,7 +257,7 @@ def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Val
         return y if len(weight.scale) > 1 else e.barrier(y)
     # Depthwise kernels add in 32 bits on every CPU, and are faster with signed weights.
     depthwise = shape[:2] == (options["group"], 1) and options["group"] > 1
-    safe = depthwise or (weight.type.bits == 8 and pairs.cannot_saturate(weight.codes.int()))
+    safe = depthwise or (weight.type.bits == 8 and pairs.cannot_saturate(weight.codes))
     can_overflow = grid.storage_bits == 8 and pairs.can_overflow_on_arm(weight.codes)
     parameters = e.weight_and_bias(op, not safe, can_overflow)
     return e.finish(e.op("Conv", e.dequantize(codes, grid), *parameters, main=True, **options), op)

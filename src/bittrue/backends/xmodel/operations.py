@@ -10,7 +10,8 @@ from bittrue.errors import Unwritable
 from bittrue.ir import ops
 from bittrue.ir.geometry import Window
 from bittrue.ir.values import AtenCall
-from bittrue.numerics.formats import UNBOUNDED, position_of
+from bittrue.numerics.formats import UNBOUNDED
+from bittrue.numerics.levels import position_of
 from bittrue.targets.arithmetic import dpu
 
 

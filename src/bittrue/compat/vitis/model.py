@@ -13,7 +13,7 @@ from bittrue.capture.calls import Call
 from bittrue.compat.facade import Facade
 from bittrue.files import all_or_nothing, write_json
 from bittrue.ir import ops
-from bittrue.numerics.formats import position_of
+from bittrue.numerics.levels import position_of
 
 CHECKPOINT, _FINETUNED = "bittrue.safetensors", "fast_finetuned"
 

@@ -8,7 +8,8 @@ from bittrue.ir import ops
 from bittrue.ir.program import Program, Stage
 from bittrue.ir.types import Grid, grid_of
 from bittrue.ir.values import Value
-from bittrue.numerics.formats import UNBOUNDED, Format, fit
+from bittrue.numerics.formats import UNBOUNDED, Format
+from bittrue.numerics.levels import fit
 from bittrue.targets.arithmetic import ARITHMETIC, Arithmetic
 
 

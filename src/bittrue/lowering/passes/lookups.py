@@ -8,7 +8,7 @@ from bittrue.ir import ops
 from bittrue.ir.program import Program
 from bittrue.ir.types import Grid, QType
 from bittrue.ir.values import Value
-from bittrue.numerics.formats import as_float32
+from bittrue.numerics.levels import as_float32
 from bittrue.targets.arithmetic import ARITHMETIC
 
 _LARGEST = 2**15 - 1

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Graph, Node
-from bittrue.numerics.formats import MIN_SCALE
 from bittrue.numerics.histogram import Histogram, summarize
 from bittrue.operators import operator_for
+from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
 from bittrue.simulation.calibration.large_states import COMPUTED, computed_states
 from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.state.deployment import integer_weight
-from bittrue.simulation.state.layers import along, rows_like
+from bittrue.simulation.state.layers import along
 
 
 @dataclass
@@ -45,28 +43,14 @@ class Statistics:
         self.channels[key] = extremes
 
 
-class Observer:
-    """What all batches share. Convolutions take in their batch norm, which saves a pass each."""
+class Observer(Folding):
+    """What all batches share."""
 
-    @torch.no_grad()
     def __init__(self, qmodel: QuantizedModel, quantized_weights: bool = False) -> None:
+        super().__init__(qmodel.simulation, quantized_weights)
         self.qmodel, plan, graph = qmodel, qmodel.plan, qmodel.simulation.graph
         self.watched = {name: key for key, grid in plan.grids.items() for name in grid.nodes}
-        self.flags, ones = qmodel.quantizers.flags(), torch.ones_like(qmodel.quantizers.weight_clip)
-        self.weights: dict[str, Tensor] = {}  # by layer, in place of its own
-        self.folded: dict[str, dict[str, Tensor]] = {}  # the same for the main graph, with biases
-        self.skipped: dict[str, str] = {}  # each folded node's operand
-        for layer in qmodel.simulation.layers():
-            step, weight = layer.step, layer.raw
-            if not layer.operator.weight(layer.node):
-                continue
-            if quantized_weights:
-                weight = layer.unfolded(integer_weight(layer, ones, MIN_SCALE, {}).real)
-                self.weights[step.name] = layer.operator.native(layer.node, weight)
-            if layer.node.op == "conv2d" and step.folded:
-                gain, shift = (part.to(weight) for part in layer.affine)
-                self.folded[step.name] = {"weight": weight * rows_like(gain, weight), "bias": shift}
-                self.skipped |= dict(zip(step.folded, step.covers, strict=False))
+        self.flags = qmodel.quantizers.flags()
         # A clamp may overwrite a result that only it reads.
         self.in_place = {
             step.clamps[0]
@@ -75,9 +59,9 @@ class Observer:
         }
 
 
-class Observation(FloatRun):
+class Observation(FoldedRun):
     def __init__(self, observer: Observer, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        super().__init__(graph, observer.qmodel.model, inputs, channels_last=True)
+        super().__init__(observer, graph, inputs)
         self.observer, self.plan = observer, observer.qmodel.plan
         self.statistics = Statistics(batches=1)
         self.nonfinite: str | None = None
@@ -87,17 +71,9 @@ class Observation(FloatRun):
         return self.run()
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
-        observer, name = self.observer, node.name
-        if name in observer.weights:
-            replaced["weight"] = observer.weights[name]
-        if self.graph is observer.qmodel.simulation.graph:
-            if name in observer.skipped:
-                return self.values[observer.skipped[name]]
-            if name in observer.in_place:
-                return self.values[node.first.name].clamp_(*operator_for(node).bounds(node))
-            replaced |= observer.folded.get(name, {})
-        value = super().compute(node, **replaced)
-        return value.to(node.dtype) if node.op == "state" and value.dtype != node.dtype else value
+        if self.is_main and node.name in self.observer.in_place:
+            return self.values[node.first.name].clamp_(*operator_for(node).bounds(node))
+        return super().compute(node, **replaced)
 
     def result(self, node: Node, value: Any) -> Any:
         if self.nonfinite or not node.is_float or value.numel() == 0:

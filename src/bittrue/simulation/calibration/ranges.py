@@ -11,7 +11,6 @@ from torch import Tensor
 
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, check_choice
-from bittrue.numerics import pairs
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
 from bittrue.simulation import batches
@@ -271,6 +270,6 @@ def set_weight_clips(qmodel: QuantizedModel, method: Method) -> None:
         search = method == "mse" or (method == "auto" and coarse)
         search &= not layer.format.block  # each block finds its own
         clip = choose_weight_clip(layer.weight.flatten(1), layer.format) if search else 1.0
-        if method == "auto" and qmodel.plan.weights[layer.key].paired:
-            clip = pairs.headroom(layer.weight, layer.format)
-        quantizers.weight_clip[quantizers.clip_spans[layer.key]] = clip
+        span = quantizers.clip_spans[layer.key]
+        quantizers.weight_clip[span] = clip
+        quantizers.paired[span] = method == "auto" and qmodel.plan.weights[layer.key].paired

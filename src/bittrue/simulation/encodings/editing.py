@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bittrue.errors import QuantizationError, suggest
-from bittrue.numerics.formats import Format, fit
+from bittrue.numerics.formats import Format
+from bittrue.numerics.levels import fit
 from bittrue.planning import Kind, Step
 from bittrue.planning.weight_ranges import full_range, may_be_narrowed, narrowed
 from bittrue.simulation.core import Simulation
@@ -125,6 +126,7 @@ class Encodings:
             span = quantizers.clip_spans[step.weight or ""]
             quantizers.pins()[2][:, span] = ends
             quantizers.weight_clip[span], quantizers.weight_gain[span] = 1, 0
+            quantizers.paired[span] = 0
             return
         index = quantizers.grid_index[step.grid or ""]
         quantizers.ranges[index], quantizers.range_gains[index] = ends.flatten(), 0

@@ -83,7 +83,7 @@ def _carry_weights(
             for ours, theirs in zip(new.pins()[1:], old.pins()[1:], strict=True):
                 ours[..., span] = theirs[..., was]
         if formats[0] == formats[1]:
-            new.weight_clip[span] = clips[was]
+            new.weight_clip[span], new.paired[span] = clips[was], old.paired[was]
             new.bias_offset[new.bias_spans[name]] = old.bias_offset[old.bias_spans[name]]
             rows = [list(each.layers).index(name) for each in (plan, old_plan)]
             new.corrected_weights[rows[0]] = old.corrected_weights[rows[1]]

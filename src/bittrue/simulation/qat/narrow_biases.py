@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bittrue.numerics.formats import MIN_SCALE, Levels
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.levels import Levels
 from bittrue.simulation.state import importer_rules
 from bittrue.simulation.state.layers import Layer
 

@@ -51,6 +51,12 @@ class TrainingProgram:
             for name, step in plan.layers.items()
             if name in graph.nodes and name not in step.folded
         }
+        self.read_by_layers = {
+            name
+            for step in self.layers.values()
+            for name in step.operands
+            if plan.grids[plan.producers[name].grid or ""].format.bits <= 8
+        }
         self.corrected = {s.last_folded: s for s in plan.layers.values() if not s.within}
         self.loops = {
             s.name: plan.parts(s.name, main) for s in plan.steps if s.kind is Kind.RECURRENT

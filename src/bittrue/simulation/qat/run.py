@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bittrue.capture.execution import Constants, FloatRun
 from bittrue.capture.graph import Node
@@ -15,11 +16,13 @@ from bittrue.ir.geometry import per_axis
 from bittrue.ir.recurrence import Cell, Function
 from bittrue.ir.values import Ref, map_refs
 from bittrue.numerics import kernels
-from bittrue.numerics.compact_layers import Geometry, compact_layer
+from bittrue.numerics.channel_factors import Factors
+from bittrue.numerics.compact_layers import Geometry, MaxPool, Packed, Snapping, compact_layer
 from bittrue.numerics.fake_quant import fake_quantize, level_table
-from bittrue.numerics.formats import Format, Levels
+from bittrue.numerics.formats import Format, Rounding
+from bittrue.numerics.levels import Levels
 from bittrue.numerics.rotation import turned
-from bittrue.numerics.rounding import Rounding, rounded_by_token
+from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Kind, Step
 from bittrue.simulation.qat.narrow_biases import NarrowBias, narrow_biases
 from bittrue.simulation.qat.program import TrainingProgram
@@ -29,7 +32,7 @@ from bittrue.simulation.state.fix_positions import short_bias
 from bittrue.simulation.state.layers import Layer, along
 from bittrue.simulation.state.quantizers import Quantizers
 
-COMPACT_FROM = 2**15  # elements of a weight
+COMPACT_FROM = 2**15  # elements of a weight or an activation
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class TrainingRun(FloatRun):
         self.weight_reach: list[Tensor] = []
         self.before_node: Callable[[Node], None] | None = None
         self._entered: dict[str, Tensor] = {}
+        self._packed = WeakIdKeyDictionary()
+        self._keeps = torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type)
 
     def _rounding(self, fmt: Format) -> Rounding:
         return "stochastic" if self.settings.stochastic_rounding else fmt.rounding
@@ -121,14 +126,11 @@ class TrainingRun(FloatRun):
             layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
             if bits := layer.step.token_bits:
                 replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
-            if (y := self._compactly(layer, node, weight, replaced)) is not None:
-                return y
-            replaced["weight"] = self._weight(layer, weight)
-            if layer.input_factors and node.op == "linear" and self.graph.spelling:
-                # The deployed bias undoes the input's shift with the unrounded weight.
-                missed = (weight - replaced["weight"]).detach().float() @ layer.input_factors[1]
-                bias = self.values[node.args["bias"].name] if node.args["bias"] else 0
-                replaced["bias"] = (bias + missed).to(weight.dtype)
+            return self._layer(layer, node, weight, replaced)
+        if node.op == "max_pool2d" and self._is_plain(args := self._arguments(node, replaced)):
+            x = args["self"]
+            if x.numel() >= COMPACT_FROM and kernels.is_dense(x):
+                return MaxPool.apply(*args.values())
         if (found := program.approximations.get(node.name)) is None:
             return super().compute(node, **replaced)
         x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
@@ -136,35 +138,47 @@ class TrainingRun(FloatRun):
             return super().compute(node, **replaced) * found.gain(x)
         return found.function and found.function(x)
 
-    def _compactly(
-        self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]
-    ) -> Tensor | None:
-        """The layer's result, if its weight is large enough to be worth keeping as codes."""
-        fmt, kernel = layer.format, layer.operator.kernel
-        if kernel not in ("conv", "linear") or weight.numel() < COMPACT_FROM:
-            return None
-        if fmt.bits > 8 or fmt.scheme == "asymmetric" or fmt.block or layer.rotation > 1:
-            return None
-        args = map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
-        plain = not (layer.input_factors or self.settings.stochastic_rounding)
-        plain &= not isinstance(args.get("padding"), str)
-        plain &= weight.dtype == args["input"].dtype == torch.float32 and kernels.is_dense(weight)
-        if not plain or torch.is_autocast_enabled(self.device.type) or not args["input"].numel():
-            return None
-        geometry, x = None, args["input"]
-        if kernel == "conv":
-            stride, padding, dilation = (
-                per_axis(args[key], weight.dim() - 2) for key in ("stride", "padding", "dilation")
+    def _arguments(self, node: Node, replaced: dict[str, Any]) -> dict[str, Any]:
+        return map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
+
+    def _is_plain(self, args: dict[str, Any]) -> bool:
+        """Whether the call will have a backward pass, in float32."""
+        tensors = [value for value in args.values() if isinstance(value, Tensor)]
+        return self._keeps and all(t.dtype == torch.float32 and t.numel() for t in tensors)
+
+    def _layer(self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]) -> Tensor:
+        args, fmt = self._arguments(node, replaced), layer.format
+        compact = layer.operator.kernel in ("conv", "linear") and self._is_plain(args)
+        compact &= not isinstance(args.get("padding"), str)
+        special = layer.input_factors or fmt.block or layer.rotation > 1
+        snaps = compact and weight.numel() >= COMPACT_FROM and kernels.is_dense(weight)
+        table = snapping = None
+        if snaps and not (special or self.settings.stochastic_rounding):
+            offset, table = self.quantizers.offset(layer.key), self.weight_tables[layer.step.name]
+            snapping = Snapping(
+                fmt.rounding, offset if offset is None else offset.view(weight.shape)
             )
-            geometry, x = (
-                Geometry(stride, padding, dilation, args["groups"]),
-                self.arranged(node, x),
+        else:
+            args["weight"] = self._weight(layer, weight)
+        if layer.input_factors and node.op == "linear" and self.graph.spelling:
+            # The deployed bias undoes the input's shift with the unrounded weight.
+            missed = (weight - args["weight"]).detach().float() @ layer.input_factors[1]
+            args["bias"] = (missed if args["bias"] is None else args["bias"] + missed).to(
+                weight.dtype
             )
-        if (offset := self.quantizers.offset(layer.key)) is not None:
-            weight = weight + offset.view(weight.shape)
-        table = self.weight_tables[layer.step.name]
-        y, reach = compact_layer(x, weight, args["bias"], table, fmt.rounding, geometry)
-        self.weight_reach.append(reach)
+        packed = self._packed.get(args["input"]) if compact else None
+        if not (packed or snapping):
+            return super().compute(node, **args)
+        x, geometry = self.arranged(node, args["input"]), None
+        if layer.operator.kernel == "conv":
+            keys = "stride", "padding", "dilation"
+            stride, padding, dilation = (per_axis(args[key], weight.dim() - 2) for key in keys)
+            geometry = Geometry(stride, padding, dilation, args["groups"])
+        if packed and x is not args["input"]:
+            packed = packed._replace(codes=self.arranged(node, packed.codes))
+        y = compact_layer(x, args["weight"], args["bias"], geometry, packed, table, snapping)
+        if snapping and snapping.reach is not None:
+            self.weight_reach.append(snapping.reach)
         return y
 
     def _bias_change(self, step: Step) -> Tensor:
@@ -218,15 +232,20 @@ class TrainingRun(FloatRun):
     def _snap(self, name: str, x: Tensor) -> Tensor:
         index, step = self.program.sites[name]
         planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
-        if factors := self._factors(step):
+        factors, codes = None, None
+        if found := self._factors(step):
             scaling = self.program.plan.scalings[planned.scaling or ""]
-            gain, shift = (scaling.shaped(factor, x.dim()) for factor in factors)
-            x = (x - shift) * gain
-        in_place = factors is not None or name in self.program.overwritable
+            factors = Factors(*(scaling.shaped(factor, x.dim()) for factor in found))
         table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
-        y, reach = fake_quantize(x, table, self._rounding(planned.format), in_place)
+        large = self._keeps and dtype == torch.float32 and x.numel() >= max(COMPACT_FROM, 1)
+        if large and name in self.program.read_by_layers and kernels.is_dense(x):
+            codes = torch.empty_like(x, dtype=torch.uint8)
+        in_place, rounding = name in self.program.overwritable, self._rounding(planned.format)
+        y, reach = fake_quantize(x, table, rounding, in_place, factors, codes)
         self.reach.append((index, reach))
-        return self._cast(y / gain + shift if factors else y, dtype)
+        if codes is not None and codes.stride() == y.stride():
+            self._packed[y] = Packed(codes, table.detach(), factors)
+        return self._cast(y, dtype)
 
     def _cast(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         """Under autocast a snapped value stays float32: half precision would leave the grid."""

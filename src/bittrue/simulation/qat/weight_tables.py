@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bittrue.numerics import blocks
+from bittrue.numerics import blocks, pairs
 from bittrue.numerics.fake_quant import fake_quantize, level_table
-from bittrue.numerics.formats import MIN_SCALE, Format, Levels, fit
+from bittrue.numerics.formats import MIN_SCALE, Format, Rounding
+from bittrue.numerics.levels import Levels, fit
 from bittrue.numerics.ranges import row_extremes
 from bittrue.numerics.rotation import turn_weight
-from bittrue.numerics.rounding import Rounding, round_to_integer, straight_through
+from bittrue.numerics.rounding import round_to_integer, straight_through
 from bittrue.simulation.state import importer_rules
 from bittrue.simulation.state.device_constants import kept_on_device
 from bittrue.simulation.state.layers import Layer, float64_device, rows_like
@@ -29,7 +30,8 @@ def weight_tables(
     tables: dict[str, Tensor] = {}
     for fmt, group in by_format.items():
         counts = tuple(len(layer.raw) for layer in group)
-        least, greatest = (torch.cat(ends) for ends in zip(*map(_row_extremes, group), strict=True))
+        lows, highs, largest = zip(*map(_row_extremes, group), strict=True)
+        least, greatest = torch.cat(lows), torch.cat(highs)
         gain = torch.cat(_row_gains(group))
         low, high = torch.aminmax(torch.stack([least * gain, greatest * gain]), dim=0)
         starts = tuple(quantizers.clip_spans[layer.key].start for layer in group)
@@ -42,6 +44,9 @@ def weight_tables(
         if floors:
             none = clip.new_full((), MIN_SCALE)
             floor = torch.cat([floors.get(x.step.name, none).expand(len(x.raw)) for x in group])
+        if any(layer.plan.weights[layer.key].paired for layer in group):
+            finest = pairs.finest_scale(torch.cat(largest) * gain.abs())
+            floor = (finest * quantizers.paired.index_select(0, rows).round()).clamp(min=floor)
         scale, first, last = fit(low * clip, high * clip, fmt, floor)
         if any(keys := [importer_rules.multiplier_grids(layer) for layer in group]):
             ends = tuple(tuple(quantizers.grid_index[k] for k in pair or ()) for pair in keys)
@@ -78,8 +83,8 @@ def fake_quantize_weight(
 
 def _grid_rows(ends: tuple[tuple[int, ...], ...], counts: tuple[int, ...]) -> Tensor:
     """(2, rows): the grids before and after each row's layer, or -1 if they do not matter."""
-    pairs = torch.tensor([pair or (-1, -1) for pair in ends])
-    return pairs.repeat_interleave(torch.tensor(counts), 0).T
+    each = torch.tensor([pair or (-1, -1) for pair in ends])
+    return each.repeat_interleave(torch.tensor(counts), 0).T
 
 
 def _on_multipliers(
@@ -103,20 +108,28 @@ def _ones(count: int) -> Tensor:
 
 
 def _clip_rows(starts: tuple[int, ...], counts: tuple[int, ...], per_channel: bool) -> Tensor:
-    pairs = zip(starts, counts, strict=True)
-    return torch.cat([start + torch.arange(count) * per_channel for start, count in pairs])
+    spans = zip(starts, counts, strict=True)
+    return torch.cat([start + torch.arange(count) * per_channel for start, count in spans])
 
 
-def _row_extremes(layer: Layer) -> tuple[Tensor, Tensor]:
-    weight = layer.raw
-    if layer.input_factors:
-        weight = weight / layer.by_input_channel(layer.input_factors[0])
-    if layer.rotation > 1:
-        weight = turn_weight(weight.clone(), layer.rotation)
+def _row_extremes(layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's least and greatest weight, and its largest pair if it has any."""
+
+    def as_read(weight: Tensor) -> Tensor:
+        if layer.input_factors:
+            weight = weight / layer.by_input_channel(layer.input_factors[0])
+        return turn_weight(weight.clone(), layer.rotation) if layer.rotation > 1 else weight
+
+    weight = as_read(layer.raw)
     # A row's order does not matter here, so a channels-last weight is read as it lies.
-    return row_extremes(
+    low, high = row_extremes(
         (weight if weight.is_contiguous() else weight.movedim(1, -1)).flatten(1), True
     )
+    if not layer.plan.weights[layer.key].paired:
+        return low, high, kept_on_device(torch.zeros, low.device, len(low))
+    if (offset := layer.quantizers.offset(layer.key)) is not None:
+        weight = as_read(layer.raw + offset.view(weight.shape))
+    return low, high, pairs.largest_pairs(weight)
 
 
 def _row_gains(layers: list[Layer]) -> list[Tensor]:

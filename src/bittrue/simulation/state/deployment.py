@@ -14,7 +14,8 @@ from bittrue.errors import QuantizationError
 from bittrue.ir.types import Grid, Weight, grid_of, weight_type
 from bittrue.lowering.deployment import Deployment, Numbers
 from bittrue.numerics import kernels
-from bittrue.numerics.formats import MIN_SCALE, Levels, as_float32, position_of
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.levels import Levels, as_float32, position_of
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.state import fix_positions, importer_rules, portability, ratios
 from bittrue.simulation.state.layers import Layer, along

@@ -12,7 +12,8 @@ from torch import Tensor
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, keep_float
 from bittrue.ir.types import Grid
-from bittrue.numerics.formats import Format, fit, position_of
+from bittrue.numerics.formats import Format
+from bittrue.numerics.levels import fit, position_of
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.state.layers import Layer

@@ -15,11 +15,11 @@ from bittrue.errors import QuantizationError
 from bittrue.planning import Options, Plan
 from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.planning.widening import widened
-from bittrue.simulation.state.quantizers import OPTIONAL
+from bittrue.simulation.state.quantizers import ADDED_LATER, OPTIONAL
 from bittrue.targets import Target
 
 _PREFIX = "built_for."
-_OPTIONAL = {f"quantizers.{name}" for name in (*OPTIONAL, "corrected_weights")}
+_OPTIONAL = {f"quantizers.{name}" for name in (*OPTIONAL, *ADDED_LATER)}
 _OPTIONAL |= {f"{_PREFIX}portable", f"{_PREFIX}wide"}
 # A gain that is not finite counts as none. The last three may hold infinity.
 _GAINS, _MEASURED = ("range_gain", "weight_gain"), ("extent", "channel_ranges", "corrected_weights")

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from bittrue.ir import ops
 from bittrue.ir.types import Weight
-from bittrue.numerics.formats import MIN_SCALE, Levels
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.levels import Levels
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.planning import Plan, Step
 from bittrue.simulation.state.layers import Layer

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
-from bittrue.numerics.formats import MIN_SCALE, Levels, fit
+from bittrue.numerics import pairs
+from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.levels import Levels, fit
 from bittrue.numerics.ranges import row_extremes
 from bittrue.numerics.rotation import turn_weight, turned
 from bittrue.numerics.rows import spans
@@ -158,4 +160,7 @@ class Layer:
         low, high = row_extremes(self.weight.flatten(1), self.format.per_channel)
         span = self.quantizers.clip_spans[self.key]
         (low, high), clip = self.quantizers.covered(span, low, high), clips[span]
+        if self.plan.weights[self.key].paired and (paired := self.quantizers.paired[span]).any():
+            floor = pairs.finest_scale(pairs.largest_pairs(self.adjusted)) * paired.round()
+            min_scale = floor.clamp(min=min_scale)
         return fit(low * clip, high * clip, self.format, min_scale)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.ir.types import Grid
-from bittrue.numerics.formats import as_float32
+from bittrue.numerics.levels import as_float32
 from bittrue.planning import Kind, Plan, Step
 from bittrue.targets.arithmetic import cpus
 

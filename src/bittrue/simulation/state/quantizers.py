@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from bittrue import torch_private
 from bittrue.capture.graph import Graph
-from bittrue.numerics.formats import Format, Levels, fit
+from bittrue.numerics.formats import Format
+from bittrue.numerics.levels import Levels, fit
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Plan
 from bittrue.simulation.state.device_constants import indices
@@ -27,6 +28,7 @@ MAX_GAIN = 8.0
 TRACKING_RATE = 0.01
 _EXTENT_RATE = 0.1
 OPTIONAL = ("frozen", "frozen_weights", "weight_ranges")
+ADDED_LATER = ("corrected_weights", "paired")  # an older state lacks them, and gets zeros
 
 
 def _spans(sizes: Mapping[str, int]) -> tuple[dict[str, slice], int]:
@@ -74,6 +76,7 @@ class Quantizers(nn.Module):
     weight_ranges: Tensor | None  # (2, clips): a range in place of the weight's own, or zeros
     batches: Tensor
     weight_clip: Tensor  # the share of each weight's own range that its grid covers
+    paired: Tensor  # (clips,): 1 if the row's scale leaves room for its pairs: see numerics.pairs
     weight_offset: Tensor  # what rounding methods add to the weights; empty until one has run
     bias_offset: Tensor
     corrected_weights: Tensor  # (layers, 2): marks of the weights that both offsets were fitted to
@@ -111,6 +114,7 @@ class Quantizers(nn.Module):
             "extent": torch.zeros(len(plan.grids), 2),
             "batches": torch.zeros(()),
             "weight_clip": torch.ones(clips),
+            "paired": torch.zeros(clips),
             # For a language model these are as many as the parameters, and few bits do.
             "weight_offset": torch.zeros(0, dtype=torch.bfloat16 if graph.is_per_token else None),
             "bias_offset": torch.zeros(biases),
@@ -169,9 +173,8 @@ class Quantizers(nn.Module):
             self.pins()
         elif f"{prefix}ranges" in state_dict:
             self.frozen = self.frozen_weights = self.weight_ranges = None
-        if f"{prefix}ranges" in state_dict:  # older states have no marks
-            unknown = torch.zeros_like(self.corrected_weights)
-            state_dict.setdefault(f"{prefix}corrected_weights", unknown)
+        for name in ADDED_LATER if f"{prefix}ranges" in state_dict else ():
+            state_dict.setdefault(prefix + name, torch.zeros_like(getattr(self, name)))
         offset = state_dict.get(f"{prefix}weight_offset")
         if (
             offset is not None

@@ -28,7 +28,7 @@ from bittrue.simulation.sharding import whole_state
 from bittrue.simulation.state.identity import check_state
 from bittrue.targets import Target
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _KEY = "bittrue"
 _MAX_EXAMPLE_ELEMENTS = 2**31
 

@@ -1,7 +1,5 @@
 """How each family of devices turns integer sums into codes. docs/arithmetic.md has the formulas."""
 
-from typing import Literal
-
 from bittrue.targets.arithmetic.base import Arithmetic
 from bittrue.targets.arithmetic.dpu import Dpu
 from bittrue.targets.arithmetic.hexagon import Hexagon, HexagonV73
@@ -10,10 +8,6 @@ from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
 from bittrue.targets.arithmetic.tidl import Tidl
 
-ArithmeticName = Literal[
-    "onnxruntime", "exact", "dpu", "hexagon", "hexagon-v73", "fbgemm", "qnnpack", "tidl",
-    "litert", "xnnpack", "executorch",
-]  # fmt: skip
 ARITHMETIC: dict[str, Arithmetic] = {
     "onnxruntime": OnnxRuntime(),
     "exact": Arithmetic(),
@@ -28,4 +22,4 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "executorch": ExecuTorch(),
 }
 
-__all__ = ["ARITHMETIC", "Arithmetic", "ArithmeticName"]
+__all__ = ["ARITHMETIC", "Arithmetic"]
