@@ -18,6 +18,7 @@ test: $(VENV)/.dev
 test-arm64: other-cpus
 	OTHER_CPUS="cortex-a72 neoverse-n1" $(PYTEST) tests/operators tests/numerics/test_cpus.py tests/backends/test_litert.py \
 		tests/numerics/test_blocks.py tests/simulation/test_generation.py::test_other_cpus_give_the_same_bits
+	OTHER_CPUS="Haswell cortex-a72" $(PYTEST) tests/numerics/test_pairs.py
 
 test-all: test-arm64
 	$(PYTEST)

@@ -79,8 +79,8 @@ def nncf_file(model, batches, path):
     return path
 
 
-def onnxruntime_file(model, batches, path):
-    """With uint8 weights, which do not saturate on CPUs without VNNI."""
+def onnxruntime_file(model, batches, path, signed=False, reduce_range=False):
+    """By default with uint8 weights, which do not saturate on CPUs without VNNI."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -98,7 +98,8 @@ def onnxruntime_file(model, batches, path):
         Reader(),
         per_channel=True,
         activation_type=unsigned,
-        weight_type=unsigned,
+        weight_type=quantization.QuantType.QInt8 if signed else unsigned,
+        reduce_range=reduce_range,
         extra_options={"WeightSymmetric": True},
     )
     return path

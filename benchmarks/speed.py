@@ -7,20 +7,18 @@ import argparse
 import copy
 import itertools
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import onnxruntime as ort
 import torch
 import torchvision
-from torch import nn
 
 import bittrue as bt
 
-ROUNDS, CALIBRATION_BATCHES = 9, 8
+ROUNDS, CALIBRATION_BATCHES = 11, 8
 MODELS = "mobilenet_v2", "resnet18"
 
 
@@ -51,7 +49,8 @@ def stepper(model, x):
     return step
 
 
-def saved_bytes(model, x):
+def saved_bytes(model, x, parameters=True):
+    """What autograd keeps. The parameters among that take no further memory."""
     storages = {}
 
     def note(tensor):
@@ -60,7 +59,8 @@ def saved_bytes(model, x):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(x)
-    return sum(storages.values())
+    own = {p.untyped_storage().data_ptr() for p in model.parameters() if not parameters}
+    return sum(size for address, size in storages.items() if address not in own)
 
 
 def row(label, values):
@@ -70,18 +70,21 @@ def row(label, values):
 
 def latencies(peers, model, qmodel, x):
     with tempfile.TemporaryDirectory() as folder:
+        runtimes = partial(peers.onnxruntime_file, model, [x])
         writers = {
             "float": lambda path: peers.export_float(model, x, path),
             "bittrue": lambda path: bt.export(qmodel, path),
             "NNCF": lambda path: peers.nncf_file(model, [x], path),
-            "ONNX Runtime's quantizer": lambda path: peers.onnxruntime_file(model, [x], path),
+            "ONNX Runtime's quantizer, uint8": runtimes,
+            "its 7-bit int8": partial(runtimes, signed=True, reduce_range=True),
+            "its int8, which is wrong without VNNI": partial(runtimes, signed=True),
         }
         options, jobs = ort.SessionOptions(), {}
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         for index, (name, write) in enumerate(writers.items()):
             session = ort.InferenceSession(str(write(Path(folder) / f"{index}.onnx")), options)
             jobs[name] = lambda s=session: s.run(None, {"x": x.numpy()})
-        return ratios(jobs, 15)
+        return ratios(jobs, 101, 5)
 
 
 def measure(peers, name, x):
@@ -93,15 +96,18 @@ def measure(peers, name, x):
     training = {
         "float": copy.deepcopy(model),
         "bittrue": copy.deepcopy(qmodel).train(),
+        "float in channels last": copy.deepcopy(model).to(memory_format=torch.channels_last),
         "AIMET": peers.aimet(model, [x], scheme="tf").model.train(),
         "torchao": peers.torchao_qat(model, x),
         "torch.ao": peers.eager_qat(name),
     }
     row(f"{name}: training step", ratios({n: stepper(m, x) for n, m in training.items()}))
-    saved = {n: saved_bytes(m, x) for n, m in training.items()}
-    row(
-        f"{name}: bytes saved for backward", {n: size / saved["float"] for n, size in saved.items()}
-    )
+    for parameters, label in (
+        (True, "bytes saved for backward"),
+        (False, "the same, less parameters"),
+    ):
+        saved = {n: saved_bytes(m, x, parameters) for n, m in training.items()}
+        row(f"{name}: {label}", {n: size / saved["float"] for n, size in saved.items()})
     running = {"float": model.eval(), "bittrue": qmodel, "AIMET": training["AIMET"].eval()}
     data = [x] * CALIBRATION_BATCHES
     with torch.no_grad():
@@ -111,44 +117,11 @@ def measure(peers, name, x):
         ours = ratios(passes | {"bittrue": lambda: bt.calibrate(spare, data, method="mse")}, 5)
         passes["AIMET"] = lambda: simulation.compute_encodings(lambda m: list(map(m, data)))
         row(f"{name}: `mse` calibration", ours | ratios(passes, 1, warm_up=0))
-    row(f"{name}: the file in ONNX Runtime", latencies(peers, model, qmodel, x))
-
-
-def peak_megabytes(batches):
-    """Of a new process that calibrates on a stream of this length.
-
-    It reads Linux's own count, because `getrusage` would start from this process's peak.
-    """
-    source = (
-        "import torch, torchvision, bittrue as bt\n"
-        f"stream = (torch.randn(16, 3, 64, 64) for _ in range({batches}))\n"
-        "bt.quantize(torchvision.models.resnet18(), stream, effort='fast', method='mse')\n"
-        "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1000)"
-    )
-    return float(subprocess.check_output([sys.executable, "-c", source]))
-
-
-def scaling():
-    def blocks(count):
-        parts = (
-            (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(count)
-        )
-        return nn.Sequential(*itertools.chain(*parts)).eval()
-
-    x, small = torch.randn(16, 3, 64, 64), torch.randn(2, 8, 8, 8)
-    qmodel = bt.prepare(torchvision.models.resnet18(), x)
-    passes = {n: lambda n=n: bt.calibrate(qmodel, [x] * n, method="mse") for n in (8, 80)}
-    print("\n| Ten times the | Multiplies | By |\n|---|---|---|")
-    print(f"| batches (8 to 80) | calibration time | {ratios(passes, 1)[80]:.1f} |")
-    print(f"| | peak memory | {peak_megabytes(80) / peak_megabytes(8):.2f} |")
-    models = {count: blocks(count) for count in (20, 200)}
-    preparing = {n: lambda m=m: bt.prepare(m, small) for n, m in models.items()}
-    print(f"| layers (20 to 200) | `prepare` time | {ratios(preparing, 3)[200]:.1f} |")
-    ready = {n: bt.quantize(m, [small], effort="fast") for n, m in models.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.onnx"
-        exporting = {n: lambda q=q: bt.export(copy.deepcopy(q), path) for n, q in ready.items()}
-        print(f"| | `export` time | {ratios(exporting, 3)[200]:.1f} |")
+        one = torch.randn(1, 3, 224, 224)
+        qmodel = bt.quantize(model, [one], effort="fast")
+        single = {"float": lambda: model(one), "bittrue": lambda: qmodel(one)}
+        row(f"{name}: `eval()` of one image", ratios(single, 41))
+    row(f"{name}: the file in ONNX Runtime", latencies(peers, model, qmodel, one))
 
 
 def on_cuda():
@@ -201,7 +174,6 @@ def main():
         "torchao": peers.torchao_qat(vit, x),
     }
     row("small ViT: training step", ratios({n: stepper(m, x) for n, m in training.items()}))
-    scaling()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from edge_models import Mobile
@@ -14,19 +13,17 @@ from hypothesis import strategies as st
 from support import (
     Lambda,
     Net,
-    assert_exact,
     calibrated,
     images,
     run_script,
     same_state,
-    sqnr,
     state_of,
     train_steps,
 )
 from torch import nn
 
 import bittrue as bt
-from bittrue.numerics import kernels, pairs
+from bittrue.numerics import kernels
 from bittrue.numerics.formats import Format
 from bittrue.numerics.histogram import summarize
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
@@ -180,38 +177,6 @@ def test_the_deferred_guard_undoes_a_bad_batch_and_reports_it_later(monkeypatch)
         qmodel(x)
 
 
-def test_a_large_weight_is_kept_for_backward_in_two_bytes_an_element():
-    qmodel, saved = calibrated(nn.Linear(512, 512), [torch.randn(2, 512)]).train(), []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: saved.append(t.nbytes) or t, lambda t: t
-    ):
-        qmodel(torch.randn(2, 512))
-    assert 2 < sum(saved) / 512**2 < 2.5
-
-
-@pytest.mark.parametrize("effort", ["fast", "default", "best"])
-@pytest.mark.parametrize(("channels", "kernel"), [(64, 3), (516, 1)])
-def test_paired_weights_are_signed_and_exact_on_the_worst_input(tmp_path, effort, channels, kernel):
-    model = nn.Sequential(nn.Conv2d(channels, 24, kernel), nn.Conv2d(24, 4, 1))
-    model[0].weight.data.normal_()
-    data = [torch.rand(4, channels, 6, 6) for _ in range(6)]
-    qmodel = bt.quantize(model, data, effort=effort)
-    graph = onnx.load(bt.export(qmodel, tmp_path / "m.onnx")).graph
-    (stored,) = (onnx.numpy_helper.to_array(t) for t in graph.initializer if t.name == "0.weight")
-    assert stored.dtype == np.int8 and np.abs(stored.astype(int)).max() > 90
-    assert sqnr(model(data[0]), qmodel(data[0])) > 25
-    # Inputs at the top of their grid, on one pair of channels at a time.
-    worst = torch.eye(channels // 2).repeat_interleave(2, 1)[:, :, None, None].expand(-1, -1, 6, 6)
-    qmodel.encodings.set_range("0", -12, 12)
-    assert_exact(qmodel, [worst * 9, worst.roll(1, 1) * 9])
-
-
-def test_pairs():
-    weight = torch.tensor([[100.0, 28, -128, 127], [64, 65, 0, 0]]).view(2, 4, 1)
-    assert pairs.cannot_saturate(weight[:1]) and not pairs.cannot_saturate(weight)
-    assert pairs.partners(torch.Size([1, 2, 3])).tolist() == [3, 4, 5, 0, 1, 2]
-
-
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.slow
 def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
@@ -227,9 +192,9 @@ def test_triton_kernels_in_the_interpreter(tmp_path, monkeypatch):
         for scale in (torch.tensor([0.25]), torch.tensor([0.25, 0.37, 1.0])):
             table = fq.level_table(Levels(scale, scale * 0 - 128, scale * 0 + 127))
             for mode, rounding in enumerate(ROUNDINGS[:5]):
-                unit, codes = fq.residual_unit(rounding), torch.empty_like(x, dtype=torch.int8)
+                unit, codes = fq.residual_unit(rounding), torch.empty_like(x, dtype=torch.uint8)
                 expected = *fq.snap(x, table, rounding, codes), codes
-                y, residual, theirs, grad_x = (torch.empty_like(t) for t in (x, codes, codes, x))
+                y, residual, theirs, grad_x = map(torch.empty_like, (x, expected[1], codes, x))
                 reach = gpu.forward(x, table, mode, unit, y, residual, theirs)
                 assert all(map(torch.equal, expected, (y, residual, reach, theirs)))
                 grad_table = gpu.backward(grad, residual, table, unit, grad_x)

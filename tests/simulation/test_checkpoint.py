@@ -89,6 +89,13 @@ def test_a_version_4_checkpoint_opens_whole():
     assert qmodel.plan["fc"].format.scheme == qmodel.target.activations.wide_scheme
 
 
+def test_a_version_7_checkpoint_opens_whole():
+    qmodel = bt.load(TESTS / "data/checkpoint-v7.safetensors", Net())
+    recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v7-outputs.safetensors")
+    assert torch.equal(qmodel(recorded["x"]), recorded["y"])
+    assert qmodel.quantizers.paired.any()
+
+
 @pytest.mark.parametrize(("name", "scheme"), [("v2-x86", "symmetric"), ("v3", "narrow")])
 def test_a_checkpoint_and_its_state_dict_bring_their_own_formats(tmp_path, name, scheme):
     file = TESTS / f"data/checkpoint-{name}.safetensors"

@@ -44,7 +44,8 @@ def watched_paths(model: nn.Module) -> tuple[str, ...]:
     return tuple(
         path
         for path, module in model.named_modules()
-        if any(any(map(watches, table.values())) for table in torch_private.forward_hooks(module))
+        if any(tables := torch_private.forward_hooks(module))
+        and any(any(map(watches, table.values())) for table in tables)
     )
 
 

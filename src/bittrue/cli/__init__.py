@@ -186,7 +186,7 @@ def inspect(
 
 @app.command()
 def demo(out: Out = Path("out/demo")) -> None:
-    """Train a small network on scikit-learn's digits, then quantize, export and verify it."""
+    """Train a small network on drawn digits, then quantize, export and verify it."""
     from bittrue.cli.demo import run_demo
 
     raise typer.Exit(run_demo(out))

@@ -1,10 +1,11 @@
-"""`bittrue demo`: the whole job on data that scikit-learn ships."""
+"""`bittrue demo`: the whole job on digits that it draws itself."""
 
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
 import bittrue as bt
@@ -16,13 +17,13 @@ from bittrue.terminal import table
 
 
 class DigitNet(nn.Module):
-    def __init__(self, width: int = 48) -> None:
+    def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.stem = nn.Sequential(
             nn.Conv2d(1, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()
         )
         self.block = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width))
-        self.head = nn.Linear(width * 16, 10)
+        self.head = nn.Linear(width * 36, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)
@@ -30,14 +31,26 @@ class DigitNet(nn.Module):
         return self.head(F.max_pool2d(x, 2).flatten(1))
 
 
+def _drawn(labels: Tensor) -> Tensor:
+    """A 12x12 image of each digit, tilted, stretched and moved at random, with noise."""
+    glyphs = []
+    for digit in "0123456789":
+        image = Image.new("L", (24, 24))
+        ImageDraw.Draw(image).text((12, 12), digit, 255, ImageFont.load_default(22), "mm")
+        glyphs.append(np.array(image, np.float32) / 255)
+    upright = torch.from_numpy(np.stack(glyphs))[labels, None]
+    warps = torch.eye(2, 3) + 0.14 * torch.randn(len(labels), 2, 3)
+    grid = F.affine_grid(warps, list(upright.shape), align_corners=False)
+    images = F.avg_pool2d(F.grid_sample(upright, grid, align_corners=False), 2)
+    return images + 0.05 * torch.randn_like(images)
+
+
 def run_demo(out: Path) -> int:
     torch.manual_seed(0)
-    pixels, classes = load_digits(return_X_y=True)
-    order = torch.randperm(len(classes))
-    images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8)[order] / 16
-    labels, train, test = torch.tensor(classes)[order], slice(0, 1300), slice(1300, None)
+    labels, train, test = torch.randint(10, (1800,)), slice(0, 1300), slice(1300, None)
+    images = _drawn(labels)
 
-    print("Training on 1,300 handwritten digits...")
+    print("Training on 1,300 drawings of digits...")
     model = DigitNet()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for _ in range(8):

@@ -1,12 +1,14 @@
 """Running a program as the device does. This is `eval()`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bittrue.execution.kernels import kernel_for
+from bittrue.execution.products import DIRECT_SUMS
 from bittrue.execution.values import Kernel, Values
 from bittrue.ir.ops import Op
 from bittrue.ir.program import Program, Stage
@@ -24,7 +26,9 @@ class Interpreter:
     @torch.no_grad()
     def run(self, inputs: Sequence[Tensor], tap: Tap | None = None) -> list[Any]:
         program, values = self.program, self.start(inputs)
-        with torch.autocast(values.device.type, enabled=False):
+        # Setting its flags once is quicker than for each layer. A GPU's float layers want cuDNN.
+        direct = DIRECT_SUMS if values.device.type == "cpu" else nullcontext()
+        with torch.autocast(values.device.type, enabled=False), direct:
             for stage, dead in zip(program.stages, program.dead_after, strict=True):
                 self.advance(stage.ops, values)
                 if tap:

@@ -43,7 +43,7 @@ class _DirectSums:
                 self._flags.close()
 
 
-_DIRECT_SUMS = _DirectSums()
+DIRECT_SUMS = _DirectSums()
 
 
 def layer(op: ops.Weighted, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
@@ -65,7 +65,7 @@ def layer(op: ops.Weighted, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor
     finish = arithmetic.dequantizer(sums) if out is None else arithmetic.requantizer(sums, out)
 
     def accumulate(x: Tensor) -> Tensor:
-        with _DIRECT_SUMS:
+        with DIRECT_SUMS:
             results = [
                 op.product(x if span is None else x.narrow(axis, *span), part).movedim(axis, -1)
                 for span, part in parts

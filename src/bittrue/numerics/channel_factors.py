@@ -8,7 +8,13 @@ from torch import Tensor
 
 from bittrue.numerics import kernels
 
-NO_TILES = np.empty((2, 0), np.float32)
+NO_TILES = np.empty((3, 0), np.float32)
+_TILE = 1024  # several of them fit the first cache
+
+
+def tiled(rows: np.ndarray) -> np.ndarray:
+    """Rows of a number for each channel, repeated to the length of a kernel's block."""
+    return rows[:, None].repeat(max(_TILE // rows.shape[1], 1), 1).reshape(len(rows), -1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,11 @@ class Factors:
 
     @cached_property
     def tiles(self) -> np.ndarray:
-        """(2, length): both, repeated to about the length of a kernel's block."""
         both = np.stack([part.numpy().ravel() for part in (self.gain, self.shift)])
-        return np.tile(both, max(kernels.BLOCK // both.shape[1], 1))
+        return tiled(both)
+
+    @property
+    def before(self) -> np.ndarray:
+        """As the forward kernel takes them."""
+        gain, shift = self.tiles
+        return np.stack([shift, gain, np.zeros_like(gain)])

@@ -103,7 +103,7 @@ def snap(
     mode, unit = ROUNDINGS.index(rounding), residual_unit(rounding)
     if rounding != "stochastic" and kernels.usable(x):
         outputs = memory(y), memory(residual), _NO_CODES if codes is None else memory(codes)
-        grid = _rows(table), _tiles(fused)
+        grid = _rows(table), fused.before if fused else NO_TILES, _tiles(fused)
         reach = kernels.fake_quantize_forward(memory(x), *grid, mode, *outputs)
         return y, residual, torch.from_numpy(reach.view("float32"))
     if rounding != "stochastic" and (gpu := gpu_kernels(x)):

@@ -102,10 +102,14 @@ def _round(u: Any, mode: int) -> Any:
 
 
 @numba.njit(inline="always", error_model="numpy")
-def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
+def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any, cs: Any) -> tuple[Any, Any]:
     scale, low, high, pass_low, pass_high = row[0], row[1], row[2], row[3], row[4]
-    unit = np.float32(RESIDUAL if mode != _FLOOR else RESIDUAL / 2)
+    unit, first = np.float32(RESIDUAL if mode != _FLOOR else RESIDUAL / 2), np.float32(_MAGIC - low)
+    down, up = np.int32(0), np.int32(0)
     for i in range(xs.size):
+        # Comparing bit patterns runs in vector registers, and lets NaN and infinity win.
+        word = np.float32(xs[i]).view(np.int32)
+        down, up = max(down, np.int32(word ^ np.int32(-(2**31)))), max(up, word)
         u = xs[i] / scale
         q = _round(u, mode)
         q = low if q < low else q
@@ -115,28 +119,30 @@ def _snap(xs: Any, row: Any, mode: int, ys: Any, rs: Any) -> None:
         r = np.float32((q - u) * unit + _MAGIC)
         r = r if u > pass_low else np.float32(_MAGIC - CLIPPED)
         r = r if u < pass_high else np.float32(_MAGIC + CLIPPED)
-        rs[i] = np.float32(r).view(np.int32)
+        rs[i], cs[i] = np.float32(r).view(np.int32), np.float32(q + first).view(np.int32)
+    return down, up
 
 
 @numba.njit(inline="always")
-def _copied(xs: Any) -> Any:
-    """Numba's own `copy` takes one element at a time."""
-    copy = np.empty_like(xs)
-    for i in range(xs.size):
-        copy[i] = xs[i]
-    return copy
+def _prepare(xs: Any, before: Any, ys: Any) -> None:
+    centre, gain, bias = before[0], before[1], before[2]
+    for i in range(xs.size if gain.size else 0):
+        ys[i] = (xs[i] - centre[i]) * gain[i] + bias[i]
+    for i in range(0 if gain.size else xs.size):
+        ys[i] = xs[i]
 
 
 @kernel()
 def fake_quantize_forward(
-    x: Any, table: Any, factors: Any, mode: int, y: Any, residual: Any, codes: Any
+    x: Any, table: Any, before: Any, after: Any, mode: int, y: Any, residual: Any, codes: Any
 ) -> Any:
     """Fill `y`, `residual` and, unless it is empty, `codes`; each row of `x` has a table row.
 
-    `factors` are the gain and shift of each element of a block, or empty. `y` may be `x` itself.
-    Returns x's reach from zero.
+    What is snapped is `(x - before[0]) * before[1] + before[2]`, and `y` is the result over
+    `after[0]`, plus `after[1]`. Each of these has a block's length, or is empty. `y` may be `x`
+    itself. Returns the reach from zero.
     """
-    rows, block = table.shape[0], factors.shape[1] or BLOCK
+    rows, block = table.shape[0], before.shape[1] or BLOCK
     width = x.size // rows
     blocks = (width + block - 1) // block
     peaks, in_place = np.empty((rows * blocks, 2), np.int32), x.ctypes.data == y.ctypes.data
@@ -145,35 +151,41 @@ def fake_quantize_forward(
         start = row * width + task % blocks * block
         stop = min(start + block, (row + 1) * width)
         xs, ys, rs = x[start:stop], y[start:stop], residual[start:stop]
-        gain, shift = factors[0], factors[1]
-        if gain.size:
-            given, xs = xs, np.empty_like(xs)
-            for i in range(xs.size):
-                xs[i] = (given[i] - shift[i]) * gain[i]
-        elif in_place:  # arrays that overlap would keep the loops out of vector registers
-            xs = _copied(xs)
-        if mode == 0:  # a literal, so that the usual loop holds no other mode's work
-            _snap(xs, table[row], 0, ys, rs)
+        cs = codes[start:stop] if codes.size else np.empty(stop - start, np.uint8)
+        # A loop runs in vector registers only if arrays that overlap are one and the same, and
+        # if the mode is a literal.
+        if mode == 0 and not (in_place or before.size):
+            down, up = _snap(xs, table[row], 0, ys, rs, cs)
         else:
-            _snap(xs, table[row], mode, ys, rs)
-        if codes.size:
-            cs, inverse = codes[start:stop], np.float32(1) / table[row, 0]
-            first = np.float32(_MAGIC - table[row, 1])
-            for i in range(ys.size):
-                cs[i] = np.float32(ys[i] * inverse + first).view(np.int32)
+            if not in_place:
+                _prepare(xs, before, ys)
+            elif before.size:
+                _prepare(ys, before, ys)
+            if mode == 0:
+                down, up = _snap(ys, table[row], 0, ys, rs, cs)
+            else:
+                down, up = _snap(ys, table[row], mode, ys, rs, cs)
+        peaks[task, 0], peaks[task, 1] = down, up
+        gain, shift = after[0], after[1]
         for i in range(ys.size if gain.size else 0):
             ys[i] = ys[i] / gain[i] + shift[i]
-        # Comparing bit patterns runs in vector registers, and lets NaN and infinity win.
-        down, up = np.int32(0), np.int32(0)
-        for i in range(xs.size):
-            word = np.float32(xs[i]).view(np.int32)
-            up = max(up, word)
-            down = max(down, np.int32(word ^ np.int32(-(2**31))))
-        peaks[task, 0], peaks[task, 1] = down, up
     for task in range(1, rows * blocks):
         for side in range(2):
             peaks[0, side] = max(peaks[0, side], peaks[task, side])
     return peaks[0]
+
+
+@numba.njit(inline="always", error_model="numpy")
+def finish_gradient(partial: Any, row: Any, unit: float, out: Any) -> None:
+    """A table row's gradient, from each task's sums: passed g * r, clipped g, clipped g * r."""
+    inner, total, difference = 0.0, 0.0, 0.0
+    for task in range(partial.shape[0]):
+        inner += partial[task, 0] / unit
+        total += partial[task, 1]
+        difference += partial[task, 2] / CLIPPED
+    below, above = (total - difference) / 2, (total + difference) / 2
+    out[0] = inner + below * row[1] + above * row[2]
+    out[1], out[2], out[3], out[4] = below * row[0], above * row[0], 0, 0
 
 
 @kernel(fastmath={"reassoc", "contract"})
@@ -203,15 +215,9 @@ def fake_quantize_backward(
             signed += blocked * r
         partial[task, 0], partial[task, 1], partial[task, 2] = inside, clipped, signed
     for row in range(rows):
-        inner, total, difference = 0.0, 0.0, 0.0
-        for task in range(row * blocks, (row + 1) * blocks):
-            inner += partial[task, 0] / unit
-            total += partial[task, 1]
-            difference += partial[task, 2] / CLIPPED
-        below, above = (total - difference) / 2, (total + difference) / 2
-        grad_table[row, 0] = inner + below * table[row, 1] + above * table[row, 2]
-        grad_table[row, 1], grad_table[row, 2] = below * table[row, 0], above * table[row, 0]
-        grad_table[row, 3] = grad_table[row, 4] = 0
+        finish_gradient(
+            partial[row * blocks : (row + 1) * blocks], table[row], unit, grad_table[row]
+        )
 
 
 @kernel()

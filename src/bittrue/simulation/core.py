@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
 from bittrue.capture.execution import Constants, FloatRun, state_of
@@ -215,8 +216,13 @@ class Simulation:
     def deployment(self) -> Deployment:
         """It is made again whenever a parameter or a buffer has changed."""
         carried = {id(state_of(self.model, path)) for path in self.example.state}
-        buffers = [buffer for buffer in self._owner.buffers() if id(buffer) not in carried]
-        state = self.device, fingerprint([*self._owner.parameters(), *buffers])
+        tensors = {
+            id(tensor): tensor
+            for _, module in torch_private.every_module(self._owner)
+            for tensor in torch_private.tensors_of(module).values()
+            if tensor is not None and id(tensor) not in carried
+        }
+        state = self.device, fingerprint(tensors.values())
         if self.setup.cache.get("state") != state:
             self._forget_deployment()  # two at once would be large
             with torch.autocast(self.device.type, enabled=False):

@@ -5,6 +5,7 @@ Graphs read parameters and buffers from the model, but hold its layers and optio
 
 import types
 import warnings
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,15 +20,17 @@ from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line
 from bittrue.ir.values import Ref, map_refs
 
-_PLAIN = {bool, int, float, str, type(None)}
+_EXACT = {bool, int, str, type(None)}
 _PYTORCHS_OWN = {*vars(nn.Module()), "_is_hf_initialized"}
 _RESTLESS = 3  # calls in a row
 Outline = dict[tuple[str, str], Any]  # by module path and attribute
 
 
 def _described(value: Any) -> Any:
-    if type(value) in _PLAIN:
+    if type(value) in _EXACT or type(value) is float:
         return value if value == value else "nan"
+    if type(value) is tuple and _EXACT.issuperset(map(type, value)):
+        return value
     if isinstance(value, tuple | list):
         return tuple(map(_described, value)) if len(value) <= 16 else len(value)
     if isinstance(value, Tensor):  # no parameter or buffer, so a graph holds a copy
@@ -38,15 +41,21 @@ def _described(value: Any) -> Any:
     return type(value).__name__
 
 
+@lru_cache(1024)
+def _watched(names: tuple[str, ...]) -> list[str]:
+    caches = torch_private.FLAT_WEIGHTS
+    return [name for name in names if name not in _PYTORCHS_OWN and not name.startswith(caches)]
+
+
 def outline(model: nn.Module) -> Outline:
     found: Outline = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        tensors = torch_private.tensors_of(module)
+    for path, module in torch_private.every_module(model):
+        tensors, own = torch_private.tensors_of(module), vars(module)
         shapes = [None if t is None else (name, t.shape) for name, t in tensors.items()]
         found[path, ""] = type(module).__qualname__, shapes
-        for name, value in vars(module).items():
-            if name not in _PYTORCHS_OWN and not name.startswith(torch_private.FLAT_WEIGHTS):
-                found[path, name] = _described(value)
+        for name in _watched(tuple(own)):
+            value = own[name]
+            found[path, name] = value if type(value) in _EXACT else _described(value)
     return found
 
 

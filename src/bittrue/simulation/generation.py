@@ -13,6 +13,7 @@ from bittrue.capture import language
 from bittrue.capture.calls import Call
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError
+from bittrue.execution import Interpreter
 from bittrue.simulation.core import Simulation
 from bittrue.simulation.decoding import Decoder, NoCache
 
@@ -38,10 +39,12 @@ def generate(simulation: Simulation, /, *args: Any, **kwargs: Any) -> Any:
                 f"generate is given {given[0]}, and this model runs without one. Leave it out."
             ) from None
 
+    known: dict[int, Interpreter] = {}  # the parameters are checked once, and not for each token
+
     def forward(**inputs: Any) -> Any:
         with exclusion.running():
             _check(inputs)
-            return _step(decoder, inputs, True) if decoder else _whole(simulation, inputs)
+            return _step(decoder, inputs, True) if decoder else _whole(simulation, inputs, known)
 
     return _stand_in(model, forward).generate(*args, **kwargs)
 
@@ -114,7 +117,7 @@ def _kept(logits: Tensor, inputs: dict[str, Any]) -> Tensor:
     return logits[:, -keep:] if isinstance(keep, int) else logits[:, keep]
 
 
-def _whole(simulation: Simulation, inputs: dict[str, Any]) -> Any:
+def _whole(simulation: Simulation, inputs: dict[str, Any], known: dict[int, Interpreter]) -> Any:
     """A call that is as like the example as it can be, so that it takes the quantized path."""
     example, tokens = simulation.example, inputs["input_ids"]
     count, padding = tokens.shape[1], _padding(simulation, tokens.shape[1])
@@ -129,7 +132,9 @@ def _whole(simulation: Simulation, inputs: dict[str, Any]) -> Any:
             named[name] = value
     call = Call.of(simulation.model, (), named).to(simulation.device)
     graph, intercept = simulation.graph_for(call), simulation.setup.intercept
-    outputs = intercept(graph, call.tensors) if intercept else simulation.run(call)
+    if not intercept and id(graph) not in known:
+        known[id(graph)] = simulation.interpreter(graph)
+    outputs = intercept(graph, call.tensors) if intercept else known[id(graph)].run(call.tensors)
     result = unflatten(graph.result, outputs)
     return type(result)(logits=_kept(result.logits[:, :count], inputs))
 

@@ -3,24 +3,30 @@
 import sys
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from bittrue import torch_private
 from bittrue.errors import QuantizationError
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
 def require_whole(qmodel: nn.Module) -> None:
     """Gathering the shards here would hang whenever only one rank exports or saves."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+    if not (dist.is_available() and dist.is_initialized()):
         return
     for path, module in qmodel.named_modules():
-        if path and isinstance(module, fsdp.FSDPModule):
+        if path and _is_sharded(module):
             raise QuantizationError(
                 f"{path.removeprefix('model.')!r} is sharded by itself, and a quantized model runs "
                 "its layers as one graph. Prepare an unsharded model, and call fully_shard only "
                 "on the result."
             )
-    if isinstance(qmodel, fsdp.FSDPModule) and hasattr(next(qmodel.parameters()), "placements"):
+    if _is_sharded(qmodel) and hasattr(next(qmodel.parameters()), "placements"):
         raise QuantizationError(
             "The model's parameters are sharded, and this needs them whole. Call qmodel.unshard() "
             "on every rank first, and qmodel.reshard() before you train on."
@@ -29,10 +35,9 @@ def require_whole(qmodel: nn.Module) -> None:
 
 def whole_state(qmodel: nn.Module) -> dict[str, Any]:
     """`state_dict()`, which would shard an unsharded model again."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(qmodel, fsdp.FSDPModule):
+    if not _is_sharded(qmodel):
         return qmodel.state_dict()
     state: dict[str, Any] = {}
-    for path, module in qmodel.named_modules(remove_duplicate=False):
+    for path, module in torch_private.every_module(qmodel):
         torch_private.save_own_state(module, state, f"{path}." if path else "")
     return state

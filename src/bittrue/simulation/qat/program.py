@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bittrue.capture.graph import Graph
+from bittrue.capture.graph import Graph, Node
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.plan import GridPlan
@@ -13,12 +13,15 @@ from bittrue.planning.plan import GridPlan
 _KEEP_NO_RESULT = ("batch_norm", "add", "conv1d", "conv2d", "conv3d", "linear")
 
 
+def _source(step: Step, graph: Graph) -> Node:
+    """The node whose result goes into the step's quantizer, and nowhere else."""
+    node = graph[step.output]
+    return graph[node.first] if step.clamps and graph.only_user(node.first.name) else node
+
+
 def _is_disposable(step: Step, graph: Graph) -> bool:
     """Whether nothing but its quantizer reads the step's result, in either pass."""
-    node = graph[step.output]
-    if step.clamps and (source := graph[node.first]) and graph.only_user(source.name):
-        node = source
-    return step.kind is not Kind.QUANTIZE and node.op in _KEEP_NO_RESULT
+    return step.kind is not Kind.QUANTIZE and _source(step, graph).op in _KEEP_NO_RESULT
 
 
 def _slack(grid: GridPlan, graph: Graph) -> float:
@@ -38,9 +41,10 @@ class TrainingProgram:
         self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
         order = {key: row for row, key in enumerate(plan.grids)}
         self.grid_rows = [order[step.grid or ""] for step in present]
-        self.has_depthwise = any(
-            step.operator(main).family(main[name], main) == "depthwise_conv"
-            and name not in step.folded
+        # Depthwise kernels are far faster so, and batch norm is then fused with its quantizer.
+        self.channels_last = any(
+            name not in step.folded
+            and (step.folded or step.operator(main).family(main[name], main) == "depthwise_conv")
             for name, step in plan.layers.items()
         )
         written = (graph[name] for node in graph if node.impure for name in node.inputs)
@@ -64,6 +68,12 @@ class TrainingProgram:
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
         self.overwritable = {step.output for step in present if _is_disposable(step, graph)}
+        sources = {step.output: _source(step, graph) for step in present}
+        self.norms = {
+            node.name: self.sites[site][1]
+            for site, node in sources.items()
+            if site in self.overwritable and node.op == "batch_norm"
+        }
         # Training does not change the data. Learning the range of an image would cost a backward
         # pass through the first convolution, which is the slowest, for next to nothing at 8 bits.
         self.settled = {

@@ -1,7 +1,7 @@
 """`train()`: the float graph with fake quantization at the planned tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from bittrue.capture.graph import Node
 from bittrue.ir.geometry import per_axis
 from bittrue.ir.recurrence import Cell, Function
 from bittrue.ir.values import Ref, map_refs
-from bittrue.numerics import kernels
+from bittrue.numerics import fused_norm, kernels
 from bittrue.numerics.channel_factors import Factors
 from bittrue.numerics.compact_layers import Geometry, MaxPool, Packed, Snapping, compact_layer
 from bittrue.numerics.fake_quant import fake_quantize, level_table
@@ -33,6 +33,7 @@ from bittrue.simulation.state.layers import Layer, along
 from bittrue.simulation.state.quantizers import Quantizers
 
 COMPACT_FROM = 2**15  # elements of a weight or an activation
+FUSED_FROM = 2**18  # below this, the fused call costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class TrainingRun(FloatRun):
         settings: TrainingSettings,
         inputs: Sequence[Tensor],
     ) -> None:
-        super().__init__(program.graph, model, inputs, channels_last=program.has_depthwise)
+        super().__init__(program.graph, model, inputs, channels_last=program.channels_last)
         self.program, self.quantizers, self.settings = program, quantizers, settings
         plan, self.flags = program.plan, quantizers.flags()
         constants = Constants(program.main, model, self.device)
@@ -91,6 +92,7 @@ class TrainingRun(FloatRun):
         self.weight_reach: list[Tensor] = []
         self.before_node: Callable[[Node], None] | None = None
         self._entered: dict[str, Tensor] = {}
+        self._norms: dict[str, fused_norm.Norm] = {}  # by the site that will apply each
         self._packed = WeakIdKeyDictionary()
         self._keeps = torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type)
 
@@ -127,6 +129,8 @@ class TrainingRun(FloatRun):
             if bits := layer.step.token_bits:
                 replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
             return self._layer(layer, node, weight, replaced)
+        if node.name in program.norms and self._defers(node, self._arguments(node, replaced)):
+            return replaced.get("input", self.values[node.first.name])
         if node.op == "max_pool2d" and self._is_plain(args := self._arguments(node, replaced)):
             x = args["self"]
             if x.numel() >= COMPACT_FROM and kernels.is_dense(x):
@@ -138,6 +142,16 @@ class TrainingRun(FloatRun):
             return super().compute(node, **replaced) * found.gain(x)
         return found.function and found.function(x)
 
+    def arranged(self, node: Node, x: Tensor) -> Tensor:
+        """Channels last makes PyTorch transpose the weight three times a step, and a large one
+        costs more than the layout gains.
+        """
+        weight = self.values[node.args["weight"].name]
+        is_large = weight.numel() > max(x.numel(), COMPACT_FROM) and weight.shape[2:].numel() > 1
+        if is_large and weight.is_contiguous() and x.is_cpu:
+            return x.contiguous()
+        return super().arranged(node, x)
+
     def _arguments(self, node: Node, replaced: dict[str, Any]) -> dict[str, Any]:
         return map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
 
@@ -145,6 +159,18 @@ class TrainingRun(FloatRun):
         """Whether the call will have a backward pass, in float32."""
         tensors = [value for value in args.values() if isinstance(value, Tensor)]
         return self._keeps and all(t.dtype == torch.float32 and t.numel() for t in tensors)
+
+    def _defers(self, node: Node, args: dict[str, Any]) -> bool:
+        """Leave a batch norm to the quantizer after it, if the two can be fused."""
+        step, x = self.program.norms[node.name], args["input"]
+        given = [args[field.name] for field in fields(fused_norm.Norm)]
+        plain = self._is_plain(args) and all(value is not None for value in given)
+        apart = step.clamps and self.program.clamps_first(step, self.flags.scaled)
+        if apart or self.settings.stochastic_rounding or not plain:
+            return False
+        if fuses := x.numel() >= FUSED_FROM and fused_norm.can_fuse(x):
+            self._norms[step.output] = fused_norm.Norm(*given)
+        return fuses
 
     def _layer(self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]) -> Tensor:
         args, fmt = self._arguments(node, replaced), layer.format
@@ -204,7 +230,10 @@ class TrainingRun(FloatRun):
         ):
             offset = self._bias_change(step)
             axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
-            value = value + along(offset, axis, value.dim()).to(value.dtype)
+            if norm := self._norms.get(step.output):
+                self._norms[step.output] = replace(norm, bias=norm.bias + offset)
+            else:
+                value = value + along(offset, axis, value.dim()).to(value.dtype)
         site = self.program.sites.get(node.name)
         return self._snap(node.name, value) if site and site[1].kind is not Kind.QUANTIZE else value
 
@@ -241,7 +270,12 @@ class TrainingRun(FloatRun):
         if large and name in self.program.read_by_layers and kernels.is_dense(x):
             codes = torch.empty_like(x, dtype=torch.uint8)
         in_place, rounding = name in self.program.overwritable, self._rounding(planned.format)
-        y, reach = fake_quantize(x, table, rounding, in_place, factors, codes)
+        if step.clamps and self.program.clamps_first(step, self.flags.scaled):
+            in_place = False  # the clamp has run, and keeps its result
+        if norm := self._norms.pop(name, None):
+            y, reach = fused_norm.normalized_and_snapped(x, norm, table, rounding, factors, codes)
+        else:
+            y, reach = fake_quantize(x, table, rounding, in_place, factors, codes)
         self.reach.append((index, reach))
         if codes is not None and codes.stride() == y.stride():
             self._packed[y] = Packed(codes, table.detach(), factors)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError
@@ -38,22 +39,25 @@ def check_parameters(model: nn.Module, graph: Graph) -> None:
             )
 
 
+@torch.no_grad()
 def fingerprint(tensors: Iterable[Tensor]) -> list[object]:
     """Changes whenever a value does. Version counters would miss writes through `.data`."""
     marks: list[object] = []
     small: dict[object, list[Tensor]] = defaultdict(list)
-    large: list[Tensor] = []
+    parts: list[Tensor] = []
     for tensor in tensors:
-        flat = tensor.detach().reshape(-1)
-        (large if len(flat) > kernels.BLOCK else small[flat.device, flat.dtype]).append(flat)
-    large = [part for flat in large for part in flat.split(2**22)]  # some are converted
-    for flat in large + [torch.cat(group) for group in small.values()]:
-        words = flat.float().contiguous().view(torch.int32)
-        if kernels.usable(words.view(torch.float32)):
-            marks.append(kernels.checksum(kernels.memory(words)))
+        if tensor.numel() <= kernels.BLOCK:
+            small[tensor.device, tensor.dtype].append(tensor)
+        elif kernels.usable(tensor) and kernels.is_dense(tensor):
+            parts.append(tensor)
         else:
-            odd = torch.arange(len(words), device=flat.device) * 2 + 1
-            marks.append(int((words * odd).sum()))
+            parts += tensor.reshape(-1).split(2**22)  # which are converted one at a time
+    for part in [*parts, *map(torch_private.flattened, small.values())]:
+        if kernels.usable(values := part.float()):
+            marks.append((values.stride(), kernels.checksum(kernels.memory(values).view("int32"))))
+        else:
+            odd = torch.arange(len(part), device=part.device) * 2 + 1
+            marks.append(int((values.contiguous().view(torch.int32) * odd).sum()))
     return marks
 
 
