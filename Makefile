@@ -1,12 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+FLOORS ?= .venv-floors
+WITHOUT_EXTRAS := tests/algorithms/test_methods.py tests/analysis tests/cli/test_start.py tests/exporters \
+	tests/numerics/test_training_memory.py tests/operators/test_against_runtime.py \
+	tests/operators/test_recurrent.py tests/simulation/test_checkpoint.py tests/targets/test_target.py
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
 # Python compiles the few modules that are imported, which is quicker than pip compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-arm64 test-all lint other-cpus
+.PHONY: demo test test-arm64 test-all test-floors lint docs other-cpus
 
 demo: $(VENV)/.core
 	$(BIN)/bittrue demo
@@ -24,6 +28,14 @@ test-all: test-arm64
 	$(PYTEST)
 	OMP_NUM_THREADS=1 $(BIN)/python tests/pytorch_samples.py
 
+# The oldest releases that pyproject.toml allows, with no extras, in an environment of their own.
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python tests/floors.py > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install -q --no-compile -c $(FLOORS)/floors.txt -e . pytest pytest-xdist hypothesis
+	$(FLOORS)/bin/bittrue demo -o $(FLOORS)/demo
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n auto --maxprocesses 4 -m "not slow" $(WITHOUT_EXTRAS)
+
 other-cpus: $(VENV)/.other-cpus
 
 lint: $(VENV)/.dev
@@ -31,6 +43,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

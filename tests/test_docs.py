@@ -39,8 +39,9 @@ def test_links_lead_somewhere():
 
 
 def test_the_reference_pages_are_current():
-    generated = runpy.run_path(str(ROOT / "docs/make_operators.py"))["page"]()
-    assert (ROOT / "docs/operators.md").read_text("utf-8") == generated + "\n"
+    for name in ("operators", "api"):
+        generated = runpy.run_path(str(ROOT / f"docs/make_{name}.py"))["page"]()
+        assert (ROOT / f"docs/{name}.md").read_text("utf-8") == generated + "\n"
     reference = (ROOT / "docs/api.md").read_text("utf-8")
     assert [
         name for name in bt.__all__ if f"`{name}" not in reference or not getattr(bt, name)

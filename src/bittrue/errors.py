@@ -13,7 +13,7 @@ def printable(text: object) -> str:
 
 
 class QuantizationError(Exception):
-    """Anything that a user can cause. The message gives the place, the cause and the way out."""
+    """Any error that a caller can cause. Its message gives the place, the cause and a way out."""
 
     def __str__(self) -> str:
         return printable(super().__str__())

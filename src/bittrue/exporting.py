@@ -55,22 +55,25 @@ def export(
     tokenizer: Any = None,
     outputs: Sequence[int | str] | None = None,
 ) -> Path:
-    """Write the format that the suffix names: `.onnx`, a QDQ graph with float inputs and outputs;
-    `.tflite` or `.pte`; `.xmodel`, for AMD's compiler; or `.safetensors`, the integers alone.
+    """Write the file that the suffix of `path` names, and return the path.
 
-    The target's side files go beside an ONNX file. `form` "clip" writes TIDL's float graph with
-    Clip nodes, and "float" a float graph with an encodings file. `batch_size` fixes every shape.
-    `encodings` is the version of an encodings file to add. With `inputs`, one batch, a safetensors
-    file also holds every layer's integer output. A path in `.encodings` gets the ranges by module.
+    The suffix is `.onnx`, `.tflite`, `.pte` or `.xmodel` for a graph; `.safetensors` for the
+    integers alone; or `.encodings` for the ranges by module. A target's side files go beside an
+    ONNX file. Folders are created, and an earlier file survives any failure.
 
-    A graph is first run against `eval()`, unless `check` is false, and `metadata` adds entries of
-    your own to it. `outputs` keeps only the outputs at those positions or keys, and what they need.
-    `input_names` and `output_names` replace the model's own, from the first on.
-    `io="integer"` makes them codes, and `channels_last` makes images NHWC. `c_source` adds a .cc
-    and a .h file for tflite-micro. `cache` gives a language model's file a cache of keys and
-    values, and writes its configuration and `tokenizer`, by default its own, beside it.
-
-    Folders are created, and an earlier file survives any failure. Returns the path.
+    - `form="clip"` writes TIDL's float graph with Clip nodes, and `"float"` a float graph with an
+      encodings file.
+    - `batch_size` fixes every shape.
+    - `encodings` is the version of an AIMET encodings file to add.
+    - `inputs` is one batch. A safetensors file then also holds each layer's integer result for it.
+    - `check=False` skips running the graph against `eval()` before it is kept.
+    - `metadata` adds strings of your own to the file.
+    - `input_names` and `output_names` replace the model's own, from the first on.
+    - `outputs` keeps only the outputs at those positions or keys, and the layers that they need.
+    - `io="integer"` makes the inputs and outputs codes, and `channels_last` makes images NHWC.
+    - `c_source` adds a `.cc` and a `.h` file for tflite-micro.
+    - `cache` gives a language model's file a cache of keys and values, and writes its configuration
+      and `tokenizer`, by default its own, beside it.
     """
     qmodel, file = unwrap(qmodel, "export"), as_path(path)
     suffix = file.suffix.lower()

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mode sees them
 SOLVE_SIZES = "torch.fx.experimental.symbolic_shapes.DimConstraints.solve"
+ONNX_REGISTRY = "torch.onnx._internal.exporter._registration.ONNXRegistry.from_torchlib"
 COMPILED = "_orig_mod"  # the child in which torch.compile keeps a module
 FLAT_WEIGHTS = "_flat_weight"  # how the names of a recurrent module's caches begin
 FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"

@@ -16,7 +16,7 @@ def test_the_file_is_valid_integer_and_named_after_the_layers(tmp_path):
     model = onnx.load(bt.export(calibrated(), tmp_path / "new/folder/m.onnx"))
     onnx.checker.check_model(model, full_check=True)
     tensors = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
-    assert (tensors["conv1.weight"].dtype, tensors["fc.bias"].dtype) == (np.uint8, np.int32)
+    assert (tensors["conv1.weight"].dtype, tensors["fc.bias"].dtype) == (np.int8, np.int32)
     assert all(t.ndim <= 1 for t in tensors.values() if t.dtype == np.float32)
     assert {"conv1", "conv2", "fc"} <= {node.name for node in model.graph.node}
     shaped = {value.name for value in (*model.graph.value_info, *model.graph.output)}

@@ -35,10 +35,11 @@ _NEAR_CEILING = 0.9
 
 
 def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None = None) -> None:
-    """Cross-layer equalization with high-bias absorption, before or after calibration.
+    """Rescale the channels between layers, so that none is lost on a grid that they share.
 
-    With `data` the factors follow each channel's measured effect on the outputs, and the model
-    is calibrated on that data afterwards.
+    Use it before `adaround`. With `data` the factors follow each channel's measured effect on the
+    outputs, and the model is calibrated on that data afterwards. Without, they follow the weights
+    and the batch norms.
     """
     qmodel = unwrap(qmodel, "equalize")
     if len(qmodel.quantizers.weight_offset):

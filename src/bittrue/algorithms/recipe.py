@@ -67,11 +67,15 @@ def quantize(
     progress: bool | None = None,
     **prepare_options: Any,
 ) -> QuantizedModel:
-    """Post-training quantization. Returns a model in eval mode; `model` is not changed.
+    """Prepare, calibrate and improve a model in one call. `model` is not changed.
 
-    `fast` only calibrates. `default` and `best` then try improvements, and keep each one that
-    helps on a held-back part of `data`; `qmodel.improvements` lists them. The other keywords are
-    those of `calibrate` and `prepare`. A result that is far from float gets a warning.
+    The effort `"fast"` only calibrates. `"default"` and `"best"` then try improvements, and keep
+    each one that helps on a held-back part of `data`; `qmodel.improvements` lists them. The first
+    batch is the example, unless you give `example_inputs`. The other keywords are those of
+    `calibrate` and `prepare`.
+
+    The result is in eval mode. You get a warning if, on a few samples, its outputs have an SQNR
+    under 10 dB, or a language model's are a KL divergence of over 0.3 from float.
     """
     require_float_model(model)
     check_choice("effort", effort, get_args(Effort))

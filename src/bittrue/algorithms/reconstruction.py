@@ -55,7 +55,12 @@ THOROUGH = Rounding(patches=80_000, clips=7, sweeps=2)
 
 
 def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
-    """Choose each weight's integer, its range and the biases by layer reconstruction."""
+    """Choose each weight's integer, its range and the biases, so that each layer's result is near
+    the float layer's.
+
+    It has the aim of the published AdaRound, but solves for the integers and uses no gradient
+    descent.
+    """
     _run(unwrap(qmodel, "adaround"), data, THOROUGH, "adaround", progress)
 
 

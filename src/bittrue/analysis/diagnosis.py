@@ -49,7 +49,13 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class Analysis:
-    """`overrides` holds the model's own, followed by those that the worst tensors call for."""
+    """What `analyze` returns. Print it for a table.
+
+    - `layers` has an entry for each quantized tensor, with the most harmful first.
+    - `overrides` is ready for `quantize`. It holds the model's own, and those that the worst
+      tensors call for.
+    - `verdict` describes the exported file: its size, its agreement with float and its latency.
+    """
 
     model: str
     target: str

@@ -31,7 +31,13 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """`pieces` counts the integer parts that float operations cut the model into."""
+    """What `inspect` returns.
+
+    - `findings` has an entry for each float layer, with its `layer`, the `reason` and a `fix`.
+    - `pieces` counts the integer parts that those layers cut the model into.
+    - `approximations` names the layers that the device computes by another formula.
+    - `vela` is the report of Arm's compiler, for an Ethos-U.
+    """
 
     target: str
     findings: list[Finding]
@@ -56,7 +62,10 @@ def inspect(
     target: Target | PathLike = "onnxruntime",
     **options: Any,
 ) -> Inspection:
-    """List the layers that `target` computes in float. `options` are those of `prepare`."""
+    """List the layers that `target` would compute in float. It needs no data.
+
+    `options` are those of `prepare`.
+    """
     with warnings.catch_warnings(action="ignore", category=ApproximationWarning):
         qmodel = prepare(model, example_inputs, target=target, **options)
     plan, graph = qmodel.plan, qmodel.simulation.graph

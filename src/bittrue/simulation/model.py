@@ -48,10 +48,22 @@ class Improvement:
 
 
 class QuantizedModel(nn.Module):
-    """Called like the original model. `train()` fakes quantization differentiably, and `eval()`
-    gives the values that the exported file computes.
+    """A module that is called like the original model. `prepare`, `quantize` and `load` make one.
 
-    `model` is the copy of the original that owns the float parameters.
+    In `eval()` it gives the values that the exported file computes, with no gradients. In `train()`
+    it fakes quantization differentiably. Several threads may call it in `eval()`.
+
+    - `model` is the copy of the original that owns the float parameters.
+    - `target` is its `Target`, and `improvements` lists what `quantize` tried.
+    - `generate(...)` is a Hugging Face language model's own, on the deployed values in either mode.
+
+    Attributes such as `config` are passed on from the original, and so are methods that call
+    `forward`. Its other methods are not, because they would run in float.
+
+    You may change the values of parameters and buffers at any time. After changing weights by hand,
+    call `calibrate` again; it warns and drops any rounding that suited the old weights. Replacing a
+    layer of `model`, or changing an option such as `eps`, is an error at the next call: prepare the
+    changed model afresh.
     """
 
     quantizers: Quantizers
@@ -75,7 +87,11 @@ class QuantizedModel(nn.Module):
 
     @property
     def plan(self) -> Plan:
-        """One row per tensor: its format and the rule that chose it."""
+        """One row for each tensor, which is also found by its name, as in `plan["fc.weight"]`.
+
+        A row has a `name`, a `kind`, a `format` (None for float), the `group` that it shares a
+        scale with, and the `rule` that chose all this.
+        """
         return self.simulation.plan_with_signs()
 
     @property
@@ -103,7 +119,7 @@ class QuantizedModel(nn.Module):
 
     @property
     def encodings(self) -> Encodings:
-        """Reads, sets and freezes single tensors' grids."""
+        """Reads, sets and freezes the grids of single tensors. See `Encodings`."""
         return Encodings(self.simulation)
 
     def __getattr__(self, name: str) -> Any:

@@ -59,14 +59,21 @@ def prepare(
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
-    `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs. Axis 0
-    is dynamic; `dynamic_shapes`, written as for `torch.export`, adds others. `overrides` maps
-    globs over module names to "float" or to options. `optimizer`, built on `model`, is moved to
-    the result with its state, and trains the ranges too. `wide_outputs` lets the last layers
-    return their whole accumulators. `transformers="float"` leaves attention and layer norms to the
-    runtime's float kernels, and `"per_token"` scales each token as it runs, which is the default
-    for a causal language model on a CPU. Activations have 8 bits, or on an accelerator 16 for such
-    a model. With `block_size`, weights get a scale for each so many inputs.
+    It has no ranges yet, so call `calibrate` next.
+
+    - `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs.
+    - `target` is the name of a built-in target, the path of a target file, or a `Target`.
+    - `activation_bits` is 8 by default, or 16 for a language model on a device of integers.
+    - `overrides` maps globs over module names to `"float"` or to options for those layers.
+    - `dynamic_shapes`, written as for `torch.export`, names the axes that may vary. Axis 0 always
+      may.
+    - `optimizer`, built on `model`, is moved to the result with its state, and trains the ranges
+      too.
+    - `wide_outputs` lets the last layers return their sums without rounding them to 8 bits.
+    - `transformers="float"` leaves attention and layer norms to the runtime's float kernels.
+      `"per_token"` scales each token as it runs, which is the default for a causal language model
+      on a CPU.
+    - `block_size` gives the weights a scale for each so many inputs.
     """
     require_float_model(model)
     hardware = _with_transformers(Target.load(target), transformers)

@@ -33,9 +33,10 @@ def verify(
 ) -> Verification:
     """Run the file and `qmodel.eval()` on the batches of `data`, and compare every output.
 
-    `runtime` defaults to the target's: "onnxruntime", "qnn-htp" (if it is installed), "litert",
-    "litert-reference", "tflite-micro" or "executorch". A runtime that cannot run the file is an
-    error: no other takes its place. A file with a cache also decodes each text's last tokens.
+    `runtime` defaults to the target's: `"onnxruntime"`, `"qnn-htp"` (if it is installed),
+    `"litert"`, `"litert-reference"`, `"tflite-micro"` or `"executorch"`. A runtime that cannot run
+    the file is an error, and no other takes its place. A file with a cache also decodes each text's
+    last tokens.
     """
     qmodel, file = unwrap(qmodel, "verify"), as_path(path)
     qmodel.simulation.require_calibration("Verification")

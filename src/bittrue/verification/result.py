@@ -8,13 +8,19 @@ from bittrue.terminal import table
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """`max_steps` is the largest difference, in steps of the output's grid. An output that has no
-    grid counts in 255ths of its range.
+    """What `verify` returns. It is true if the file is exact.
 
-    If the outputs differ, `first_difference` names the first layer that does, and
-    `float_rounding_only` tells whether every integer layer, given the runtime's own inputs, still
-    gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than the
-    runtime, and `cause` says it in words.
+    - `exact` says whether every output of the file equals that of `eval()`. An output of another
+      shape or type is never exact. `equal` of the `values` were equal.
+    - `max_steps` is the largest difference, in steps of the output's grid. An output that has no
+      grid counts in 255ths of its range.
+    - `float_ops` are the nodes that did float arithmetic in a real run on ONNX Runtime, or for a
+      vendor's target those that the file leaves unquantized. `float_layers` has the layer of each.
+    - `first_difference` names the first layer that differs, and `cause` says why in words.
+    - `float_rounding_only` is set if every integer layer, given the runtime's own inputs, still
+      gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than
+      the runtime.
+    - `chip` is set if Qualcomm's emulator had to imitate a newer chip than `eval()` models.
     """
 
     exact: bool

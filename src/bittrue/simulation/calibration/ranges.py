@@ -49,12 +49,18 @@ def calibrate(
     progress: bool | None = None,
     quantized_weights: bool = False,
 ) -> Calibration:
-    """Set every range from `data`: batches, or a function that is given `qmodel` and runs it.
+    """Set every range from `data`.
 
-    The model runs in eval mode and in float, whatever the function does. Under
-    `torch.distributed` every rank must call this, and all get the ranges of all the data;
-    `distributed=False` calibrates one rank alone. `progress=None` shows a bar on a terminal.
-    With `quantized_weights` the data flows through rounded weights, as it does in AIMET.
+    The model runs in eval mode and in float. The result has the number of `batches` that were used,
+    and of those that were `skipped`.
+
+    - `method` is `"auto"`, `"minmax"`, `"mse"` or `"percentile"`.
+    - `on_nonfinite="skip"` leaves out a batch that holds or makes NaN or infinity. By default such
+      a batch is an error.
+    - Under `torch.distributed` every rank must call this, and all get the ranges of all the data.
+      `distributed=False` calibrates one rank alone.
+    - With `quantized_weights`, the weights are rounded before the data flows through them, as they
+      are in AIMET. The ranges then allow for the weights' errors.
     """
     qmodel = unwrap(qmodel, "calibrate")
     check_options(method, percentile, on_nonfinite)

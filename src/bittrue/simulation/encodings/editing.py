@@ -20,9 +20,10 @@ from bittrue.simulation.state.deployment import deployed_grids
 
 
 class Encodings:
-    """Tensors are named as in the plan; an activation also by the node that a step ends in.
+    """What `qmodel.encodings` returns.
 
-    A weight's encoding is that of the deployed weight, with batch norm folded in.
+    Tensors are named as in the plan, and an activation also by the last operation that is fused
+    into its layer. A weight's encoding is that of the deployed weight, with batch norm folded in.
     """
 
     def __init__(self, simulation: Simulation) -> None:
@@ -55,11 +56,11 @@ class Encodings:
         return is_weight, step, entry.format
 
     def format(self, name: str) -> Format | None:
-        """None for a tensor that is not quantized."""
+        """The tensor's format, or None if it is not quantized."""
         return self._quantized(name)[2] if self._find(name)[1] else None
 
     def group(self, name: str) -> str:
-        """Tensors of one group share their encoding."""
+        """The name under which the tensor shares its encoding with others."""
         is_weight, step, _ = self._quantized(name)
         return (step.weight if is_weight else step.grid) or ""
 
@@ -70,7 +71,7 @@ class Encodings:
 
     @torch.no_grad()
     def get(self, name: str) -> Encoding | None:
-        """None for a tensor that is not quantized, or has no range yet."""
+        """The tensor's grid, or None if it is not quantized or has no range yet."""
         if self._find(name)[1] is None:
             return None
         (is_weight, step, fmt), q = self._quantized(name), self._simulation
@@ -141,7 +142,10 @@ class Encodings:
         self.set(name, Encoding.of(fmt, scale.tolist(), -int(first[0])))
 
     def set_bits(self, name: str, bits: int | Literal["float"]) -> None:
-        """Change the tensor's width, and keep its range, if it has one."""
+        """Change the tensor's width, or make it `"float"`.
+
+        That plans the model again and keeps the other ranges, so build optimizers afterwards.
+        """
         (is_weight, step), q = self._find(name), self._simulation
         key = "weight_bits" if is_weight else "activation_bits"
         node = name.removesuffix(".weight") if is_weight else step.output if step else name
@@ -181,6 +185,7 @@ class Encodings:
             quantizers.pins()[0][index] = frozen
 
     def is_frozen(self, name: str) -> bool:
+        """Whether calibration and training leave the range alone."""
         (is_weight, step), quantizers = self._find(name), self._simulation.quantizers
         if step is None or quantizers.frozen is None:
             return False

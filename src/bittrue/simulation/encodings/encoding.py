@@ -11,7 +11,10 @@ from bittrue.numerics.formats import Format
 
 @dataclass(frozen=True)
 class Encoding:
-    """Codes q from 0 to `steps` stand for `scale * (q + offset)`, with a scale for each channel."""
+    """One tensor's grid, in the terms that AIMET's files use.
+
+    Codes q from 0 to `steps` stand for `scale * (q + offset)`, with a scale for each channel.
+    """
 
     bits: int
     symmetric: bool

@@ -1,13 +1,16 @@
 """ONNX for operations that have no form of their own here, from PyTorch's exporter."""
 
+import pkgutil
+from functools import cache
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from bittrue import exclusion
+from bittrue import exclusion, torch_private
 from bittrue.backends.onnx.aten.complex_numbers import involves_complex, on_pairs
 from bittrue.backends.onnx.opsets import OPSET
 from bittrue.backends.onnx.writer import Writer
@@ -51,6 +54,12 @@ def translate(e: Writer, call: AtenCall) -> Any:
     return outputs[0] if call.shape is not None else outputs
 
 
+@cache
+def _remembered(name: str) -> Any:
+    """The exporter spends two thirds of each call on making the same table of operators."""
+    return staticmethod(cache(pkgutil.resolve_name(name)))
+
+
 def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir.Graph:
     try:
         tensors, shapes = [], []
@@ -69,7 +78,8 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
             "args": (tensors,),
             "dynamic_shapes": (shapes,) if tensors else None,
         }
-        with exclusion.tracing(), exclusion.quiet():
+        registry = torch_private.ONNX_REGISTRY
+        with exclusion.tracing(), exclusion.quiet(), mock.patch(registry, _remembered(registry)):
             if call.op in _TAKEN_APART:
                 single = torch.export.export(single, **given).run_decompositions()
             program = torch.onnx.export(
