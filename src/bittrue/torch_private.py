@@ -68,14 +68,11 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters | module._buffers
 
 
-def every_module(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`named_modules(remove_duplicate=False)`, in a third of its time."""
-    found, pending = [], [("", root)]
-    while pending:
-        found.append(entry := pending.pop())
-        if children := entry[1]._modules:
-            prefix = entry[0] and f"{entry[0]}."
-            pending += [(prefix + n, c) for n, c in reversed(children.items()) if c is not None]
+def every_module(root: nn.Module, path: str = "") -> list[tuple[str, nn.Module]]:
+    """`named_modules(remove_duplicate=False)`, without the cost of nested generators."""
+    found = [(path, root)]
+    for name, child in root._modules.items():
+        found += () if child is None else every_module(child, f"{path}.{name}" if path else name)
     return found
 
 

@@ -166,6 +166,8 @@ class TrainingRun(FloatRun):
         given = [args[field.name] for field in fields(fused_norm.Norm)]
         plain = self._is_plain(args) and all(value is not None for value in given)
         apart = step.clamps and self.program.clamps_first(step, self.flags.scaled)
+        if key := self.program.plan.grids[step.grid or ""].scaling:
+            apart = apart or self.program.plan.scalings[key].axis != 1
         if apart or self.settings.stochastic_rounding or not plain:
             return False
         if fuses := x.numel() >= FUSED_FROM and fused_norm.can_fuse(x):
