@@ -1,3 +1,6 @@
+import gc
+from collections import defaultdict
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -12,6 +15,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("slow"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        for index, item in enumerate(cases):
+            if index % 4:
+                item.add_marker("slow")
+    gc.freeze()  # or else each collection walks through all that the test files have imported
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,7 @@ def activations():
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sweep
 def test_activations_are_released(tmp_path, name):
     model = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU()),

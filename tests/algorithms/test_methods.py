@@ -46,6 +46,7 @@ def score(model, qmodel):
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
 @pytest.mark.parametrize("with_data", [True, False])
+@pytest.mark.sweep
 def test_equalization_rescues_per_tensor_weights(activation, with_data):
     model, data = uneven(activation), smooth(8)
     qmodel = calibrated(model, data, overrides=PER_TENSOR)

@@ -98,6 +98,7 @@ def test_the_users_metric_decides_the_order():
         (nn.Softmax(1), torch.randn(6, 5)),
     ],
 )
+@pytest.mark.sweep
 def test_other_kinds_of_model(model, x, tmp_path):
     qmodel = bt.quantize(model, [x, x, x])
     analysis = bt.analyze(qmodel, [x])

@@ -62,6 +62,7 @@ def assert_exact(model, folder, target, least=28, **options):
         if (name, t) != ("softmax", "litert")
     ],
 )
+@pytest.mark.sweep
 def test_each_operator(tmp_path, name, target):
     assert_exact(CASES[name](), tmp_path, target)
 
@@ -78,6 +79,7 @@ def test_each_operator(tmp_path, name, target):
         ("squeeze and excite", {"overrides": {"conv": {"activation_bits": 16}}}),
     ],
 )
+@pytest.mark.sweep
 def test_other_widths(tmp_path, name, options, target):
     least = 44 if "activation_bits" in options else 14
     assert_exact(CASES[name](), tmp_path, target, least, **options)
@@ -171,6 +173,7 @@ def test_four_bits_take_half_the_room(tmp_path):
 
 
 @pytest.mark.parametrize("target", RUNTIMES)
+@pytest.mark.sweep
 def test_training_and_checkpoints(tmp_path, target):
     model = Net() if target != "litert-micro" else recurrent(nn.GRU)
     qmodel = calibrated(model, data := images(4, side=12), target=target).train()
@@ -239,6 +242,7 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
     ],
 )
 @pytest.mark.parametrize("form", ["float", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_float_layers(tmp_path, make, form):
     model = make() if make in CASES.values() else after_conv(make())
     options = {"target": "litert", "overrides": {"*": "float"}, "transformers": form}

@@ -106,6 +106,7 @@ ON_THE_DPU = {
 
 
 @pytest.mark.parametrize("name", ON_THE_DPU)
+@pytest.mark.sweep
 def test_every_operator_of_the_dpu(tmp_path, name):
     assert "transpose" not in assert_bit_true(ON_THE_DPU[name](), (3, 6, 10), tmp_path)
 

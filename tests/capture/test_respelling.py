@@ -65,6 +65,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sweep
 def test_no_grid_holds_a_mask(name):
     def forward(m, x, keep):
         return MASKS[name](m, m.q(x) @ x.mT, keep).softmax(-1) @ x

@@ -35,6 +35,7 @@ def test_a_hugging_face_model_works_as_it_is(attention):
 
 @pytest.mark.parametrize("how", ["add", "where", "masked_fill", "additive input"])
 @pytest.mark.parametrize("fill", [-1e4, torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.sweep
 def test_masks_never_set_a_range(how, fill, tmp_path):
     def forward(m, x, mask):
         scores = m.query(x) @ m.key(x).transpose(1, 2) / 4

@@ -148,6 +148,7 @@ def test_embeddings_are_judged_by_their_cosine(run, tmp_path, target):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", pytest.param("litert", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_language_model_is_judged_by_its_perplexity_and_its_words(run, tmp_path, target):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n}" for n in range(WORDS - 5))]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("gpt")
@@ -266,6 +267,7 @@ def test_a_vendors_target(run, tmp_path, target):
         pytest.param("executorch", ["model.pte"], "latency", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sweep
 def test_each_target_gets_its_own_format(run, target, files, words):
     pytest.importorskip("tflite_micro")
     code, printed, _ = run(f"quantize {COMMON} --target {target} --effort fast -o out")
@@ -313,6 +315,7 @@ def test_images_need_not_be_square(run, size):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "tidl-am68a", "litert"])
+@pytest.mark.sweep
 def test_a_cameras_frame_goes_straight_in(run, target):
     flags = f"{COMMON.replace('--size 8', '--size 6x8')} --json"
     code, out, err = run(f"quantize {flags} --mean .4,.5,.3 --std .25 --camera --target {target}")

@@ -120,6 +120,7 @@ def test_every_shipped_configuration_loads():
         ("enpu_quantsim_config_v7.json", {}),
     ],
 )
+@pytest.mark.sweep
 def test_min_max_encodings_agree(tmp_path, config, widths):
     data, documents = images(), []
     ours, theirs = pair(Modular(), data, config, **widths)

@@ -183,6 +183,7 @@ def test_excluded_layers_leave_the_encodings(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["0.6.1", "1.0.0", "2.0.0"])
+@pytest.mark.sweep
 def test_each_exported_file_names_its_tensors_and_loads_back(tmp_path, version):
     model, data = Net().eval(), images()
     sim = simulated(model, data, "tf_enhanced")
@@ -288,6 +289,7 @@ def wrapped(layer):
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.sweep
 def test_recurrent_wrapper(kind):
     layer, x = LAYERS[kind]().eval(), torch.randn(5, 7, 4)
     op, (expected, state) = wrapped(layer), layer(x)

@@ -56,6 +56,7 @@ def test_the_wrapper_rounds_and_gates_gradients():
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.LSTM, nn.GRU])
+@pytest.mark.sweep
 def test_every_quantizer_of_a_recurrent_layer_can_be_enabled(kind):
     rnn, x = kind(4, 5, num_layers=2, bidirectional=True), torch.rand(6, 3, 4)
     layer = QcQuantizeRecurrent(rnn, 8, 8, "nearest", QuantScheme.post_training_tf_enhanced).eval()

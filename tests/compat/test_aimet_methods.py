@@ -132,6 +132,7 @@ def test_an_export_writes_all_or_nothing(tmp_path):
 
 @pytest.mark.parametrize("config", [None, "per_tensor", "htp_v68"])
 @pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.sweep
 def test_adaround_survives_the_way_through_a_float_model(tmp_path, config, fold):
     model = trained(Net(16))
     data = [x.mean(1, keepdim=True) + 0.3 * x for x in images(10, rows=16)]

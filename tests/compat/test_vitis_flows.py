@@ -45,6 +45,7 @@ def test_the_xmodel_and_each_layers_values(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.load")
 @pytest.mark.parametrize("fmt", ["xmodel", "onnx", "torch_script"])
+@pytest.mark.sweep
 def test_deploy(tmp_path, fmt):
     model, data = Net().eval(), images()
     quantizer = torch_quantizer("calib", model, data[0])

@@ -181,6 +181,7 @@ def test_frozen_encodings_travel_in_state_dicts():
 @pytest.mark.filterwarnings("error::bittrue.QuantizationWarning")
 @pytest.mark.parametrize("target", ["aimet", "qualcomm-htp", "tidl-am68a"])
 @pytest.mark.parametrize("make", [Mobile, Decoder])
+@pytest.mark.sweep
 def test_a_file_by_modules_restores_the_grids_of_functions_too(tmp_path, make, target):
     model, data = make().eval(), images(side=24)
     qmodel, fresh = (

@@ -66,6 +66,7 @@ def decibels(expected, actual):
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 17, 20])
+@pytest.mark.sweep
 def test_a_file_of_any_opset_quantizes_like_its_module(opset, tmp_path):
     net, data = Segmenter().eval(), images(side=16)
     path = exported(net, (data[0][:1],), tmp_path / "float.onnx", opset)

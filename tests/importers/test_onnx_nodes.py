@@ -75,6 +75,7 @@ def outcome(case, given, path):
     [pytest.param(99, marks=pytest.mark.slow), 1, pytest.param(0, marks=pytest.mark.slow)],
     ids=["all-given", "first-given", "all-stored"],
 )
+@pytest.mark.slow
 def test_no_node_test_is_wrong(given, tmp_path):
     results = {case.name: outcome(case, given, tmp_path / "m.onnx") for case in cases()}
     counts = Counter(kind for kind, _ in results.values())

@@ -42,6 +42,7 @@ def spread_out(seed):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep
 def test_it_is_near_the_true_value_and_the_runtime_gives_its_bits(name, tmp_path):
     function, error = FUNCTIONS[name]
     model = Lambda(lambda m, x: function(x + 0 * m.norm(x)), norm=nn.LayerNorm(24))

@@ -29,6 +29,7 @@ def test_what_stays_float_is_named():
 
 @pytest.mark.parametrize("target", ["onnxruntime", "qualcomm-htp", "vitis-dpu", "fbgemm"])
 @pytest.mark.parametrize("make", [Mobile, Decoder])
+@pytest.mark.sweep
 def test_it_is_all_that_eval_needs(make, target):
     qmodel = calibrated(make().eval(), data := images(side=24), target=target)
     program, expected = qmodel.program, qmodel(data[0])

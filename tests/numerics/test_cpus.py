@@ -38,6 +38,7 @@ def with_lowest_weights():
 
 
 @on(*other_cpus.ARM, *other_cpus.X86)
+@pytest.mark.sweep
 def test_one_file_gives_the_same_bits(cpu, tmp_path):
     data = images(side=24)
     assert_same_bits(cpu, bt.quantize(Mobile().eval(), data), tmp_path, data[0])

@@ -98,6 +98,7 @@ def gradients(qmodel, x, penalty):
 @pytest.mark.parametrize("penalty", [False, True])
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("path", ["compact weights", "deferred guard"])
+@pytest.mark.sweep
 def test_training_paths_agree(monkeypatch, penalty, effort, path):
     data = images(6, side=24)
     qmodel = bt.quantize(Mobile(), data, effort=effort)
@@ -154,6 +155,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sweep
 def test_every_kind_of_layer_trains_alike_when_its_weight_is_large(monkeypatch, name):
     make, shape = LAYERS[name]
     qmodel = calibrated(make(), [x := torch.randn(shape)])

@@ -69,6 +69,7 @@ def test_signed_weights_are_exact_on_the_worst_input(tmp_path, name, effort):
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("ranges", ["learned", "frozen"])
+@pytest.mark.sweep
 def test_weights_stay_signed_through_training(tmp_path, effort, ranges):
     data = images(6, side=24)
     qmodel = bt.quantize(Mobile(), data, effort=effort).configure_training(ranges=ranges).train()

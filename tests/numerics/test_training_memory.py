@@ -87,6 +87,7 @@ def test_the_fused_norm_is_batch_norm_and_then_fake_quantization(shape, training
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("make", [Net, Mobile])
+@pytest.mark.sweep
 def test_a_model_trains_alike_with_its_norms_fused(monkeypatch, make, effort):
     data = images(6, side=24)
     qmodel, results, calls = bt.quantize(make(), data, effort=effort, activation_bits=16), [], []

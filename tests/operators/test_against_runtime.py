@@ -211,16 +211,19 @@ FLOAT = {
 
 
 @pytest.mark.parametrize("name", INTEGER)
+@pytest.mark.sweep
 def test_integer_operations(name):
     check(between(INTEGER[name]), (4, 6, 6))
 
 
 @pytest.mark.parametrize("function", TABLES, ids=lambda f: f.__name__)
+@pytest.mark.sweep
 def test_tables_are_exact_although_the_runtime_computes_them_in_float(function):
     assert check(between(function), (4, 16, 16), float_ops=None).float_ops
 
 
 @pytest.mark.parametrize("name", FLOAT)
+@pytest.mark.sweep
 def test_float_operations_are_reported(name):
     result = check(between(FLOAT[name]), (4, 6, 6), float_ops=None, exact=False, least=20)
     assert result.float_ops and not {"Conv", "Gemm"} & set(result.float_ops)
@@ -255,6 +258,7 @@ def test_multihead_attention_has_integer_projections(batch_first):
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.LeakyReLU])
 @pytest.mark.parametrize("shape", [(16,), (3, 16)])
+@pytest.mark.sweep
 def test_a_linear_in_a_float_stretch_stays_integer_before_an_activation(activation, shape):
     model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), activation(), nn.Linear(16, 4))
     assert not {"Gemm", "MatMul"} & set(check(model, shape, float_ops=None, exact=False).float_ops)

@@ -136,6 +136,7 @@ def test_an_axis_that_is_fixed_in_one_place_is_named():
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sweep
 def test_a_slice_of_pytorchs_own_samples(part):
     """`make test-all` runs them all."""
     names, chooser, found = sorted(pytorch_samples.catalogue()), random.Random(part), []

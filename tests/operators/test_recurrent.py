@@ -41,6 +41,7 @@ def assert_integer_and_exact(qmodel, data):
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=3)
 @given(st.integers(0, 31))
+@pytest.mark.sweep
 def test_every_form_at_any_length(kind, choice):
     flags = [bool((choice + 7 * len(kind)) >> bit & 1) for bit in range(5)]
     deep, both, batch_first, no_bias, with_state = flags
@@ -188,6 +189,7 @@ def test_a_subclass_after_a_convolution_with_an_example_batch_of_one():
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "projected", "tanh"])
+@pytest.mark.sweep
 def test_a_large_initial_state_does_not_blur_the_later_ones(kind, tmp_path):
     model = KINDS[kind](4, 8, bidirectional=True).eval()
 

@@ -43,6 +43,7 @@ QUICK = "magnitude", "mask", "complex output", "rfft"
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES]
 )
+@pytest.mark.sweep
 def test_the_file_follows_the_float_model(tmp_path, name):
     model, data = Lambda(CASES[name], conv=nn.Conv1d(17, 17, 1)), torch.randn(9, 4, 136)
     qmodel, x = calibrated(model, list(data[1:])), data[0, :3]

@@ -54,6 +54,7 @@ def assert_alike_on(cpus, qmodel, path, batch):
 
 
 @cases(("bert", 8), ("llama", 8), ("by hand", 16), ("sentences", 8), ("gpt2", 8))
+@pytest.mark.sweep
 def test_the_file_is_exact_at_any_size_and_on_any_threads(name, bits, tmp_path):
     qmodel, _ = near_float(name, 22, activation_bits=bits, dynamic_shapes=LENGTH)
     path = bt.export(qmodel, tmp_path / "m.onnx")
@@ -69,6 +70,7 @@ def test_the_file_is_exact_at_any_size_and_on_any_threads(name, bits, tmp_path):
 
 
 @pytest.mark.parametrize("cpu", [*other_cpus.ARM, *other_cpus.X86])
+@pytest.mark.sweep
 def test_signed_weights_of_long_rows_give_the_same_bits_on(cpu, tmp_path):
     if not other_cpus.is_available(cpu):
         pytest.skip("run `make other-cpus`, which needs Debian's apt")
@@ -126,6 +128,7 @@ def test_an_override_keeps_a_part_in_float(target, glob, tmp_path):
 
 
 @cases(("bert", 8), ("llama", 16), ("by hand", 8))
+@pytest.mark.sweep
 def test_litert_is_integer_and_exact(name, bits, tmp_path):
     pytest.importorskip("ai_edge_litert")
     qmodel, batch = near_float(name, 18, target="litert", activation_bits=bits)
@@ -161,6 +164,7 @@ def test_the_htp_runs_all_of_it(name, bits, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "litert", "qualcomm-htp"])
+@pytest.mark.sweep
 def test_training_goes_through_all_of_it(target):
     model = TEXT["pytorch"]()
     data, wanted = [tokens() for _ in range(4)], torch.randn(99, 32)

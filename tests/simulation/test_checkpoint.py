@@ -37,6 +37,7 @@ def test_before_calibration(tmp_path):
     assert torch.equal(loaded(data[0]), qmodel(data[0]))
 
 
+@pytest.mark.slow
 def test_a_new_process_writes_the_same_file_and_takes_the_same_step(tmp_path):
     def optimizer_for(qmodel):
         return bt.GradBoost(torch.optim.Adam(qmodel.parameters(), 1e-2))

@@ -95,6 +95,7 @@ def test_sharded_training_gives_the_ranges_and_the_file_of_ddp(tmp_path):
     assert "unshard()" in report["export"] and "'conv2' is sharded by itself" in report["part"]
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_on_ranges_and_weights(tmp_path):
     model = Net()
     first, second = on_two_ranks(WORKER, tmp_path)

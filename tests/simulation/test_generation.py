@@ -76,6 +76,7 @@ def test_a_family_says_the_same_in_its_file(family, attention, tmp_path):
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "plain.onnx"), [longer]).exact
 
 
+@pytest.mark.slow
 def test_four_bits_say_the_same_in_their_file(llama, llama_file):
     assert_says_the_same(llama[1], llama_file)
     result = bt.verify(llama[1], llama_file, texts(2, 2, 30))

@@ -30,6 +30,7 @@ WATCHERS = {
 
 @pytest.mark.parametrize("kind", WATCHERS)
 @pytest.mark.parametrize("early", [True, False])
+@pytest.mark.sweep
 def test_a_hook_sees_each_batch_with_gradients(kind, early):
     model, seen = Net().eval(), []
     if early:

@@ -23,6 +23,7 @@ def scales(qmodel):
 
 
 @pytest.mark.parametrize("ranges", ["learned", "tracked", "frozen"])
+@pytest.mark.sweep
 def test_training_lowers_the_loss_and_the_export_stays_exact(ranges):
     qmodel = calibrated().train().configure_training(ranges=ranges)
     before = scales(qmodel)

@@ -13,6 +13,7 @@ import bittrue as bt
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("early", [True, False])
+@pytest.mark.sweep
 def test_other_float_types_train(dtype, early):
     model, data = Net(), images(1) * 12
     plain = calibrated(model, data).train()

@@ -62,6 +62,7 @@ def formats(model, target):
         ({"model_input": {}}, "x", None),
     ],
 )
+@pytest.mark.sweep
 def test_each_flag_reaches_the_plan(tmp_path, changes, tensor, expected):
     found = formats(Net(), load(tmp_path, changes))
     assert found.get(tensor) == expected and found["adaptive_avg_pool2d"]

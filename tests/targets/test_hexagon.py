@@ -123,6 +123,7 @@ EXACT = {
     ("name", "weight_bits"), [*((name, 8) for name in EXACT), ("residual", 4), ("relu6", 4)]
 )
 @both_chips
+@pytest.mark.sweep
 def test_eval_equals_the_emulator(tmp_path, name, weight_bits, target):
     result = on_emulator(EXACT[name](), images(side=24), tmp_path, target, weight_bits=weight_bits)
     assert result.chip is None
@@ -156,6 +157,7 @@ CLOSE = {
 
 @emulator
 @pytest.mark.parametrize("name", CLOSE)
+@pytest.mark.sweep
 def test_other_kernels_stay_within_a_step(tmp_path, name):
     make, options, share, steps = CLOSE[name]
     result = on_emulator(make(), images(side=24), tmp_path, **options)

@@ -54,6 +54,7 @@ class Kernels:
 
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
+@pytest.mark.sweep
 def test_a_whole_network(tmp_path, engine, effort):
     qmodel = bt.quantize(Mobile(), images(6, side=24), target=engine, effort=effort)
     x = torch.randn(64, 3, 24, 24)

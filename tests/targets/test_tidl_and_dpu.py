@@ -41,6 +41,7 @@ def assert_bit_true(qmodel, x, folder):
 @pytest.mark.parametrize("target", CHECKS)
 @pytest.mark.parametrize(("model", "side"), [(Mobile, 24), (Decoder, 16)])
 @pytest.mark.parametrize("effort", ["fast", "default"])
+@pytest.mark.sweep
 def test_plain_integers_from_the_file_equal_eval(tmp_path, target, model, side, effort):
     model, data = model().eval(), images(6, side=side)
     assert bt.inspect(model, data[0], target=target).findings == []
@@ -58,6 +59,7 @@ def test_plain_integers_from_the_file_equal_eval(tmp_path, target, model, side, 
 
 
 @pytest.mark.parametrize("target", CHECKS)
+@pytest.mark.sweep
 def test_training_follows_the_device_and_stays_bit_true(tmp_path, target):
     data = images(4, side=16)
     qmodel = calibrated(Decoder().eval(), data, target=target)
@@ -267,6 +269,7 @@ def around(*layers):
         ("DPUCAHX8H_ISA2_DWC", lambda: nn.MaxPool2d(9), "kernel at most 8"),
     ],
 )
+@pytest.mark.sweep
 def test_inspect_names_what_a_chip_cannot_run(target, layer, reason):
     model, x = around(layer()), torch.zeros(1, 3, 40, 40)
     model(x)
@@ -307,6 +310,7 @@ def keyword_spotter():
 
 
 @pytest.mark.parametrize("target", CHECKS)
+@pytest.mark.sweep
 def test_1d_layers_are_lifted_to_2d(tmp_path, target):
     model, data = keyword_spotter(), list(torch.randn(6, 4, 3, 64))
     assert bt.inspect(model, data[0], target=target).findings == []

@@ -48,6 +48,7 @@ def retype(old, new):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "qualcomm-htp", "tidl-am68a", "vitis-dpu"])
+@pytest.mark.sweep
 def test_a_wrong_layer_is_named_and_the_earlier_files_stay(tmp_path, plant, target):
     path = bt.export(calibrated(target=target), tmp_path / "m.onnx")
     earlier, qmodel = {f: f.read_bytes() for f in tmp_path.iterdir()}, calibrated(target=target)
