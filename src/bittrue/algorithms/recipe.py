@@ -192,9 +192,10 @@ def improve(
             rescaled[0].channels = statistics.channels
             apply_statistics(qmodel, rescaled[0], method, percentile)
 
-        if any(not scaling.smoothed for scaling in qmodel.plan.scalings.values()) and attempt(
-            "equalize", equalize
-        ):
+        # The weights' noise, most of which rounding removes later, can hide what a change gains.
+        appeal = None if narrow else judge.with_float_weights
+        scalable = any(not scaling.smoothed for scaling in qmodel.plan.scalings.values())
+        if scalable and attempt("equalize", equalize, appeal):
             statistics = rescaled[0]
         if method == "auto" and not by_token:
             tuned, quantizers = (
@@ -205,7 +206,6 @@ def improve(
             if rows := [quantizers.grid_index[key] for key in smoothed_grids(qmodel)]:
                 quantizers.ranges[rows] = tuned[rows]
                 tried.append(Improvement("leave_room", True, score, score := judge()))
-            # The weights' noise, most of which rounding removes next, can hide what tuning gains.
             tune = partial(quantizers.set_ranges, tuned.tolist())
             attempt("tune_ranges", tune, judge.with_float_weights)
         rounded = attempt("round_weights", lambda: reconstruct(qmodel, fitting, QUICK, progress))
