@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -105,6 +106,14 @@ def test_other_kinds_of_model(model, x, tmp_path):
     assert len(analysis.layers) == len(qmodel.plan.grids) + len(qmodel.plan.weights)
     assert all(layer.sqnr > 20 for layer in analysis.layers) and analysis.verdict.sqnr > 20
     assert "latency" in analysis.to_html(tmp_path / "report.html").read_text()
+
+
+def test_a_long_latency_is_written_out():
+    x = torch.randn(6, 5)
+    analysis = bt.analyze(bt.quantize(nn.Linear(5, 2), [x]), [x])
+    verdict = replace(analysis.verdict, milliseconds=2431.7, float_milliseconds=0.12345)
+    printed = " ".join(str(replace(analysis, verdict=verdict)).split())
+    assert "2,432 ms for one sample on this CPU; float takes 0.123 ms" in printed
 
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):

@@ -15,10 +15,15 @@ def _size(count: int) -> str:
     return f"{count / 1e6:.2f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
 
 
+def _number(value: float) -> str:
+    """Three digits, or all the whole ones."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def verdict_rows(v: Any) -> list[tuple[str, str]]:
     exact = "yes: the runtime gives every value that eval() gives"
     if not v.exact:
-        exact = f"NO: up to {v.max_steps:.3g} steps apart, first at {v.first_difference}"
+        exact = f"NO: up to {_number(v.max_steps)} steps apart, first at {v.first_difference}"
         exact += f"; {v.cause}"
     choice = "top class" if v.perplexity is None else "next token"
     top = "" if v.agreement is None else f"same {choice} as float on {v.agreement:.1%}, "
@@ -26,7 +31,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         top += f"KL divergence {v.kl:.3g}, "
     if v.cosine is not None:
         top += f"cosine to float {v.cosine:.4f} (least {v.least_cosine:.4f}), "
-    beside = "" if v.float_milliseconds is None else f"; float takes {v.float_milliseconds:.3g} ms"
+    beside = v.float_milliseconds and f"; float takes {_number(v.float_milliseconds)} ms"
     rows = [
         (
             "size",
@@ -41,7 +46,8 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     if v.milliseconds is None:
         rows.append(("runtime", f"{v.runtime} on this CPU, in place of the device"))
     else:
-        rows.append(("latency", f"{v.milliseconds:.3g} ms for one sample on this CPU{beside}"))
+        took = f"{_number(v.milliseconds)} ms for one sample on this CPU"
+        rows.append(("latency", took + (beside or "")))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
     if v.perplexity is not None:
