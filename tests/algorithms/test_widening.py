@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from support import Lambda, calibrated, sqnr
@@ -5,6 +7,7 @@ from torch import nn
 from transformer_cases import Block, tokens
 
 import bittrue as bt
+from bittrue.algorithms.judging import Judge
 
 
 def with_outliers():
@@ -28,6 +31,15 @@ def test_the_default_effort_widens_what_needs_it_and_the_state_carries_that(targ
     bt.save(qmodel, tmp_path / "m.safetensors")
     for twin in narrow, bt.load(tmp_path / "m.safetensors", model):
         assert torch.equal(twin(x), qmodel(x)) and twin.plan == qmodel.plan
+
+
+@pytest.mark.parametrize(("loss", "bits"), [(0.1, 16), (2, 8)])
+def test_widening_that_loses_narrowly_is_judged_with_float_weights(loss, bits):
+    model, data = with_outliers()
+    with mock.patch.object(Judge, "__call__", side_effect=[30 - loss * n for n in range(9)]):
+        qmodel = bt.quantize(model, data, target="litert")
+    assert qmodel.plan["input"].format.bits == bits
+    assert (sqnr(model(data[0]), qmodel(data[0])) > 20) == (bits == 16)
 
 
 def test_a_width_that_was_asked_for_stays():

@@ -18,7 +18,7 @@ from bittrue.simulation.state.layers import Layer
 Inputs = tuple[Tensor, Tensor]  # of one sample: in the float model, and in the quantized one
 _BAND = 384
 _BATCH = 2048  # vectors that are multiplied at once
-_LONG = 1024  # columns; a shorter row makes do with fewer vectors
+_LONG = 1024  # columns; a convolution with shorter rows makes do with fewer vectors
 _WIDE = 128  # channels, from which products of shifted images are worth their copies
 
 
@@ -47,7 +47,8 @@ def moments(layer: Layer, inputs: Iterable[Inputs], samples: int, most: int) -> 
         return None
     positions = patches.shape[: 1 - layer.raw.dim()].numel() * samples
     inputs = itertools.chain([first], rest)
-    most = min(most, max(most // 8, most * layer.raw.shape[1:].numel() // _LONG))
+    if layer.node.op != "linear":  # a transformer's few outlying tokens must not be missed
+        most = min(most, max(most // 8, most * layer.raw.shape[1:].numel() // _LONG))
     if _repeats(layer) and positions <= 1.5 * most:
         found = _of_images(layer, inputs)
     else:

@@ -118,6 +118,17 @@ def _hold_back(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in held]
 
 
+def _restorer(qmodel: QuantizedModel) -> Callable[[], None]:
+    """A function that brings back the present widths, ranges and corrections."""
+    saved, plan = snapshot(qmodel), qmodel.plan
+
+    def restore() -> None:
+        qmodel.simulation.reformat(qmodel.target, plan)
+        qmodel.quantizers.load_state_dict(saved)
+
+    return restore
+
+
 def improve(
     qmodel: QuantizedModel,
     samples: list[Sample],
@@ -146,28 +157,30 @@ def improve(
         ) -> bool:
             """A change that loses narrowly is still kept if it raises the score of `appeal`."""
             nonlocal score
-            saved, plan = snapshot(qmodel), qmodel.plan
+            restore = _restorer(qmodel)
             change()
             kept = (new := judge()) > score
             if appeal and not kept and new > score - _NARROW_LOSS_DB:
-                changed, with_change = snapshot(qmodel), appeal()
-                qmodel.quantizers.load_state_dict(saved)
+                redo, with_change = _restorer(qmodel), appeal()
+                restore()
                 kept = with_change > appeal()
-                qmodel.quantizers.load_state_dict(changed)
+                redo()
             tried.append(Improvement(name, kept, score, new))
             if kept:
                 score = new
             else:
-                simulation.reformat(qmodel.target, plan)
-                qmodel.quantizers.load_state_dict(saved)
+                restore()
             return kept
+
+        # The weights' noise, most of which rounding removes later, can hide what a change gains.
+        appeal = None if narrow else judge.with_float_weights
 
         def widen() -> None:
             simulation.widen(wide)
             apply_statistics(qmodel, statistics, method, percentile)
 
         if wide := [] if by_token else grids_to_widen(qmodel, fitting, progress):
-            attempt("widen", widen)
+            attempt("widen", widen, appeal)
 
         rescaled: list[Statistics] = []
 
@@ -192,8 +205,6 @@ def improve(
             rescaled[0].channels = statistics.channels
             apply_statistics(qmodel, rescaled[0], method, percentile)
 
-        # The weights' noise, most of which rounding removes later, can hide what a change gains.
-        appeal = None if narrow else judge.with_float_weights
         scalable = any(not scaling.smoothed for scaling in qmodel.plan.scalings.values())
         if scalable and attempt("equalize", equalize, appeal):
             statistics = rescaled[0]
