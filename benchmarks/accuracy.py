@@ -66,15 +66,12 @@ class Bench:
         write(self.model, self.batches, self.path)
         self.row(tool, run_file(self.path, self.images), time.perf_counter() - start)
 
-    def aimet(self, tool, improve=False, **options):
+    def aimet(self, tool, make=peers.aimet, **options):
+        """The simulation is scored: ONNX Runtime's default optimizations can ruin AIMET's file."""
         start = time.perf_counter()
-        simulation = peers.aimet(self.model, self.batches, **options)
-        if improve:
-            peers.sequential_mse(simulation, self.batches)
+        simulation = make(self.model, self.batches, **options)
         seconds = time.perf_counter() - start
-        peers.export_aimet(simulation, self.batches[0], self.path)
-        self.row(f"AIMET, {tool}", run_file(self.path, self.images), seconds)
-        self.row("The same, simulated", self.run(simulation.model))
+        self.row(f"AIMET, {tool}", self.run(simulation.model.eval()), seconds)
 
 
 def eight_bits(bench):
@@ -91,7 +88,11 @@ def four_bits(bench):
 
 
 def four_bits_aimet(bench):
-    bench.aimet("sequential MSE", improve=True, bits=(4, 8), scheme="tf")
+    bench.aimet("sequential MSE", peers.sequential_mse)
+
+
+def four_bits_adaround(bench):
+    bench.aimet("AdaRound, shortened", peers.adaround)
 
 
 def per_tensor(bench):
@@ -111,6 +112,7 @@ CASES = {
     "resnet18-8bit": eight_bits,
     "resnet18-4bit": four_bits,
     "resnet18-4bit_aimet": four_bits_aimet,
+    "resnet18-4bit_adaround": four_bits_adaround,
     "resnet18-mixed": mixed,
     "efficientnet_lite0-8bit": eight_bits,
     "efficientnet_lite0-per_tensor": per_tensor,

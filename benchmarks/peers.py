@@ -3,7 +3,10 @@
 import copy
 import logging
 import math
+import tempfile
 import warnings
+from functools import partial
+from unittest import mock
 
 import onnx
 import torch
@@ -19,26 +22,37 @@ EXPORT = {
 }
 
 
-def aimet(model, batches, *, bits=(8, 8), per_channel=True, equalize=False, scheme="tf_enhanced"):
-    """A calibrated AIMET simulation with batch norm folded away. `bits`: weights, activations."""
-    from aimet_torch import QuantizationSimModel
-    from aimet_torch.batch_norm_fold import fold_all_batch_norms
+def aimet_config(per_channel):
     from aimet_torch.common.quantsim_config import __path__ as configs
+
+    return f"{configs[0]}/default_config{'_per_channel' * per_channel}.json"
+
+
+def aimet_folded(model, example, equalize=False):
+    from aimet_torch.batch_norm_fold import fold_all_batch_norms
     from aimet_torch.cross_layer_equalization import equalize_model
     from aimet_torch.model_preparer import prepare_model
 
-    example, model = batches[0][:2], prepare_model(copy.deepcopy(model).eval())
+    model = prepare_model(copy.deepcopy(model).eval())
     if equalize:
         equalize_model(model, dummy_input=example)
     else:
         fold_all_batch_norms(model, None, dummy_input=example)
+    return model
+
+
+def aimet(model, batches, *, bits=(8, 8), per_channel=True, equalize=False, scheme="tf_enhanced"):
+    """A calibrated AIMET simulation with batch norm folded away. `bits`: weights, activations."""
+    from aimet_torch import QuantizationSimModel
+
+    example = batches[0][:2]
     simulation = QuantizationSimModel(
-        model,
+        aimet_folded(model, example, equalize),
         example,
         quant_scheme=scheme,
         default_param_bw=bits[0],
         default_output_bw=bits[1],
-        config_file=f"{configs[0]}/default_config{'_per_channel' * per_channel}.json",
+        config_file=aimet_config(per_channel),
     )
     calibrate_aimet(simulation, batches)
     return simulation
@@ -49,11 +63,39 @@ def calibrate_aimet(simulation, batches):
         simulation.compute_encodings(lambda model: [model(x) for x in batches] and None)
 
 
-def sequential_mse(simulation, batches):
+def sequential_mse(model, batches):
     from aimet_torch.seq_mse import apply_seq_mse
 
-    samples = torch.cat(batches)
+    simulation, samples = aimet(model, batches, bits=(4, 8), scheme="tf"), torch.cat(batches)
     apply_seq_mse(simulation, list(samples.split(math.gcd(len(samples), 25))))  # of one size
+    calibrate_aimet(simulation, batches)
+    return simulation
+
+
+def adaround(model, batches, steps=750, images=4):
+    """AIMET's AdaRound at 4 bits, shortened. Its own 15,000 steps of 32 images for each layer
+    take days on a CPU. Adam's rate rises as the steps fall, so a weight can move as far."""
+    from aimet_torch import QuantizationSimModel
+    from aimet_torch._base.adaround import adaround_optimizer
+    from aimet_torch.adaround.adaround_weight import Adaround, AdaroundParameters
+
+    example, loader = batches[0][:2], list(torch.cat(batches).split(5))
+    options = {"default_param_bw": 4, "default_quant_scheme": "tf_enhanced"}
+    config, adam = aimet_config(True), partial(torch.optim.Adam, lr=1e-3 * 15_000 / steps)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(adaround_optimizer, "BATCH_SIZE", images),
+        mock.patch.object(torch.optim, "Adam", adam),
+    ):
+        settings = AdaroundParameters(loader, len(loader), steps)
+        model = aimet_folded(model, example)
+        model = Adaround.apply_adaround(
+            model, example, settings, folder, "weights", default_config_file=config, **options
+        )
+        simulation = QuantizationSimModel(
+            model, example, quant_scheme="tf_enhanced", default_param_bw=4, config_file=config
+        )
+        simulation.load_encodings(f"{folder}/weights.encodings", allow_overwrite=False)
     calibrate_aimet(simulation, batches)
     return simulation
 

@@ -18,7 +18,7 @@ import torchvision
 
 import bittrue as bt
 
-ROUNDS, CALIBRATION_BATCHES = 11, 8
+ROUNDS, CALIBRATION_BATCHES = 9, 8
 MODELS = "mobilenet_v2", "resnet18"
 
 

@@ -40,7 +40,7 @@ def main():
         "float": torch.no_grad()(lambda: [model(x) for x in batches]),
         "quantize": lambda: bt.quantize(model, batches),
     }
-    print(f"| Default `quantize`, in float passes | {ratios(passes, 3, 0)['quantize']:.1f} |")
+    print(f"| Default `quantize`, in float passes | {ratios(passes, 2, 0)['quantize']:.1f} |")
 
 
 if __name__ == "__main__":
