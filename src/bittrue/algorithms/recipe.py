@@ -15,7 +15,14 @@ from bittrue.algorithms.halves import smoothed_grids
 from bittrue.algorithms.judging import Judge, warn_if_far
 from bittrue.algorithms.range_tuning import tuned_ranges
 from bittrue.algorithms.reconstruction import QUICK, THOROUGH, reconstruct
-from bittrue.algorithms.samples import Reservoir, Sample, snapshot, thinned, undone_on_error
+from bittrue.algorithms.samples import (
+    Reservoir,
+    Sample,
+    restorer,
+    snapshot,
+    thinned,
+    undone_on_error,
+)
 from bittrue.algorithms.widening import grids_to_widen
 from bittrue.errors import QuantizationError, check_choice, suggest
 from bittrue.numerics.ranges import Method
@@ -118,17 +125,6 @@ def _hold_back(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in held]
 
 
-def _restorer(qmodel: QuantizedModel) -> Callable[[], None]:
-    """A function that brings back the present widths, ranges and corrections."""
-    saved, plan = snapshot(qmodel), qmodel.plan
-
-    def restore() -> None:
-        qmodel.simulation.reformat(qmodel.target, plan)
-        qmodel.quantizers.load_state_dict(saved)
-
-    return restore
-
-
 def improve(
     qmodel: QuantizedModel,
     samples: list[Sample],
@@ -157,11 +153,11 @@ def improve(
         ) -> bool:
             """A change that loses narrowly is still kept if it raises the score of `appeal`."""
             nonlocal score
-            restore = _restorer(qmodel)
+            restore = restorer(qmodel)
             change()
             kept = (new := judge()) > score
             if appeal and not kept and new > score - _NARROW_LOSS_DB:
-                redo, with_change = _restorer(qmodel), appeal()
+                redo, with_change = restorer(qmodel), appeal()
                 restore()
                 kept = with_change > appeal()
                 redo()

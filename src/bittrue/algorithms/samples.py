@@ -156,13 +156,24 @@ def seeded(qmodel: QuantizedModel) -> Iterator[None]:
 @contextmanager
 def undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
     """Run a method: seeded, and with no trace if it fails or is interrupted."""
-    saved = snapshot(qmodel)
+    restore = restorer(qmodel)
     try:
         with seeded(qmodel):
             yield
     except BaseException:
-        qmodel.quantizers.load_state_dict(saved)
+        restore()
         raise
+
+
+def restorer(qmodel: QuantizedModel) -> Callable[[], None]:
+    """A function that brings back the present widths, ranges and corrections."""
+    saved, plan = snapshot(qmodel), qmodel.plan
+
+    def restore() -> None:
+        qmodel.simulation.reformat(qmodel.target, plan)
+        qmodel.quantizers.load_state_dict(saved)
+
+    return restore
 
 
 def snapshot(qmodel: QuantizedModel) -> dict[str, Tensor]:

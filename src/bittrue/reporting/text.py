@@ -31,7 +31,6 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         top += f"KL divergence {v.kl:.3g}, "
     if v.cosine is not None:
         top += f"cosine to float {v.cosine:.4f} (least {v.least_cosine:.4f}), "
-    beside = v.float_milliseconds and f"; float takes {_number(v.float_milliseconds)} ms"
     rows = [
         (
             "size",
@@ -47,7 +46,9 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         rows.append(("runtime", f"{v.runtime} on this CPU, in place of the device"))
     else:
         took = f"{_number(v.milliseconds)} ms for one sample on this CPU"
-        rows.append(("latency", took + (beside or "")))
+        if v.float_milliseconds is not None:
+            took += f"; float takes {_number(v.float_milliseconds)} ms"
+        rows.append(("latency", took))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
     if v.perplexity is not None:
