@@ -199,11 +199,6 @@ class Target(Section):
         offered = range(2, 9) if self.arithmetic == "onnxruntime" else (4,)
         return tuple(bits for bits in offered if bits in self.weights.bits)
 
-    @property
-    def is_accelerator(self) -> bool:
-        """Whether a vendor's compiler reads the file, and not ONNX Runtime's CPU kernels."""
-        return self.abilities.compiled
-
     @classmethod
     def names(cls) -> list[str]:
         """The built-in targets, by all of their names."""
