@@ -225,7 +225,11 @@ def test_fixed_ranges_survive_training_and_reach_the_encodings(tmp_path):
         entry = found[f"{name}/output"]
         assert entry["scale"] == pytest.approx([scale]) and -entry["offset"][0] in (-offset, 127)
     quantized = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    assert found.keys() == quantized | {"0.0.weight", "2.weight", "4.weight"}
+    biases = {"0.0.bias", "2.bias", "4.bias"}
+    assert found.keys() == quantized | biases | {"0.0.weight", "2.weight", "4.weight"}
+    assert {found[name]["bw"] for name in biases} == {32}  # the converter's own default is 8
+    options = json.loads((tmp_path / "model.compile_options.json").read_text())
+    assert options == {"backend_type": "htp", "offload_graph_io_quantization": "0"}
 
 
 def test_sixteen_bits_are_more_precise():

@@ -84,6 +84,19 @@ def test_every_name_loads_and_every_target_cites_sources():
     assert targets["tidl-j721e"] == targets["tidl-tda4vm"] and len(set(targets.values())) > 15
 
 
+@pytest.mark.parametrize(
+    ("chip", "version"),
+    [
+        ("Snapdragon 888", "-v68"),
+        ("Snapdragon 8+ Gen 1", ""),
+        ("SM8650", "-v73"),
+        ("snapdragon_8_gen_2", "-v73"),
+    ],
+)
+def test_a_snapdragons_name_chooses_its_htp(chip, version):
+    assert bt.Target.load(chip).name == f"qualcomm-htp{version}"
+
+
 def test_a_target_as_people_write_it(tmp_path):
     with pytest.raises(bt.QuantizationError, match="Did you mean 'tidl-am68a'"):
         bt.Target.load("TIDL-AM68")

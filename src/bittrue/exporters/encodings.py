@@ -116,13 +116,12 @@ def encodings_document(
         everything = (found.activations | found.parameters).items()
         entries = [_as_quantize_linear(n, e, found.axes.get(n)) for n, e in everything]
         return {"version": version, "encodings": entries + blocks}
-    # These versions leave 32-bit biases for the converter to derive.
-    parameters = {name: e for name, e in found.parameters.items() if e.bits < 32}
+    # Biases are listed too, or else Qualcomm's converter would give them 8 bits.
     sections = [
         {name: legacy_entries(e) for name, e in group.items()}
         if version == "0.6.1"
         else [_listed(name, e) for name, e in group.items()]
-        for group in (found.activations, parameters)
+        for group in (found.activations, found.parameters)
     ]
     return {
         "version": version,

@@ -57,8 +57,8 @@ def _remedy(name: str) -> str:
     """
     digits = re.findall(r"\d", name)
     alike = [known for known in built_in() if re.findall(r"\d", known) == digits]
-    if not _plain(name).startswith(("dpu", "tidl-am62")) and (
-        not digits or any(known.startswith(_plain(name)) for known in alike)
+    if not _plain(name).startswith(("dpu", "tidlam62", "snapdragon")) and (
+        not digits or any(_plain(known).startswith(_plain(name)) for known in alike)
     ):
         return suggest(name, alike)
     return (
@@ -74,7 +74,8 @@ def earlier_keys(name: str) -> list[dict[str, Any]]:
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold().replace("_", "-")
+    """As in "Snapdragon 8+ Gen1", which people write in many ways."""
+    return re.sub(r"[\s_-]+", "", name.casefold().replace("+", "plus"))
 
 
 def _spellings() -> dict[str, str]:
