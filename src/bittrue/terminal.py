@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bittrue.errors import printable
+
+_CAPTURING = threading.RLock()
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -35,11 +38,14 @@ def progress(label: str, total: int | None, show: bool | None) -> Iterator[Calla
 
 @contextmanager
 def captured(descriptor: int) -> Iterator[io.StringIO]:
-    """What C libraries print to standard output (1) or error (2). It is there afterwards."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    saved, printed = os.dup(descriptor), io.StringIO()
-    with tempfile.TemporaryFile("w+", errors="replace") as file:
+    """What C libraries print to standard output (1) or error (2). It is there afterwards.
+
+    The descriptor is the whole process's, so threads take turns.
+    """
+    with _CAPTURING, tempfile.TemporaryFile("w+", errors="replace") as file:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        saved, printed = os.dup(descriptor), io.StringIO()
         os.dup2(file.fileno(), descriptor)
         try:
             yield printed

@@ -298,8 +298,8 @@ def test_the_c_source_holds_the_file_and_its_arena_suffices(tmp_path):
     assert content == path.read_bytes() and count == len({kind for kind, _ in operators(path)})
     micro.Interpreter.from_bytes(content, arena_size=arena).invoke()
     assert arena < 30_000
-    with pytest.warns(bt.QuantizationWarning, match="may describe another model"):
-        bt.export(qmodel, path)
+    bt.export(qmodel, path)  # the C source that it wrote would describe another file
+    assert not path.with_suffix(".cc").exists() and (tmp_path / "model.h").exists()
 
 
 @pytest.mark.parametrize(("target", "bits"), [("ethos-u55", 4), ("ethos-u85", 8)])

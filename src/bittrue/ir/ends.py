@@ -1,11 +1,12 @@
 """The form in which a file takes its inputs and gives its outputs."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from bittrue.errors import QuantizationError
 from bittrue.ir import ops
+from bittrue.ir.channels import has_channels_first
 from bittrue.ir.program import Program
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value
@@ -17,19 +18,25 @@ ENDS_KEY = "bittrue.io"
 class Ends:
     inputs: list[Grid | None]  # set for those that come as codes
     returned: list[Value]  # the real values, or the codes that they would be made from
-    channels_last: bool  # for tensors of four axes
+    turned: tuple[list[bool], list[bool]]  # the inputs and the outputs whose channels move last
+    channels_last: bool
 
     @classmethod
     def of(cls, program: Program, integer: bool, channels_last: bool) -> "Ends":
         outputs = list(program.outputs.values())
+
+        def turned(ends: Iterable[Value]) -> list[bool]:
+            return [channels_last and x.rank == 4 and has_channels_first(program, x) for x in ends]
+
+        layout = (turned(program.inputs), turned(outputs)), channels_last
         if not integer:
-            return cls([None] * len(program.inputs), outputs, channels_last)
+            return cls([None] * len(program.inputs), outputs, *layout)
         codes = {op.output: op.inputs[0] for op in program if isinstance(op, ops.Dequantize)}
         for name, value in program.outputs.items():
             if value.is_float and value not in codes:
                 raise _not_integer(f"The output {name!r} comes from a float layer")
         grids = [_grid_of(program, value) if value.is_float else None for value in program.inputs]
-        return cls(grids, [codes.get(value, value) for value in outputs], channels_last)
+        return cls(grids, [codes.get(value, value) for value in outputs], *layout)
 
     def entries(self, stored: Callable[[Grid], tuple[str, int]]) -> dict[str, str]:
         """The file's metadata. `stored` gives a grid's type and zero point there."""
@@ -42,7 +49,8 @@ class Ends:
         if not (self.channels_last or any(map(any, sides.values()))):
             return {}
         found = {side: list(map(described, grids)) for side, grids in sides.items()}
-        return {ENDS_KEY: json.dumps(found | {"channels_last": self.channels_last})}
+        layout = {"channels_last": self.channels_last, "turned": self.turned}
+        return {ENDS_KEY: json.dumps(found | layout)}
 
 
 def _grid_of(program: Program, value: Value) -> Grid | None:

@@ -42,8 +42,8 @@ class Lowering:
 
     def _legal(self, name: str, stages: list[Stage], outputs: dict[str, Value]) -> Program:
         inputs = tuple(_value(self._graph[node]) for node in self._graph.inputs)
-        arithmetic = self._deployment.plan.hardware.arithmetic
-        program = Program(name, inputs, tuple(stages), outputs, arithmetic)
+        arithmetic = self._deployment.plan.hardware.kernels
+        program = Program(name, inputs, tuple(stages), outputs, arithmetic, self._constants.device)
         for each in self._passes:
             program = (PASSES | IMPLIED_PASSES)[each](program)
         return program
@@ -149,7 +149,7 @@ class Lowering:
         if numbers.weight:
             shared["weight"] = numbers.weight
         if step.kind is Kind.LOOKUP:
-            rotation = self._deployment.plan.weights[step.weight or ""].rotation
+            rotation = self._deployment.plan.weights[step.weight or ""].turned
             shared["factors"] = self._deployment.smoothing.get(step.name)
             shared["rotation"] = rotation if rotation > 1 else None
         if numbers.bias is not None:
@@ -169,7 +169,7 @@ class Lowering:
             weight=numbers.weight,
             offset=numbers.offset,
             factors=factors,
-            rotation=self._deployment.plan.weights[step.weight or ""].rotation,
+            rotation=self._deployment.plan.weights[step.weight or ""].turned,
             bits=step.token_bits,
             **shared,
         )

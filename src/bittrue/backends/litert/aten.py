@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from bittrue.backends.litert import layers, logic, moves
-from bittrue.backends.litert.writer import Held, Writer
+from bittrue.backends.litert.writer import MOST_JOINED, Held, Writer
 from bittrue.backends.protocol import registering
 from bittrue.errors import Unwritable
 from bittrue.ir import geometry
@@ -221,8 +221,9 @@ def _pad(e: Writer, call: AtenCall) -> Held:
 def joined(e: Writer, parts: Sequence[Held], dim: int) -> Held:
     if len(parts) == 1:
         return parts[0]
-    if len(parts) > 10:  # tflite-micro's limit
-        return joined(e, [joined(e, parts[i : i + 10], dim) for i in range(0, len(parts), 10)], dim)
+    if len(parts) > MOST_JOINED:
+        starts = range(0, len(parts), MOST_JOINED)
+        return joined(e, [joined(e, parts[i : i + MOST_JOINED], dim) for i in starts], dim)
     order, shape = max(parts, key=lambda x: math.prod(x.shape)).order, list(parts[0].shape)
     parts, shape[dim] = [e.arranged(x, order) for x in parts], sum(x.shape[dim] for x in parts)
     return e.op("CONCATENATION", parts, shape, axis=parts[0].axis(dim))

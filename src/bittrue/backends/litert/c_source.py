@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 from bittrue.backends.litert import flatbuffer
-from bittrue.backends.litert.session import micro_interpreter
-from bittrue.errors import QuantizationError
-from bittrue.terminal import captured
+from bittrue.backends.litert.arena import arena_size
+from bittrue.files.ownership import sealed
 
 _PER_LINE = 16
 _METHODS = {
@@ -14,14 +13,15 @@ _METHODS = {
     "AVERAGE_POOL_2D": "AveragePool2D", "BATCH_MATMUL": "BatchMatMul", "PADV2": "PadV2",
 }  # fmt: skip
 _HEADER = """\
-// A model for tflite-micro, written by bittrue.
+// A model for tflite-micro.
 #ifndef {macro}_H_
 #define {macro}_H_
 
 extern const unsigned char {name}_data[];
 extern const unsigned int {name}_size;
 
-// What the reference kernels take on a 64-bit host. Optimized ones add scratch space of their own.
+// Enough for the reference kernels, and for CMSIS-NN's with their scratch memory.
+// ESP-NN's assembly for the ESP32-S3 and P4 asks for more. Align the arena to 16 bytes.
 #define {macro}_ARENA_SIZE {arena}
 
 // For a tflite::MicroMutableOpResolver<{macro}_OPERATOR_COUNT>.
@@ -34,7 +34,7 @@ void {name}_register_operators(Resolver& resolver) {{
 #endif
 """
 _SOURCE = """\
-// The bytes of the model that its header declares, written by bittrue.
+// The bytes of the model that its header declares.
 extern const unsigned char {name}_data[];
 extern const unsigned int {name}_size;
 
@@ -43,19 +43,6 @@ alignas(16) const unsigned char {name}_data[] = {{
 }};
 const unsigned int {name}_size = {size};
 """
-
-
-def arena_size(path: Path) -> int:
-    try:
-        with captured(2) as printed:
-            micro_interpreter(flatbuffer.unpacked(path), path.read_bytes()).print_allocations()
-    except RuntimeError:
-        raise QuantizationError(
-            f"tflite-micro cannot load {path.name!r} ({' '.join(printed.getvalue().split())[:200]}"
-            '), so it gets no C source. Quantize for the target "litert-micro".'
-        ) from None
-    used = int(re.findall(r"allocation total (\d+)", printed.getvalue())[0])
-    return -(-used // 1024) * 1024 + 1024  # planning needs a little more than it leaves in use
 
 
 def c_source(path: Path) -> dict[str, str]:
@@ -69,7 +56,8 @@ def c_source(path: Path) -> dict[str, str]:
         for start in range(0, len(data), _PER_LINE)
     )
     facts = {"arena": arena_size(path), "count": len(kinds), "calls": "\n".join(calls)}
-    return {
+    texts = {
         ".h": _HEADER.format(name=name, macro=name.upper(), **facts),
         ".cc": _SOURCE.format(name=name, rows="\n".join(rows), size=len(data)),
     }
+    return {ending: sealed(text, "// {}") for ending, text in texts.items()}

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from bittrue.backends.litert.flatbuffer import INDEX_KEY, packed, schema
+from bittrue.backends.litert.micro_forms import for_every_kernel
 from bittrue.backends.litert.operations import written
 from bittrue.backends.litert.versions import version_of
 from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
-from bittrue.backends.protocol import TARGET_KEY, Request, Written, result_name
+from bittrue.backends.protocol import Request, Written, result_name
 from bittrue.errors import QuantizationError, Unwritable
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir.ends import Ends
 from bittrue.ir.layout import NHWC, Order, plain
 from bittrue.ir.program import Program
@@ -30,18 +32,25 @@ _NOT_ON_MICRO = {"GATHER", "RESIZE_BILINEAR"}  # at 16 bits
 def write(program: Program, path: Path, request: Request) -> Written:
     e, ends, place = Writer(request.target), request.ends(program), ""
 
-    def order(value: Value) -> Order:
-        return NHWC if ends.channels_last and value.rank == 4 else plain(value.rank)
+    def order(value: Value, last: bool) -> Order:
+        return NHWC if last else plain(value.rank)
 
     try:
-        for value, grid in zip(program.inputs, ends.inputs, strict=True):
-            place, e.values[value.name] = repr(value.name), e.input(value, order(value), grid)
+        for x, grid, last in zip(program.inputs, ends.inputs, ends.turned[0], strict=True):
+            place, e.values[x.name] = repr(x.name), e.input(x, order(x, last), grid)
         for stage in program.stages:
             e.scope, start = stage.name, len(e.operators)
             for op in stage.ops:
                 place = op.aten.place if op.aten else repr(stage.name)
                 e.values[op.output.name] = written(e, op)
-            _check_kernels(e, e.operators[start:])
+            _suit_microcontrollers(e, start)
+        start, outputs = len(e.operators), dict[str, Held]()
+        labels = request.output_names or program.outputs
+        for name, value, last in zip(labels, ends.returned, ends.turned[1], strict=True):
+            e.scope, y = name, e.read(value, order(value, last))
+            is_taken = not y.tensor.maker or any(y.tensor is x.tensor for x in outputs.values())
+            outputs[name] = e.recut(y, y.shape, y.order, anew=True) if is_taken else y
+        _suit_microcontrollers(e, start)
     except Unwritable as error:
         raise QuantizationError(
             f"A LiteRT file cannot hold {error}, at {place}, so {request.place} is not written. "
@@ -49,11 +58,6 @@ def write(program: Program, path: Path, request: Request) -> Written:
         ) from None
     names = request.input_names or [value.name for value in program.inputs]
     inputs = {name: e.values[x.name] for name, x in zip(names, program.inputs, strict=True)}
-    outputs: dict[str, Held] = {}
-    for name, value in zip(request.output_names or program.outputs, ends.returned, strict=True):
-        e.scope, y = name, e.read(value, order(value))
-        is_taken = y.tensor.maker is None or any(y.tensor is x.tensor for x in outputs.values())
-        outputs[name] = e.recut(y, y.shape, y.order, anew=True) if is_taken else y
     inner = {
         stage.output.name if stage.output.type else result_name(stage.name): e.values[
             stage.output.name
@@ -76,12 +80,16 @@ def _shorten_whole_numbers(e: Writer) -> None:
         tensor.data = None if tensor.data is None else tensor.data.astype(np.int32)
 
 
-def _check_kernels(e: Writer, operators: list[Operator]) -> None:
+def _suit_microcontrollers(e: Writer, start: int) -> None:
+    """For the operators from `start` on. What an Ethos-U cannot run falls to the same kernels."""
+    if not e.target.abilities.integers_only:
+        return
     # The Ethos-U that takes transformers gathers these itself.
     lacking = _NOT_ON_MICRO - ({"GATHER"} if e.target.transformers == "integer" else set())
-    for op in operators if e.target.abilities.integers_only else ():
+    for op in e.operators[start:]:
         if op.kind in lacking and op.output.type == "INT16":
             raise Unwritable(f"a {op.kind} of 16 bits for a microcontroller")
+    e.operators[start:] = [new for op in e.operators[start:] for new in for_every_kernel(op)]
 
 
 def _made(kind: Any, **fields: Any) -> Any:
@@ -143,8 +151,8 @@ class _Model:
     def _index(self, tensor: Tensor) -> int:
         if tensor not in self._indices:
             made = _made(schema.TensorT, name=self._name(tensor), shape=tensor.shape, hasRank=True)
-            made.type = getattr(schema.TensorType, tensor.type)
-            made.buffer = 0 if tensor.data is None else self._buffer(tensor.data.tobytes())
+            made.type = getattr(schema.TensorType, tensor.stored_type)
+            made.buffer = 0 if tensor.data is None else self._buffer(tensor.stored_bytes)
             if tensor.scales:
                 made.quantization = _made(
                     schema.QuantizationParametersT,

@@ -34,10 +34,22 @@ def unpacked(path: Path) -> Any:
     data = path.read_bytes()
     try:
         if schema.Model.ModelBufferHasIdentifier(data, 0):
-            return schema.ModelT.InitFromPackedBuf(data, 0)
-    except (struct.error, ValueError, TypeError, IndexError):
+            return _checked(schema.ModelT.InitFromPackedBuf(data, 0))
+    except (struct.error, ValueError, TypeError, IndexError, AttributeError):
         pass
     raise RuntimeFailure.of(repr(str(path)), "is no whole LiteRT file", "Export it again.")
+
+
+def _checked(model: Any) -> Any:
+    """Zeros in place of a part of the file are read as missing fields. This raises on those."""
+    graph = model.subgraphs[0]
+    used = [*graph.inputs, *graph.outputs]
+    for op in graph.operators:
+        used += [*op.inputs, *op.outputs] * bool(kind_of(model, op))
+    for tensor in (graph.tensors[index] for index in used):
+        tensor.name.decode(), len(tensor.shape), model.buffers[tensor.buffer]
+    entries(model)
+    return model
 
 
 def entries(model: Any) -> dict[str, str]:

@@ -43,9 +43,7 @@ class Parameters:
             data.astype(weight.type.lower()),
             bias.astype(offsets.type.lower()),
         )
-        if packs and self.bits <= 4 and offsets.type == "INT32":
-            halves = np.append(weight.data.view(np.uint8), np.zeros(data.size % 2, np.uint8)) & 15
-            weight.type, weight.data = "INT4", halves[::2] | halves[1::2] << 4
+        weight.packs = packs and self.bits <= 4 and offsets.type == "INT32"
         return [weight, offsets]
 
 
@@ -95,7 +93,9 @@ def convolution(
         kind, order = "DEPTHWISE_CONV_2D", (1, 2, 3, 0)
         options["depthMultiplier"] = len(weight) // geometry.groups
     # XNNPACK leaves packed weights here to kernels that differ by CPU, and Vela crashes on them.
-    stored = given.stored(e, x, order, packs=e.target.file.form == "tflite-micro")
+    # CMSIS-NN's depthwise kernels for them give wrong values.
+    packs = e.target.file.form == "tflite-micro" and kind == "CONV_2D"
+    stored = given.stored(e, x, order, packs)
     return e.op(kind, [x, *stored], image, NHWC, grid, **options)
 
 

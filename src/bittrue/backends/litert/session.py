@@ -11,8 +11,9 @@ import numpy as np
 
 from bittrue.backends.litert import flatbuffer
 from bittrue.backends.litert.flatbuffer import INDEX_KEY, schema
-from bittrue.backends.protocol import TARGET_KEY, Mode, RuntimeFailure, check_shapes, required
+from bittrue.backends.protocol import Mode, RuntimeFailure, check_shapes, required
 from bittrue.errors import first_line
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.program import Program
 from bittrue.terminal import captured
@@ -38,15 +39,15 @@ class Session:
         self.not_run = _NOT_RUN if "ethos" in self.metadata.get(TARGET_KEY, "") else None
         try:
             shapes, self._results, inner = json.loads(self.metadata[INDEX_KEY])
+            self._stored = [list(map(int, graph.tensors[i].shape)) for i in graph.inputs]
+            self.shapes: list[Any] = [
+                stored if shape else [] for stored, shape in zip(self._stored, shapes, strict=True)
+            ]
         except (KeyError, ValueError, RecursionError):
             remedy = "Verify the file that bittrue wrote, before Vela or another tool rewrites it."
             raise RuntimeFailure.of(repr(str(path)), "has no index of bittrue's", remedy) from None
         self.inputs = [graph.tensors[i].name.decode() for i in graph.inputs]
         self.outputs = [graph.tensors[i].name.decode() for i in graph.outputs]
-        self._stored = [list(map(int, graph.tensors[i].shape)) for i in graph.inputs]
-        self.shapes: list[Any] = [
-            stored if shape else [] for stored, shape in zip(self._stored, shapes, strict=True)
-        ]
         types = (graph.tensors[i].type for i in graph.inputs)
         self._shortened = [i for i, kind in enumerate(types) if kind == schema.TensorType.INT32]
         self._inner = {name: inner[name] for name in expose if name in inner}

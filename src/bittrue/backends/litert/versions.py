@@ -30,7 +30,7 @@ def version_of(op: Operator) -> int:
     typed = op.output if kind == "QUANTIZE" else first
     narrow, wide = _VERSIONS.get(kind, (1, 1))
     needs = [{"INT8": narrow, "INT16": wide}.get(typed.type, 1)]
-    if kind in _FOUR_BITS and op.inputs[1].type == "INT4":
+    if kind in _FOUR_BITS and op.inputs[1].packs:
         needs.append(_FOUR_BITS[kind])
     if (rank := len(first.shape)) > 4:
         needs.append(6 if kind == "TRANSPOSE" and rank > 5 else _FIVE_AXES.get(kind, 1))

@@ -18,6 +18,8 @@ from bittrue.ir.values import Value
 from bittrue.targets import Target
 from bittrue.targets.arithmetic.litert import stored_offset
 
+MOST_JOINED = 10  # inputs of one CONCATENATION, on tflite-micro
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -29,6 +31,29 @@ class Tensor:
     axis: int = 0  # which the scales run along
     data: np.ndarray | None = None
     maker: "Operator | None" = None
+    packs: bool = False  # its codes have 4 bits, and are stored two to a byte
+
+    @property
+    def numbers(self) -> list[Any]:
+        assert self.data is not None
+        return self.data.tolist()
+
+    @property
+    def stored_type(self) -> str:
+        return "INT4" if self.packs else self.type
+
+    @property
+    def stored_bytes(self) -> bytes:
+        assert self.data is not None
+        if not self.packs:
+            return self.data.tobytes()
+        halves = np.append(self.data.view(np.uint8), np.zeros(self.data.size % 2, np.uint8)) & 15
+        return (halves[::2] | halves[1::2] << 4).tobytes()
+
+
+def numbers(values: Any) -> Tensor:
+    data = np.asarray(values, np.int32)
+    return Tensor("", list(data.shape), "INT32", data=data)
 
 
 @dataclass(eq=False)
@@ -99,9 +124,7 @@ class Writer:
         self.operators.append(result.maker)
         return Held(laid.shape, laid.order, result, like.grid if grid is _SAME else grid)
 
-    def numbers(self, numbers: Any) -> Tensor:
-        data = np.asarray(numbers, np.int32)
-        return Tensor("", list(data.shape), "INT32", data=data)
+    numbers = staticmethod(numbers)
 
     def constant(self, data: Any, order: Order | None = None, grid: Grid | None = None) -> Held:
         """Real values, or with a `grid` its centred codes."""

@@ -1,6 +1,7 @@
 """Layers with weights in place of operations that a runtime lacks, or rounds coarsely."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -16,7 +17,9 @@ def averages_as_layers(program: Program) -> Program:
     """LiteRT's own average has one grid for its input and its result."""
 
     def rewrite(op: ops.Op) -> list[ops.Op]:
-        return [as_convolution(op) if isinstance(op, ops.AveragePool) and op.window.is_even else op]
+        if isinstance(op, ops.AveragePool) and op.window.is_even:
+            return [as_convolution(op, program.device)]
+        return [op]
 
     return program.rewritten(rewrite)
 
@@ -28,15 +31,15 @@ def hardsigmoid_as_layer(program: Program) -> Program:
             return [op]
         if not isinstance(count := channels[0], int):
             return [op]
-        grid = op.output.grid
-        kind = QType(torch.tensor([1 / (6 * _PEAK)]), 0, -_PEAK, _PEAK, signed=True)
+        grid, filled = op.output.grid, partial(torch.full, device=program.device)
+        kind = QType(filled((1,), 1 / (6 * _PEAK)), 0, -_PEAK, _PEAK, signed=True)
         held = grid.within((0, 1))
         layer = ops.ChannelScale(
             inputs=op.inputs,
             output=replace(op.output, type=held),
             aten=op.aten,
-            weight=Weight(f"{op.call.name}/slope", torch.full((count, 1), _PEAK).char(), kind),
-            bias=torch.full((count,), min(round(3 * _PEAK / op.inputs[0].grid.scale), 2**30)).int(),
+            weight=Weight(f"{op.call.name}/slope", filled((count, 1), _PEAK).char(), kind),
+            bias=filled((count,), min(round(3 * _PEAK / op.inputs[0].grid.scale), 2**30)).int(),
             bias_shift=None,
         )
         return [layer]

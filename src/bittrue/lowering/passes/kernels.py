@@ -49,16 +49,17 @@ def pool_as_conv(program: Program) -> Program:
         if not isinstance(op, ops.AveragePool) or not (window := op.window).is_even:
             return [op]
         wanted = pools_by_convolution(window.kernel, window.strides, window.has_padding)
-        return [as_convolution(op) if wanted else op]
+        return [as_convolution(op, program.device) if wanted else op]
 
     return program.rewritten(rewrite)
 
 
-def as_convolution(op: ops.AveragePool) -> ops.Conv:
+def as_convolution(op: ops.AveragePool, device: torch.device) -> ops.Conv:
     """For windows that all have one divisor."""
     window, channels, dims = op.window, op.output.example[1], len(op.window.kernel)
-    kind = QType(torch.tensor([1 / math.prod(window.kernel)]), 0, -128, 127, signed=True)
-    ones = torch.ones(channels, 1, *window.kernel, dtype=torch.int8)
+    scale = torch.tensor([1 / math.prod(window.kernel)], device=device)
+    kind = QType(scale, 0, -128, 127, signed=True)
+    ones = torch.ones(channels, 1, *window.kernel, dtype=torch.int8, device=device)
     pads = list(
         map(sum, zip(window.before + window.after, window.outer or [0] * 2 * dims, strict=True))
     )

@@ -3,7 +3,7 @@
 from bittrue.targets.arithmetic.base import Arithmetic
 from bittrue.targets.arithmetic.dpu import Dpu
 from bittrue.targets.arithmetic.hexagon import Hexagon, HexagonV73
-from bittrue.targets.arithmetic.litert import ExecuTorch, LiteRt, Xnnpack
+from bittrue.targets.arithmetic.litert import ExecuTorch, LiteRt, LiteRtMicro, Xnnpack
 from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 from bittrue.targets.arithmetic.pytorch import Fbgemm, Qnnpack
 from bittrue.targets.arithmetic.tidl import Tidl
@@ -18,6 +18,7 @@ ARITHMETIC: dict[str, Arithmetic] = {
     "qnnpack": Qnnpack(),
     "tidl": Tidl(),
     "litert": LiteRt(),
+    "tflite-micro": LiteRtMicro(),
     "xnnpack": Xnnpack(),
     "executorch": ExecuTorch(),
 }

@@ -56,25 +56,30 @@ def scaled_once(x: Tensor, ratio: Any) -> Tensor:
     return (x.long() * short(m) + (1 << (14 - e))) >> (15 - e)
 
 
-def exp_of_negative(x: Tensor) -> Tensor:
-    """From 26 fraction bits to 31: a series below 1/4, and a factor for each higher bit."""
-    quarter = 1 << 24
+def exp_of_negative(x: Tensor, bits: int = 26) -> Tensor:
+    """From so many fraction bits to 31: a series below 1/4, and a factor for each higher bit."""
+    quarter = 1 << (bits - 2)
     rest = (x & (quarter - 1)) - quarter
-    t, at_eighth = (rest << 5) + (1 << 28), round(math.exp(-1 / 8) * _ONE)
+    t, at_eighth = (rest << (31 - bits)) + (1 << 28), round(math.exp(-1 / 8) * _ONE)
     t2 = high_half(t, t)
     t3, t4 = high_half(t2, t), high_half(t2, t2)
     series = shifted(high_half(shifted(t4, 2) + t3, round(_ONE / 3)) + t2, 1)
     y = at_eighth + high_half(t + series, at_eighth)
-    for bit in range(7):
+    for bit in range(33 - bits):
         factor = round(math.exp(-(2.0 ** (bit - 2))) * _ONE)
         y = torch.where(((rest - x) & (quarter << bit)) != 0, high_half(y, factor), y)
     return torch.where(x == 0, _ONE - 1, y)
 
 
-def reciprocal_of_one_plus(x: Tensor) -> Tensor:
-    """Both have 31 fraction bits. Three of Newton's steps are taken with 29."""
+def doubled_reciprocal(x: Tensor) -> Tensor:
+    """`2 / (1 + x)`, from 31 fraction bits to 29, by three of Newton's steps."""
     half = (x + _ONE) >> 1
     y = round(48 / 17 * 2**29) + high_half(half, round(-32 / 17 * 2**29))
     for _ in range(3):
         y = y + (high_half(y, 2**29 - high_half(half, y)) << 2)
-    return (y << 1).clamp(max=_ONE - 1)
+    return y
+
+
+def reciprocal_of_one_plus(x: Tensor) -> Tensor:
+    """Both have 31 fraction bits."""
+    return (doubled_reciprocal(x) << 1).clamp(max=_ONE - 1)

@@ -144,6 +144,18 @@ class LiteRt(Arithmetic):
         return self.rescale(y.float(), source, op.output.grid)
 
 
+class LiteRtMicro(LiteRt):
+    """It computes an 8-bit sigmoid or tanh in fixed point, where LiteRT fills a table."""
+
+    def table(self, op: ops.Table, k: Tensor) -> Tensor:
+        name, out = op.call.op, op.output.grid
+        if name not in ("sigmoid", "tanh") or _wide(out):
+            return super().table(op, k)
+        own = own_grid(name, out)
+        y = getattr(litert_functions, f"micro_{name}")(k.long(), op.inputs[0].grid)
+        return self.rescale(_codes(y, own), own, out)
+
+
 def _blended(x: Tensor, op: ops.Resize, like: Tensor, taps: Taps, bits: int) -> Tensor:
     for axis in range(2, x.dim()):
         found = taps(int(x.shape[axis]), int(like.shape[axis]), op.call.args["align_corners"])

@@ -99,3 +99,26 @@ def softmax(k: Tensor, axis: int, source: Grid) -> Tensor:
     length = torch.frexp(total.double()).exponent.long()
     inverse = fp.reciprocal_of_one_plus((total << (32 - length)) - 2**31)
     return fp.shifted(fp.high_half(inverse, powers), length + 3)
+
+
+def _radius_and_input(k: Tensor, source: Grid) -> tuple[int, Tensor]:
+    """The code from which tflite-micro saturates; and minus each size, with 27 fraction bits."""
+    m, e = fp.multiplier(source.scale * 2**27)
+    radius = math.floor(15 * 2.0 ** (27 - int(e)))
+    return radius, -fp.times(k * (k.abs() < radius), m, e).abs()
+
+
+def micro_sigmoid(k: Tensor, source: Grid) -> Tensor:
+    """In 256ths."""
+    radius, x = _radius_and_input(k, source)
+    y = fp.reciprocal_of_one_plus(fp.exp_of_negative(x, 27))
+    y = torch.where(x == 0, 2**30, torch.where(k > 0, y, 2**31 - 1 - y))
+    return torch.where(k <= -radius, 0, torch.where(k >= radius, 255, fp.shifted(y, 23)))
+
+
+def micro_tanh(k: Tensor, source: Grid) -> Tensor:
+    """In 128ths."""
+    radius, x = _radius_and_input(k, source)
+    y = (fp.doubled_reciprocal(fp.exp_of_negative(x)) - 2**29) << 2
+    y = fp.shifted(y.clamp(max=2**31 - 1) * k.sign() * (x != 0), 24)
+    return torch.where(k <= -radius, -128, torch.where(k >= radius, 127, y))

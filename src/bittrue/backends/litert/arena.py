@@ -1,0 +1,123 @@
+"""The arena that a file needs on tflite-micro, with the reference kernels or with CMSIS-NN."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bittrue.backends.litert import flatbuffer
+from bittrue.backends.litert.flatbuffer import schema
+from bittrue.backends.litert.session import micro_interpreter
+from bittrue.errors import QuantizationError
+from bittrue.terminal import captured
+
+_ALIGNMENT = 16
+_TYPES = schema.TensorType
+_BYTES = {_TYPES.INT8: 1, _TYPES.UINT8: 1, _TYPES.BOOL: 1, _TYPES.INT16: 2, _TYPES.INT64: 8}
+_PLANNING = 96  # bytes for each tensor and operator, while the interpreter plans the arena
+Buffer = tuple[int, int, int]  # its bytes, and the first and the last operator that need it
+
+
+def arena_size(path: Path) -> int:
+    """In bytes: what the interpreter keeps on this 64-bit host, and the most that is in use."""
+    model = flatbuffer.unpacked(path)
+    try:
+        with captured(2) as printed:
+            micro_interpreter(model, path.read_bytes()).print_allocations()
+    except RuntimeError:
+        raise QuantizationError(
+            f"tflite-micro cannot load {path.name!r} ({' '.join(printed.getvalue().split())[:200]}"
+            '), so it gets no C source. Quantize for the target "litert-micro".'
+        ) from None
+    used, kept = (
+        int(re.findall(rf"allocation {part} (\d+)", printed.getvalue())[0])
+        for part in ("head", "tail")
+    )
+    graph = model.subgraphs[0]
+    planned = [_extent([*_tensors(model), *_scratch(model, helium)]) for helium in (False, True)]
+    planning = _PLANNING * (len(graph.tensors) + len(graph.operators))
+    preparing = max((_unpacked(graph, op) for op in graph.operators), default=0)
+    return _rounded_up(kept + max(used, planning, preparing, *planned), 1024) + 1024
+
+
+def _unpacked(graph: Any, op: Any) -> int:
+    """While a kernel is prepared, it holds two copies of a zero point for each of its scales."""
+    found = (graph.tensors[index].quantization for index in (*op.inputs, *op.outputs))
+    scales = [0 if each is None or each.scale is None else len(each.scale) for each in found]
+    return 2 * (4 * sum(scales) + 2 * _PLANNING * len(scales))
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _tensors(model: Any) -> Iterator[Buffer]:
+    graph = model.subgraphs[0]
+    lives = {int(index): [-1, -1] for index in graph.inputs}
+    for at, op in enumerate(graph.operators):
+        lives |= {int(index): [at, at] for index in op.outputs}
+        for index in lives.keys() & map(int, op.inputs):
+            lives[index][1] = at
+    for index in map(int, graph.outputs):
+        lives[index][1] = len(graph.operators)
+    for index, (first, last) in sorted(lives.items()):
+        tensor = graph.tensors[index]
+        yield math.prod(map(int, tensor.shape)) * _BYTES.get(tensor.type, 4), first, last
+
+
+def _extent(buffers: list[Buffer]) -> int:
+    """As tflite-micro's GreedyMemoryPlanner lays them out: the largest first, each lowest."""
+    sized = [(_rounded_up(size, _ALIGNMENT), *life) for size, *life in reversed(buffers) if size]
+    during: dict[int, list[tuple[int, int]]] = {}
+    end = 0
+    for size, first, last in sorted(sized, key=lambda buffer: -buffer[0]):
+        times, start = range(first, last + 1), 0
+        for low, high in sorted({taken for at in times for taken in during.get(at, ())}):
+            if low - start >= size:
+                break
+            start = max(start, high)
+        for at in times:
+            during.setdefault(at, []).append((start, start + size))
+        end = max(end, start + size)
+    return end
+
+
+def _scratch(model: Any, helium: bool) -> Iterator[Buffer]:
+    graph = model.subgraphs[0]
+    for at, op in enumerate(graph.operators):
+        tensors = [graph.tensors[index] for index in (*op.inputs, *op.outputs)]
+        sizes = _asked(flatbuffer.kind_of(model, op), tensors, op.builtinOptions, helium)
+        yield from ((size, at, at) for size in sizes)
+
+
+def _asked(kind: str, tensors: list[Any], options: Any, helium: bool) -> list[int]:
+    """The scratch memory of one operator, by CMSIS-NN's `*_get_buffer_sizes_*.c`.
+
+    Without Helium it is that of a core with DSP instructions, which is no less than a plain one's.
+    """
+    x, *others, y = (list(map(int, tensor.shape)) for tensor in tensors)
+    is_wide = tensors[-1].type == _TYPES.INT16
+
+    def columns(weight: list[int]) -> int:
+        count = math.prod(weight[1:])
+        if is_wide:
+            return 8 * _rounded_up(count, 8) if helium else 4 * count
+        return 4 * _rounded_up(count, 16 if helium else 4)
+
+    if kind == "CONV_2D":  # Arm's own compiler takes columns for a 1x1 kernel too
+        return [0 if helium and not is_wide and others[0][1:3] == [1, 1] else columns(others[0])]
+    if kind == "DEPTHWISE_CONV_2D" and not is_wide and x[3] == y[3]:
+        return [math.prod(others[0][1:3]) * (4 * 124 if helium else 2 * x[3])]
+    if kind == "TRANSPOSE_CONV":
+        weight, image = others[:2]
+        if is_wide:
+            return [8 * math.prod(y)]
+        if max(options.strideH, options.strideW) <= 2 and image[3] > 16:
+            return [columns(weight), math.prod(weight)]
+        width = (image[2] - 1) * options.strideW + max(weight[2], options.strideH)
+        return [4 * width * y[3] * max(weight[1], options.strideH)]
+    if kind == "MEAN":  # the reference kernel's sums
+        return [4 * math.prod(y)]
+    channels = {"AVERAGE_POOL_2D": not helium, "BATCH_MATMUL": helium}
+    return [4 * y[-1] * channels.get(kind, False)]
