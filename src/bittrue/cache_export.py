@@ -1,20 +1,25 @@
 """`export(..., cache=True)`: a language model's folder, from which a client generates."""
 
+import bisect
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bittrue.backends import format_of
-from bittrue.backends.protocol import Request
+from bittrue.backends.protocol import CACHE_KEY, Request
 from bittrue.capture.language import STEP_INPUTS
-from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.errors import QuantizationError, QuantizationWarning, WriteError
 from bittrue.exporters.client_files import write_client_files
-from bittrue.exporters.side_files import earlier_side_files
-from bittrue.files import staged
+from bittrue.exporters.earlier_files import side_files_of
+from bittrue.exporters.side_files import record_side_files
+from bittrue.files import all_or_nothing, staged
 from bittrue.simulation.decoding import Decoder, NoCache
 from bittrue.simulation.model import QuantizedModel
-from bittrue.verification.decoding import CACHE_KEY, cache_names, check_cached_file
+from bittrue.simulation.sources import source_files
+from bittrue.verification.decoding import cache_names, check_cached_file
+
+_SHORTEST = 4  # two tokens in the cache and two new ones, since a size of 1 is a special case
 
 
 def export_with_cache(
@@ -25,7 +30,8 @@ def export_with_cache(
         decoder = Decoder(qmodel.simulation)
     except NoCache as error:
         raise QuantizationError(f"{str(file)!r} cannot have a cache: {error}") from None
-    _refuse_to_spoil(file.parent)
+    _require_every_length(qmodel, decoder, file)
+    _refuse_to_mix(file.parent)
     program = decoder.program()
     count = len(program.inputs) - len(STEP_INPUTS)
     request = Request(
@@ -35,34 +41,44 @@ def export_with_cache(
         input_names=[*STEP_INPUTS, *cache_names("past_key_values", count)],
         output_names=["logits", *cache_names("present", count)],
     )
-    with staged(file, earlier_side_files(file)[0]) as scratch:
+    with all_or_nothing(source_files(qmodel.model)) as writes, staged(file) as scratch:
+        writes.supersede(side_files_of(file, clients=True))
         notes = write_client_files(qmodel.model, tokenizer, scratch.parent)
         format_of(file.suffix).backend.write(program, scratch, request)
+        record_side_files(scratch)
         if check:
-            unsigned = not qmodel.target.weights.avoid_saturation
-            notes += check_cached_file(qmodel, scratch, file, unsigned)
-        for note in notes + _length_notes(qmodel, decoder, file):
+            check_cached_file(qmodel, scratch, file, not qmodel.target.weights.avoid_saturation)
+        for note in notes:
             warnings.warn(note, QuantizationWarning, stacklevel=3)
         return sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
 
 
-def _refuse_to_spoil(folder: Path) -> None:
+def _refuse_to_mix(folder: Path) -> None:
+    """Even an equal config.json would then count as the export's, and go with it."""
     weights = "model*.safetensors", "pytorch_model*.bin"
     if (folder / "config.json").exists() and any(any(folder.glob(each)) for each in weights):
-        raise QuantizationError(
+        raise WriteError(
             f"{str(folder)!r} holds a float model, whose config.json would be replaced. Export to "
             "a folder of its own."
         )
 
 
-def _length_notes(qmodel: QuantizedModel, decoder: Decoder, file: Path) -> list[str]:
+def _require_every_length(qmodel: QuantizedModel, decoder: Decoder, file: Path) -> None:
+    """The file must hold for any text that its configuration allows a client to give it."""
+
+    def fails(length: int) -> bool:
+        def shapes(new: int) -> list[tuple[int, ...]]:
+            cached = [(2, x.shape[1], length - new, x.shape[3]) for x in decoder.empty_cache(0)]
+            return [(2, new), (2, length), (2, new), *cached]
+
+        return not all(decoder.holds_for(shapes(new)) for new in (2, length - 2))
+
     longest = getattr(qmodel.model.config, "max_position_embeddings", None) or 2**12
-    for new, earlier in (2, longest - 2), (longest - 2, 2):
-        shapes: list[tuple[int, ...]] = [(2, new), (2, longest), (2, new)]
-        shapes += [(2, x.shape[1], earlier, x.shape[3]) for x in decoder.empty_cache(0)]
-        if not decoder.holds_for(shapes):
-            return [
-                f"{str(file)!r} holds for short texts only: the model takes another path before it "
-                f"reaches {longest} tokens. Run bittrue.verify on texts of your longest length."
-            ]
-    return []
+    if fails(longest):
+        most = _SHORTEST - 1 + bisect.bisect_left(range(_SHORTEST, longest), True, key=fails)
+        raise QuantizationError(
+            f"{str(file)!r} would hold for texts of up to {most} tokens only: beyond those the "
+            f"model takes another path, and its configuration allows {longest}. Nothing was "
+            f"written. If {most} are enough, set the model's config.max_position_embeddings to "
+            "that, and quantize it again."
+        )

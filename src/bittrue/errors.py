@@ -19,6 +19,10 @@ class QuantizationError(Exception):
         return printable(super().__str__())
 
 
+class WriteError(QuantizationError):
+    """A file cannot take its place. Even one that a job could do without then stops the job."""
+
+
 class Unwritable(Exception):
     """A format has no operator for this. The text finishes the sentence "It cannot hold ..."."""
 

@@ -13,29 +13,36 @@ import torch
 from torch import Tensor
 
 from bittrue.backends import FORMATS, format_of
-from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, FileForm, Io, Request, Written
+from bittrue.backends.protocol import CACHE_KEY, FORM_KEY, FileForm, Io, Request, Written
 from bittrue.cache_export import export_with_cache
 from bittrue.capture.calls import BATCH
 from bittrue.capture.graph import Graph
-from bittrue.capture.specialization import specialized
+from bittrue.capture.specialization import specialized, squeezed_axes
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, and_more, check_choice
 from bittrue.execution import Values
+from bittrue.exporters.earlier_files import named_like_side_files, side_files_of
 from bittrue.exporters.encodings import Version, module_document
-from bittrue.exporters.side_files import earlier_side_files, side_files
-from bittrue.files import PathLike, as_path, staged, write_json
+from bittrue.exporters.side_files import record_side_files, side_files
+from bittrue.files import PathLike, all_or_nothing, as_path, staged, write_json
+from bittrue.files.ownership import RECORD_KEY, TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
 from bittrue.lowering.passes import for_file
 from bittrue.operators import Role
 from bittrue.planning import Kind
+from bittrue.planning.regions import only_returned
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.outputs import OUTPUTS_KEY, chosen
+from bittrue.simulation.sources import inherited_metadata, source_files
 from bittrue.simulation.state import importer_rules
 from bittrue.targets import Target
-from bittrue.verification.decoding import CACHE_KEY
 from bittrue.verification.export_check import check_file
 
+_RESERVED = FORM_KEY, TARGET_KEY, CACHE_KEY, OUTPUTS_KEY, RECORD_KEY
 
+
+@needs_float64
 def export(
     qmodel: QuantizedModel,
     path: PathLike,
@@ -59,11 +66,12 @@ def export(
 
     The suffix is `.onnx`, `.tflite`, `.pte` or `.xmodel` for a graph; `.safetensors` for the
     integers alone; or `.encodings` for the ranges by module. A target's side files go beside an
-    ONNX file. Folders are created, and an earlier file survives any failure.
+    ONNX file. Folders are created, and an earlier file survives any failure. `path` is replaced
+    unless it is the float model or a checkpoint; any other file only if bittrue wrote it.
 
     - `form="clip"` writes TIDL's float graph with Clip nodes, and `"float"` a float graph with an
       encodings file.
-    - `batch_size` fixes every shape.
+    - `batch_size` fixes every shape. For a target that takes only fixed shapes it is 1 by default.
     - `encodings` is the version of an AIMET encodings file to add.
     - `inputs` is one batch. A safetensors file then also holds each layer's integer result for it.
     - `check=False` skips running the graph against `eval()` before it is kept.
@@ -114,17 +122,16 @@ def export(
     if (
         not isinstance(entries, Mapping)
         or not all(isinstance(text, str) for pair in entries.items() for text in pair)
-        or entries.keys() & {FORM_KEY, TARGET_KEY, CACHE_KEY, OUTPUTS_KEY}
+        or entries.keys() & set(_RESERVED)
     ):
         raise QuantizationError(
-            f"metadata must map strings to strings, without the keys {FORM_KEY}, {TARGET_KEY}, "
-            f"{CACHE_KEY} and {OUTPUTS_KEY}."
+            f"metadata must map strings to strings, without the keys {', '.join(_RESERVED)}."
         )
     qmodel.simulation.require_calibration("Export")
     if suffix == ".safetensors":
         program = qmodel.simulation.program(qmodel.simulation.graph, (), probes=True)
         codes = {} if inputs is None else _stored_codes(qmodel, inputs)
-        with staged(file) as scratch:
+        with all_or_nothing(source_files(qmodel.model)), staged(file) as scratch:
             FORMATS[suffix].backend.write(
                 program, scratch, Request(qmodel.target, str(file), codes=codes)
             )
@@ -143,6 +150,7 @@ def export(
         )
     names = checked_names(qmodel, input_names, output_names)
     details = {"form": form, "metadata": entries, "io": io, "channels_last": bool(channels_last)}
+    batch_size = device_batch(qmodel) if batch_size is None else batch_size
     export_graph(qmodel, file, batch_size, encodings, check, c_source, **details, **names)
     return file
 
@@ -198,11 +206,15 @@ def device_batch(qmodel: QuantizedModel) -> int | None:
     return 1 if qmodel.target.file.static_shapes and batched and main.accepts(single) else None
 
 
-def device_ends(target: Target) -> dict[str, Any]:
+def device_ends(qmodel: QuantizedModel) -> dict[str, Any]:
     """The options of `export` for a device that has no use for floats or for NCHW."""
-    return {"io": "integer", "channels_last": True} if target.abilities.integers_only else {}
+    if not qmodel.target.abilities.integers_only:
+        return {}
+    joined_in_float = qmodel.simulation.setup.options.left_float
+    return {"io": "float" if joined_in_float else "integer", "channels_last": True}
 
 
+@needs_float64
 def export_graph(
     qmodel: QuantizedModel,
     file: Path,
@@ -214,6 +226,7 @@ def export_graph(
 ) -> list[Path]:
     """`details` are fields of the `Request`. Returns every file that was written."""
     request = replace(Request(qmodel.target, repr(str(file))), **details)
+    request = replace(request, metadata=inherited_metadata(qmodel.model) | dict(request.metadata))
     form = request.form
     if form == "clip":
         _check_clip_form(qmodel)
@@ -223,11 +236,14 @@ def export_graph(
     if fmt.one_sample and batch_size is None:
         batch_size = device_batch(qmodel)
     graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
+    if graph is (simulation := qmodel.simulation).graph:
+        example = simulation.example.filled(simulation.device)
+        request = replace(
+            request, squeezed=squeezed_axes(graph, qmodel.model, example, simulation.axes)
+        )
     has_side_files = "encodings" in fmt.options
-    outdated, foreign = earlier_side_files(file) if has_side_files else ([], [])
-    if "c_source" in fmt.options:
-        foreign = [other for other in map(file.with_suffix, (".cc", ".h")) if other.is_file()]
-    with staged(file, outdated) as scratch:
+    with all_or_nothing(source_files(qmodel.model)) as writes, staged(file) as scratch:
+        writes.supersede(side_files_of(file))
         # An encodings file names each layer's own weight and scales.
         built = _write(qmodel, graph, scratch, request, merges=encodings is None)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
@@ -235,15 +251,17 @@ def export_graph(
             beside |= importlib.import_module("bittrue.backends.litert.c_source").c_source(scratch)
         for ending, text in beside.items():
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
+        if has_side_files:
+            record_side_files(scratch)
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
-        notes = _cpu_notes(qmodel, built) if form == "qdq" else []
+        notes = _cpu_notes(qmodel) if form == "qdq" else []
         notes += _importer_notes(qmodel) if form != "float" else []
-        notes += _checked(qmodel, graph, built, request, scratch, file) if check else []
+        notes += _checked(qmodel, graph, request, scratch, file) if check else []
         notes += [
             f"{str(other)!r} was not written with {file.name!r}, and may describe another model. "
             "It is left as it is; move it away before you hand the folder over."
-            for other in foreign
-            if other not in written
+            for other in named_like_side_files(file)
+            if other not in (*written, *writes.rights.earlier)
         ]
         for note in notes:  # here, so that a warning that is raised leaves the earlier file
             warnings.warn(note, QuantizationWarning, stacklevel=3)
@@ -260,22 +278,15 @@ def _write(
 
 
 def _checked(
-    qmodel: QuantizedModel,
-    graph: Graph,
-    built: Written,
-    request: Request,
-    scratch: Path,
-    file: Path,
+    qmodel: QuantizedModel, graph: Graph, request: Request, scratch: Path, file: Path
 ) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         # A float graph computes no integers, so the same layers are checked between Q and DQ nodes.
         if request.form != "qdq":
             scratch = Path(folder) / "model.onnx"
-            built = _write(
-                qmodel, graph, scratch, replace(request, form="qdq", target=qmodel.target)
-            )
+            _write(qmodel, graph, scratch, replace(request, form="qdq", target=qmodel.target))
         # Such a file is right on the CPUs that it is for, and this need not be one of them.
-        unsigned = bool(built.overflowing) or not qmodel.target.weights.avoid_saturation
+        unsigned = not qmodel.target.weights.avoid_saturation
         return check_file(qmodel, graph, scratch, file, unsigned)
 
 
@@ -293,22 +304,14 @@ def _stored_codes(qmodel: QuantizedModel, inputs: Any) -> dict[str, Tensor]:
     return found
 
 
-def _cpu_notes(qmodel: QuantizedModel, built: Written) -> list[str]:
-    notes = []
-    if layers := built.overflowing:
-        notes.append(
-            f"The weights of {and_more(layers)} hold the code -128, which can overflow on Arm64 "
-            "CPUs, so use this file on x86-64 only. For one that runs on both, quantize the float "
-            'model again, for the target "onnxruntime"'
-            + advice(": bittrue.quantize(qmodel.model, data).", ".")
-        )
-    if layers := qmodel.simulation.deployment().unportable:
-        notes.append(
-            f"On Arm64 CPUs {and_more(layers)} can be a step off, because the scale cannot be "
-            "moved away from rounding ties. Use a target whose activation scales are neither "
-            "fixed nor powers of two."
-        )
-    return notes
+def _cpu_notes(qmodel: QuantizedModel) -> list[str]:
+    if not (layers := qmodel.simulation.deployment().unportable):
+        return []
+    return [
+        f"On Arm64 CPUs {and_more(layers)} can be a step off, because the scale cannot be "
+        "moved away from rounding ties. Use a target whose activation scales are neither "
+        "fixed nor powers of two."
+    ]
 
 
 def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool) -> Graph:
@@ -333,6 +336,8 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool
 def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
     graph = qmodel.simulation.graph
     needed = {stage.name for stage in qmodel.program.stages}
+    if qmodel.simulation.setup.options.left_float:  # its CPU can still join and move outputs
+        needed -= {n for n in only_returned(graph) if graph[n].op == "cat"}
     for step in (step for step in qmodel.plan.steps if step.name in needed):
         if step.kind is not Kind.FLOAT or (graph.spelling and step.name in graph.known):
             continue
@@ -356,12 +361,10 @@ def _check_clip_form(qmodel: QuantizedModel) -> None:
         )
     layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
     if lost := [op.call.name for op in layers if importer_rules.loses_bias_in_clip_form(op)]:
-        warnings.warn(
+        raise QuantizationError(
             f"From this form TIDL gives the weights of {and_more(lost)} a finer scale, at which "
             "the bias passes 16 bits and saturates. Write the QDQ form, or quantize again for "
-            'target="tidl-tda4vm" without constrain_bias.',
-            QuantizationWarning,
-            stacklevel=4,
+            'target="tidl-tda4vm" without constrain_bias.'
         )
 
 
@@ -371,6 +374,14 @@ def _importer_notes(qmodel: QuantizedModel) -> list[str]:
     imported = target.file.compile_options.get("advanced_options:prequantized_model")
     if not imported or target.bias_bits == 16 or target.arithmetic == "tidl":
         return []
+    layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
+    lost = [op.call.name for op in layers if importer_rules.saturates_narrow_bias(op)]
+    if lost and not target.weights.per_channel:
+        raise QuantizationError(
+            f"TI's importer reads a bias as 16 bits, and that of {and_more(lost)} needs more, so "
+            "the device would compute something else. Nothing was written. Quantize the float "
+            'model again for target="tidl-tda4vm", and leave out constrain_bias=0.'
+        )
     changed = "weights and multipliers" if target.weights.per_channel else "biases"
     return [
         f"TI's importer will round this file's {changed} again, which eval() does not follow, so "

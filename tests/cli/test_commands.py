@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,49 +8,11 @@ import torch
 import torchvision
 import transformers
 from language_cases import TINY, WORDS, language_model
-from PIL import Image
 from scipy.io import wavfile
 from support import Lambda, run_file, run_python
 from transformer_cases import SIZES, TEXT
 
-from bittrue.cli import main
-
-MODEL = """
-from torch import nn
-
-def build():
-    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-"""
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """In a folder with a classifier of colours, its weights, and images in class folders."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "net.py").write_text(MODEL)
-    state = {"module.0.weight": torch.eye(3).view(3, 3, 1, 1), "module.0.bias": torch.zeros(3)}
-    torch.save({"epoch": 3, "state_dict": state}, "weights.pt")
-    generator = np.random.default_rng(0)
-    for channel, name in enumerate(["a red", "b grün", "c blue"]):
-        (tmp_path / "data" / name).mkdir(parents=True)
-        for index in range(8):
-            pixels = generator.integers(0, 100, (10 + index, 12, 3), np.uint8)
-            pixels[..., channel] += 150
-            Image.fromarray(pixels).save(tmp_path / "data" / name / f"{name[0]}{index}.PNG")
-    (tmp_path / "data/.DS_Store").write_bytes(b"\0")
-
-    def command(line):
-        monkeypatch.setattr(sys, "argv", ["bittrue", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        return stop.value.code, printed.out, printed.err
-
-    return command
-
-
-COMMON = "net.py:build --weights weights.pt --size 8 --data data"
+COMMON = "net.py:build --weights weights.pt --size 8 --mean 0 --data data"
 
 
 def test_quantize_verify_and_analyze(run, tmp_path):
@@ -161,7 +122,11 @@ def test_a_language_model_is_judged_by_its_perplexity_and_its_words(run, tmp_pat
     assert (code, result["exact"], result["samples"]) == (0, True, 2)
     assert "held back" in result["data"] and 0 < result["kl"] < 0.01 and result["agreement"] > 0.8
     assert result["continuations"][0]["quantized"].startswith("w")
-    assert "perplexity" in (tmp_path / "out/report.html").read_text()
+    page = (tmp_path / "out/report.html").read_text()
+    assert "perplexity" in page
+    assert not any(
+        " ".join(words[t] for t in four) in page + out for four in tokens.unfold(0, 4, 1)
+    )
     if target == "onnxruntime":
         assert len(transformers.AutoTokenizer.from_pretrained("out/generation")) == WORDS
         assert "past_key_values.0.key" in str(onnx.load("out/generation/model.onnx").graph.input)
@@ -252,7 +217,7 @@ def test_a_vendors_target(run, tmp_path, target):
     code, out, _ = run(f"quantize {COMMON} --effort fast --target {target} --json")
     result = json.loads(out)
     assert code == 0 and (result["exact"] or result["rounding_only"]) and result["accuracy"] > 0.9
-    assert len(list((tmp_path / "out").glob("model.*"))) == 2 + (target == "vitis-dpu")  # xmodel
+    assert len(list((tmp_path / "out").glob("model.*"))) == 2 + (target != "tidl-am68a")  # xmodel
     assert result["milliseconds"] is None
     assert sorted(result["files"].values()) == sorted(map(str, Path("out").iterdir()))
     assert target in run("targets")[1]
@@ -289,10 +254,10 @@ def test_an_onnx_file_is_a_model_too(run, layout):
     x = x.permute(0, 2, 3, 1) if layout == "NHWC" else x
     torch.onnx.export(model, (x,), "model.onnx", dynamo=False, input_names=["frame"])
     before = Path("model.onnx").read_bytes()
-    code, _, errors = run("quantize model.onnx --data data -o .")
+    code, _, errors = run("quantize model.onnx --data data --mean 0 -o .")
     assert code == 2 and "which is the float model" in errors
     assert Path("model.onnx").read_bytes() == before
-    for command in "quantize", "verify":
+    for command in "quantize --mean 0", "verify":
         code, printed, _ = run(f"{command} model.onnx --data data --json")
         result = json.loads(printed)
         assert (code, result["exact"], result["accuracy"]) == (0, True, 1.0)
@@ -305,7 +270,7 @@ def test_an_onnx_file_is_a_model_too(run, layout):
 @pytest.mark.slow
 def test_images_need_not_be_square(run, size):
     Path("r.toml").write_text("size = [8, 12]")
-    assert run(f"quantize net.py:build --data data --effort fast {size}")[0] == 0
+    assert run(f"quantize net.py:build --data data --mean 0 --effort fast {size}")[0] == 0
     shape = onnx.load("out/model.onnx").graph.input[0].type.tensor_type.shape
     assert [axis.dim_value for axis in shape.dim[2:]] == [8, 12]
     code, _, errors = run("verify net.py:build --data data --size 12x8")
@@ -317,7 +282,7 @@ def test_images_need_not_be_square(run, size):
 @pytest.mark.parametrize("target", ["onnxruntime", "tidl-am68a", "litert"])
 @pytest.mark.sweep
 def test_a_cameras_frame_goes_straight_in(run, target):
-    flags = f"{COMMON.replace('--size 8', '--size 6x8')} --json"
+    flags = f"{COMMON.replace('--size 8', '--size 6x8').replace('--mean 0', '')} --json"
     code, out, err = run(f"quantize {flags} --mean .4,.5,.3 --std .25 --camera --target {target}")
     assert code == 0, err
     for result in json.loads(out), json.loads(run(f"verify {flags}")[1]):

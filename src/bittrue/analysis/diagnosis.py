@@ -1,7 +1,6 @@
 """`analyze`: which tensors cost the accuracy, why, and what to change."""
 
 import math
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +14,11 @@ from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
 from bittrue.exporting import device_ends, export
-from bittrue.files import PathLike, as_path, staged
+from bittrue.files import PathLike, as_path, staged, temporary_folder
+from bittrue.files.ownership import sealed
 from bittrue.planning import Kind, Plan
 from bittrue.reporting import html, text
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 
 # A tensor gets advice if it alone brings the outputs below this SQNR, and causes this share of
@@ -77,10 +78,11 @@ class Analysis:
         """Write one page that needs no other file and no network."""
         file, page = as_path(path), html.page(self)
         with staged(file) as scratch:
-            scratch.write_text(page, "utf-8", "replace")
+            scratch.write_text(sealed(page, "<!-- {} -->"), "utf-8")
         return file
 
 
+@needs_float64
 def analyze(
     qmodel: QuantizedModel,
     data: Any,
@@ -111,13 +113,13 @@ def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
     ]
     if not calls:
         return "The data differs from the example in form or in a fixed size, so no file takes it."
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         try:
-            path = Path(folder) / f"model{qmodel.target.abilities.suffix}"
-            export(qmodel, path, check=False, **device_ends(qmodel.target))  # it is compared next
+            path = folder / f"model{qmodel.target.abilities.suffix}"
+            export(qmodel, path, check=False, **device_ends(qmodel))  # it is compared next
             return judge_file(qmodel, path, calls, "the analysis data")
         except QuantizationError as error:
-            return str(error).replace(folder, "")
+            return str(error).replace(str(folder), "")
 
 
 def _spread(samples: list[Sample], rows: int) -> list[Sample]:

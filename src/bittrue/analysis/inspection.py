@@ -1,9 +1,7 @@
 """`inspect`: what will not run in integers on a target, found with no data."""
 
-import tempfile
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,7 +10,7 @@ from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.graph import Graph
 from bittrue.errors import ApproximationWarning, printable
 from bittrue.exporting import device_ends, export
-from bittrue.files import PathLike
+from bittrue.files import PathLike, temporary_folder
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.plan import approximated
@@ -82,9 +80,9 @@ def inspect(
 def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
     """Its choices and sizes hardly depend on the ranges, so any will do."""
     qmodel.eval().quantizers.set_ranges([(-4.0, 4.0)] * len(qmodel.plan.grids))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.tflite"
-        export(qmodel, path, check=False, **device_ends(qmodel.target))
+    with temporary_folder() as folder:
+        path = folder / "model.tflite"
+        export(qmodel, path, check=False, **device_ends(qmodel))
         return compiled(path, qmodel.target)
 
 

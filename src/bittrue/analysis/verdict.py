@@ -1,7 +1,6 @@
 """The summary of one exported file: size, agreement with float, exactness and latency."""
 
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -21,6 +20,7 @@ from bittrue.capture.execution import FloatRun
 from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
 from bittrue.exporting import export
+from bittrue.files import temporary_folder
 from bittrue.planning import Options
 from bittrue.simulation.model import QuantizedModel, twin_of
 from bittrue.simulation.padding import tokens_of, without_padding
@@ -89,7 +89,7 @@ def judge_file(
         for slot, (f, y) in enumerate(zip(expected, actual, strict=True)):
             if f.is_floating_point() and f.numel() == y.numel() and logits in (None, slot):
                 pair = torch.stack([without_padding(x, tokens) for x in (f, f - y.view(f.shape))])
-                energies[slot] += pair.nan_to_num(0, 0, 0).double().square().view(2, -1).sum(1)
+                energies[slot] += pair.nan_to_num(0, 0, 0).double().square().reshape(2, -1).sum(1)
         measures.add(expected[logits or 0], actual[logits or 0], tokens)
         if is_language_model(qmodel.model, piece.call) and expected[logits or 0].dim() == 3:
             ids = piece.call.tensors[piece.call.names.index("input_ids")][: piece.rows].cpu()
@@ -146,11 +146,9 @@ def _latencies(
     if abilities.compiled and (abilities.integers_only or not abilities.runtime):
         return None, None
     inputs, sessions = call.arrays(), [runner.session]
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         try:
-            twin = export(
-                _float_twin(qmodel), Path(folder) / f"float{abilities.suffix}", check=False
-            )
+            twin = export(_float_twin(qmodel), folder / f"float{abilities.suffix}", check=False)
             sessions.append(
                 runner.backend.run(twin, runner.session.mode if abilities.runtime else "kernels")
             )

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bittrue import exclusion, torch_private
 from bittrue.backends.protocol import (
-    TARGET_KEY,
     Mode,
     Request,
     RuntimeFailure,
@@ -26,6 +26,7 @@ from bittrue.backends.protocol import (
     required,
 )
 from bittrue.errors import QuantizationError, first_line
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.geometry import Convolution, pad_amounts, padded, swapped_channels
 from bittrue.ir.program import Program
@@ -221,7 +222,7 @@ def write(program: Program, path: Path, request: Request) -> Written:
         "inputs": {value.name: list(value.example) for value in program.inputs},
         "outputs": list(program.outputs),
     }
-    with _quietly():
+    with exclusion.tracing(), torch_private.precision_untouched(), _quietly():
         exir, backend = _part("exir"), _part("backends.xnnpack.partition.xnnpack_partitioner")
         try:
             lowered = exir.to_edge_transform_and_lower(

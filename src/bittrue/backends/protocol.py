@@ -16,7 +16,7 @@ from bittrue.ir.types import Grid, QType, Weight
 from bittrue.targets import Target
 
 FileForm = Literal["qdq", "clip", "float"]
-FORM_KEY, TARGET_KEY = "bittrue.form", "bittrue.target"
+FORM_KEY, CACHE_KEY = "bittrue.form", "bittrue.cache"  # in a file's metadata
 # "kernels" are the runtime's defaults, and "unsigned" is the same with int8 weights held as uint8,
 # which no CPU saturates on. "literal" fuses nothing: the CPU's integer kernels are no vendor's.
 # The other formats' modes are the names of their runtimes.
@@ -54,6 +54,7 @@ class Request:
     output_names: Sequence[str] = ()
     io: Io = "float"
     channels_last: bool = False
+    squeezed: Sequence[Sequence[int]] = ()  # of each output: the axes that go when their size is 1
 
     def ends(self, program: Program) -> Ends:
         return Ends.of(program, self.io == "integer", self.channels_last)
@@ -66,7 +67,6 @@ class Written:
     activations: dict[str, Grid] = field(default_factory=dict)
     parameters: dict[str, tuple[QType, int]] = field(default_factory=dict)  # and the channel axis
     float_nodes: list[str] = field(default_factory=list)  # of the layers that stay float
-    overflowing: list[str] = field(default_factory=list)  # layers that Arm64 may get wrong
     inputs: list[str] = field(default_factory=list)
     blocks: dict[str, tuple[Weight, int]] = field(default_factory=dict)  # by their packed codes
 

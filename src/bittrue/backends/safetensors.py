@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from bittrue.backends.protocol import TARGET_KEY, Request, Written
+from bittrue.backends.protocol import Request, Written
 from bittrue.errors import QuantizationError
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.program import Program, Stage
 

@@ -81,8 +81,8 @@ def _images(
         )
     if preprocessing.size is None or preprocessing.channels not in (1, 3):
         raise QuantizationError(
-            "The model does not say how to prepare images. Give --size, and --mean and --std if it "
-            "needs them; or give ready inputs as a .npy file. Images need 1 or 3 channels."
+            "The model does not say how to prepare images. Give --size, --mean and --std; or "
+            "give ready inputs as a .npy file. Images need 1 or 3 channels."
         )
     names = [file.relative_to(root).as_posix() for file in files]
     return names, lambda rows: source.arrange(torch.stack([preprocessing(files[r]) for r in rows]))

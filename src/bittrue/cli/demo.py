@@ -12,6 +12,9 @@ import bittrue as bt
 from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import diagnose
 from bittrue.analysis.verdict import judge_file
+from bittrue.cli import folder
+from bittrue.exporters.earlier_files import entries_of_export
+from bittrue.files import all_or_nothing
 from bittrue.reporting.text import verdict_rows
 from bittrue.terminal import table
 
@@ -61,10 +64,13 @@ def run_demo(out: Path) -> int:
     model.eval()
 
     qmodel, others = bt.quantize(model, images[train][:256].split(32)), images[test].split(100)
-    path = bt.export(qmodel, out / "model.onnx")
-    verdict = judge_file(qmodel, path, others, "digits that it has not seen", labels[test])
-    report = diagnose(qmodel, collect(qmodel, others[:1], None), verdict).to_html(
-        out / "report.html"
-    )
+    path, what = folder.model_in(out, qmodel.target), "digits that it has not seen"
+    with all_or_nothing(folder=out) as writes:
+        writes.supersede([*[path] * bool(entries_of_export(path)), *folder.unsealed_report(out)])
+        verdict = judge_file(
+            qmodel, writes.waiting[bt.export(qmodel, path)], others, what, labels[test]
+        )
+        analysis = diagnose(qmodel, collect(qmodel, others[:1], None), verdict)
+        report = analysis.to_html(out / folder.REPORT)
     print(table([("model", path), ("report", report), *verdict_rows(verdict)]))
     return int(not verdict.exact)

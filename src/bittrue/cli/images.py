@@ -31,6 +31,7 @@ class Preprocessing:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     keeps_aspect: bool = True
+    guessed: bool = False  # nothing has said what range of pixels the model takes
 
     def overridden(
         self,
@@ -45,7 +46,8 @@ class Preprocessing:
                     "channels. Give one number, or one for each."
                 )
         shape: Any = (size, size) if isinstance(size, int) else tuple(size) if size else self.size
-        return replace(self, size=shape, mean=mean or self.mean, std=std or self.std)
+        known = replace(self, size=shape, guessed=self.guessed and not (mean or std))
+        return replace(known, mean=mean or self.mean, std=std or self.std)
 
     def __call__(self, path: Path) -> Tensor:
         assert self.size is not None

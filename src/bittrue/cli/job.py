@@ -15,21 +15,24 @@ from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
-from bittrue.cli import camera, language, notices, speech
+from bittrue.cli import camera, folder, language, notices, speech
 from bittrue.cli.data import Samples, load_samples
+from bittrue.cli.folder import CHECKPOINT, GENERATION, REPORT, model_in
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.models import load_model
 from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
-from bittrue.errors import printable
+from bittrue.errors import WriteError, printable
 from bittrue.exporting import device_batch, device_ends, export_graph
+from bittrue.files import all_or_nothing, identities
+from bittrue.files.staging import Writes
 from bittrue.reporting import text
 from bittrue.simulation.batches import example_from
-from bittrue.simulation.storage.checkpoint import target_of
+from bittrue.simulation.sources import source_files
+from bittrue.simulation.storage.checkpoint import target_of, write_checkpoint
 from bittrue.terminal import table
 
-CHECKPOINT, REPORT = "checkpoint.safetensors", "report.html"
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
 _MEASURED = 2000  # the samples among which the longest is sought
 _FAR_SQNR, _FAR_AGREEMENT, _ENOUGH_SAMPLES = 15.0, 0.8, 20
@@ -66,16 +69,13 @@ class Job:
         self, model: str, weights: Path | None, recipe: Recipe, out: Path, as_json: bool
     ) -> None:
         self.source = load_model(model, weights)
-        self._from = Path(model) if model.lower().endswith(".onnx") else None
+        self._inputs = source_files(self.source.model) | identities(filter(None, [weights]))
         self.recipe, self.out, self.as_json = recipe, out, as_json
         self._prepare_like(self.source.preprocessing)
 
     def _prepare_like(self, base: Preprocessing) -> None:
         preprocessing = base.overridden(self.recipe.size, self.recipe.mean, self.recipe.std)
         self.source = replace(self.source, preprocessing=preprocessing)
-
-    def _file(self, target: bt.Target) -> Path:
-        return self.out / f"model{target.abilities.suffix}"
 
     def _follow_the_file(self, file: Path) -> None:
         """Prepare samples as they were prepared for the file, but for what the flags change."""
@@ -139,6 +139,13 @@ class Job:
     def _preprocessing(self, *data: Samples) -> Record:
         kinds = [samples.kind for samples in data]
         given = [key for key in ("size", "mean", "std") if getattr(self.recipe, key) is not None]
+        if "images" in kinds and self.source.preprocessing.guessed:
+            raise bt.QuantizationError(
+                "The model does not say how its images are normalized, and ranges that are "
+                "calibrated on others would not fit your application's. Give --mean and --std: "
+                "0 and 1 for pixels from 0 to 1, 0 and 0.00392157 for 0 to 255, or ImageNet's "
+                "0.485,0.456,0.406 and 0.229,0.224,0.225."
+            )
         if given and "images" not in kinds:
             notices.warn(
                 f"The {given[0]} that is given applies to images only, so it is not used. Leave "
@@ -159,11 +166,17 @@ class Job:
     def quantize(
         self, data: Path, evaluation: Path | None, labels: Path | None, limits: Limits
     ) -> int:
-        if (own := self.out / "model.onnx").exists() and self._from and own.samefile(self._from):
-            raise bt.QuantizationError(
-                f"The result would replace {str(own)!r}, which is the float model. Give another -o."
-            )
         target = bt.Target.load(self.recipe.target)
+        with folder.replacing(self.out, target, self._inputs) as writes:
+            qmodel, scoring, record = self._quantized(target, data, evaluation, labels)
+            files = self._write(qmodel, record, writes)
+            verdict = self._verdict(qmodel, writes.waiting[files["model"]], scoring)
+            self._report(qmodel, scoring, verdict, 16, record, files)
+        return self._finish(verdict, limits, record, files)
+
+    def _quantized(
+        self, target: bt.Target, data: Path, evaluation: Path | None, labels: Path | None
+    ) -> tuple[bt.QuantizedModel, Scoring, Record]:
         if self.recipe.camera:
             target, self.source = camera.target_for_frames(target), camera.on_frames(self.source)
         self._fix_length(data)
@@ -182,29 +195,29 @@ class Job:
         if self.recipe.camera and {calibration.kind, scoring.samples.kind} != {"images"}:
             raise bt.QuantizationError("--camera needs folders of images as its data. Give those.")
         options["target"] = target
-        qmodel = bt.quantize(self.source.model, calibration, **options)
-        files = {"model": (file := self._file(qmodel.target))}
-        details = device_ends(qmodel.target)
+        return bt.quantize(self.source.model, calibration, **options), scoring, record
+
+    def _write(self, qmodel: bt.QuantizedModel, record: Record, writes: Writes) -> dict[str, Path]:
+        """All but the report. Returns the files by their roles."""
+        files = {"model": (file := model_in(self.out, qmodel.target))}
+        details = device_ends(qmodel)
         details |= {"channels_last": True} if record.camera else {}
         details["metadata"] = {KEY: json.dumps(record.fields)}
-        details["c_source"] = qmodel.target.file.form == "tflite-micro"
+        details["c_source"] = folder.writes_c(qmodel.target)
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
         written += _xmodel(qmodel, file.with_suffix(".xmodel"))
         files |= {_role(other): other for other in written if other != file}
-        for folder in language.client_folder(qmodel, self.source, self.out, details["metadata"]):
-            files["generation"] = folder
-        files |= {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
-        bt.save(qmodel, files["checkpoint"])
-        verdict = self._verdict(qmodel, scoring)
-        self._report(qmodel, scoring, verdict, 16, record, files)
-        return self._finish(verdict, limits, record, files)
+        clients = qmodel, self.source, self.out / GENERATION, details["metadata"]
+        files |= {found.name: found for found in language.client_folder(*clients)}
+        write_checkpoint(qmodel, self.out / CHECKPOINT, folder.record_of(self.out, writes))
+        return files | {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
 
     def verify(self, data: Path, labels: Path | None, limits: Limits) -> int:
         qmodel = self._load()
         scoring = labelled(self._samples(data), self.source, labels, "the given data")
         record = self._preprocessing(scoring.samples)
-        verdict = self._verdict(qmodel, scoring)
-        return self._finish(verdict, limits, record, {"model": self._file(qmodel.target)})
+        file = model_in(self.out, qmodel.target)
+        return self._finish(self._verdict(qmodel, file, scoring), limits, record, {"model": file})
 
     def analyze(self, data: Path, labels: Path | None) -> int:
         qmodel = self._load()
@@ -213,7 +226,11 @@ class Job:
             samples.spread(self._most(samples)), self.source, labels, "the given data"
         )
         record, files = self._preprocessing(scoring.samples), {"report": self.out / REPORT}
-        result = self._report(qmodel, scoring, self._verdict(qmodel, scoring), 32, record, files)
+        with all_or_nothing(self._inputs, self.out) as writes:
+            writes.supersede(folder.unsealed_report(self.out))
+            writes.rights.check(files["report"])
+            verdict = self._verdict(qmodel, model_in(self.out, qmodel.target), scoring)
+            result = self._report(qmodel, scoring, verdict, 32, record, files)
         if self.as_json:
             layers = [
                 {k: v for k, v in vars(layer).items() if k != "profile"} for layer in result.layers
@@ -255,23 +272,15 @@ class Job:
                 f"-o {str(self.out)!r} has no {CHECKPOINT}. Give the folder that bittrue quantize "
                 "wrote."
             )
-        self._follow_the_file(self._file(target_of(self.out / CHECKPOINT)))
+        self._follow_the_file(model_in(self.out, target_of(self.out / CHECKPOINT)))
         return bt.load(self.out / CHECKPOINT, self.source.model)
 
-    def _verdict(self, qmodel: bt.QuantizedModel, scoring: Scoring) -> Verdict:
-        labels = scoring.labels
-        verdict = judge_file(
-            qmodel,
-            self._file(qmodel.target),
-            scoring.samples,
-            scoring.what,
-            labels,
-            self.recipe.runtime,
-        )
+    def _verdict(self, qmodel: bt.QuantizedModel, file: Path, scoring: Scoring) -> Verdict:
+        labels, runtime = scoring.labels, self.recipe.runtime
+        verdict = judge_file(qmodel, file, scoring.samples, scoring.what, labels, runtime)
         _warn_if_far(verdict)
         if self._is_running_text(scoring.samples):
-            said = language.continuations(qmodel, self.source, scoring.samples)
-            verdict = replace(verdict, continuations=said)
+            verdict = replace(verdict, continuations=language.continuations(qmodel, self.source))
         if labels is None or verdict.float_accuracy is None:
             return verdict
         guess = 1 / int(qmodel.simulation.graph[qmodel.simulation.graph.outputs[0]].example[1])
@@ -320,10 +329,10 @@ def _xmodel(qmodel: bt.QuantizedModel, file: Path) -> list[Path]:
     try:
         if FORMATS[file.suffix].suits(qmodel.target):
             return [bt.export(qmodel, file)]
+    except WriteError:
+        raise
     except bt.QuantizationError as error:
         notices.warn(str(error))
-    if file.exists():
-        notices.warn(f"{str(file)!r} is from an earlier run. Move it away before you hand over.")
     return []
 
 

@@ -12,12 +12,16 @@ from bittrue.cache_export import export_with_cache
 from bittrue.capture.language import is_causal
 from bittrue.cli import notices
 from bittrue.cli.models import Source
-from bittrue.errors import QuantizationError
+from bittrue.errors import QuantizationError, WriteError
 
 WINDOW = 256
 CALIBRATED, SCORED = 64, 32  # windows; the second of those that calibration leaves over
-FOLDER = "generation"
-_PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 12, 20
+_PROMPT_TOKENS, _NEW_TOKENS = 12, 20
+_PROMPTS = (
+    "The old lighthouse stood at the end of a narrow road, and every night it",
+    "To bake a simple loaf of bread, you first need to mix the flour with",
+    "Scientists have long wondered why some birds fly south in the winter while others",
+)
 
 
 def reads_running_text(source: Source) -> bool:
@@ -52,13 +56,11 @@ def windows(lines: list[str], source: Source, place: str) -> tuple[list[str], Ca
     return [f"window {index}" for index in range(len(parts))], read
 
 
-def continuations(
-    qmodel: bt.QuantizedModel, source: Source, samples: Any
-) -> tuple[Continuation, ...]:
-    batch = samples.read(samples.spread(_PROMPTS).rows)
-    size = batch["input_ids"].shape[1]
-    count = max(min(_PROMPT_TOKENS, size // 2), 1)
-    prompts = batch["input_ids"][batch["attention_mask"][:, count - 1] != 0, :count]
+def continuations(qmodel: bt.QuantizedModel, source: Source) -> tuple[Continuation, ...]:
+    """Of fixed prompts: a report is passed around, and the user's text may be private."""
+    rows = source.tokenizer(list(_PROMPTS))["input_ids"]
+    count = max(min(_PROMPT_TOKENS, window(source) // 2, *map(len, rows)), 1)
+    prompts = torch.tensor([row[:count] for row in rows if row], device=qmodel.simulation.device)
     if not len(prompts):
         return ()
     settings = {
@@ -78,16 +80,15 @@ def continuations(
 
 
 def client_folder(
-    qmodel: bt.QuantizedModel, source: Source, out: Path, metadata: Any
+    qmodel: bt.QuantizedModel, source: Source, folder: Path, metadata: Any
 ) -> list[Path]:
     """The folder that a client generates from, if the model can have a cache."""
-    folder = out / FOLDER
     try:
         if qmodel.simulation.graph.is_per_token and reads_running_text(source):
             export_with_cache(qmodel, folder / "model.onnx", source.tokenizer, True, metadata)
             return [folder]
+    except WriteError:
+        raise
     except QuantizationError as error:
         notices.warn(str(error))
-    if (folder / "model.onnx").exists():
-        notices.warn(f"{str(folder)!r} is from an earlier run. Move it away before you hand over.")
     return []

@@ -51,7 +51,7 @@ def load_model(spec: str, weights: Path | None) -> Source:
     else:
         own = _from_file(*spec.rsplit(":", 1))
         first = next((m for m in own.modules() if isinstance(m, nn.Conv2d)), None)
-        source = Source(own, Preprocessing(channels=first.in_channels if first else 3))
+        source = Source(own, Preprocessing(first.in_channels if first else 3, guessed=True))
     if weights is not None:
         load_weights(source.model, weights)
     model: Any = source.model.eval()

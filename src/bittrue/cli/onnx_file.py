@@ -43,9 +43,10 @@ def _is_channels_last(shape: Any) -> bool:
 def preprocessing(model: Any, file: Path) -> Preprocessing:
     shape = model.inputs[0].shape if model.inputs else None
     if shape is None or len(shape) != 4:
-        return Preprocessing()
+        return Preprocessing(guessed=True)
     channels, *size = (shape[3], *shape[1:3]) if _is_channels_last(shape) else shape[1:]
-    found = Preprocessing(channels if isinstance(channels, int) else 3)
+    takes_bytes = model.inputs[0].dtype == torch.uint8
+    found = Preprocessing(channels if isinstance(channels, int) else 3, guessed=not takes_bytes)
     if settings := beside(file, "preprocessor_config.json"):
         try:
             found = preprocessing_of(json.loads(settings.read_bytes()), found.channels)

@@ -46,6 +46,7 @@ class Record(BaseModel):
         fields: dict[str, object] = {}
         if kind == "images":
             fields = dataclasses.asdict(source.preprocessing)
+            del fields["guessed"]
             fields["camera"] = source.takes_frames or None
             fields["interpolation"] = source.preprocessing.interpolation.lower()
         elif kind == "text":

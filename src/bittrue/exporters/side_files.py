@@ -1,18 +1,17 @@
 """The files that a vendor's tools need beside the ONNX file."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from bittrue.backends.onnx import tensors_read
+from bittrue.backends.onnx import add_metadata
 from bittrue.backends.protocol import FileForm, Written
 from bittrue.exporters.encodings import FileEncodings, Version, encodings_document, encodings_of
+from bittrue.files.ownership import RECORD_KEY, record
 from bittrue.numerics.levels import position_of
 from bittrue.simulation.encodings.encoding import Encoding
 from bittrue.simulation.model import QuantizedModel
-
-_ENDINGS = ".encodings", ".compile_options.json", ".fix_positions.json"
+from bittrue.targets import Target
 
 
 def side_files(
@@ -25,7 +24,8 @@ def side_files(
         documents[".encodings"] = encodings_document(qmodel, found, version or "1.0.0")
     if "compile_options" in rules.side_files and form != "float":
         options = dict(rules.clip_options if form == "clip" else rules.compile_options)
-        if written.float_nodes:  # they have no ranges, so the accelerator must not be given them
+        # They have no ranges, so TI's accelerator must not be given them. The HTP has floats.
+        if written.float_nodes and rules.form != "qnn":
             options["deny_list:layer_name"] = ",".join(written.float_nodes)
             options.setdefault("max_num_subgraphs", 16)  # the most; later releases default to 1
         documents[".compile_options.json"] = options
@@ -34,36 +34,16 @@ def side_files(
     return {ending: json.dumps(data, indent=2) + "\n" for ending, data in documents.items()}
 
 
-def earlier_side_files(path: Path) -> tuple[list[Path], list[Path]]:
-    """Of the files that would pass for side files of `path`: those of the export that is there
-    now, and those from elsewhere. Encodings by module describe no ONNX file, and are neither.
-    """
-    names = *(path.stem + ending for ending in _ENDINGS), f"{path.name}.data"
-    present = [file for file in map(path.with_name, names) if os.path.isfile(file)]  # noqa: PTH113
-    read = tensors_read(path) if present else None
-    ours, foreign = [], []
-    for file in present:
-        own = read is not None
-        if file.suffix == ".encodings":
-            if (listed := _tensors_in(file)) is None:
-                continue
-            own &= bool(listed) and listed <= (read or set())
-        ours += [file] * own
-        foreign += [file] * (not own)
-    return ours, foreign
+def endings_for(target: Target) -> list[str]:
+    """Those of the side files that the target's ONNX file always gets."""
+    kinds = target.file.side_files
+    return [f".{kind}" + ".json" * (kind != "encodings") for kind in kinds]
 
 
-def _tensors_in(file: Path) -> set[str] | None:
-    """The names in an encodings file; None if it goes by modules."""
-    try:
-        document = json.loads(file.read_bytes())
-        if "function_encodings" in document:
-            return None
-        keys = "encodings", "activation_encodings", "param_encodings"
-        entries = [entry for key in keys for entry in document.get(key, ())]
-        return {entry if isinstance(entry, str) else entry["name"] for entry in entries}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return set()
+def record_side_files(scratch: Path) -> None:
+    """Note in an ONNX file, as it waits to take its place, all that was written beside it."""
+    beside = {file: file for file in scratch.parent.iterdir() if file != scratch}
+    add_metadata(scratch, RECORD_KEY, record(scratch, beside))
 
 
 def _fix_positions(

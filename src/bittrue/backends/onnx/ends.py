@@ -13,10 +13,12 @@ def with_ends(
 ) -> tuple[list[ir.Value], list[ir.Value]]:
     """The graph's new inputs and outputs, which take the names of the old."""
     body, e.nodes = e.nodes, []
-    sources = [_input(e, x, grid, ends) for x, grid in zip(inputs, ends.inputs, strict=True)]
+    sources = [_input(e, *each) for each in zip(inputs, ends.inputs, ends.turned[0], strict=True)]
     e.nodes += body
-    pairs = zip(outputs, ends.returned, strict=True)
-    return sources, [_output(e, y, e.values[x] if x.type else None, x.type, ends) for y, x in pairs]
+    return sources, [
+        _output(e, y, e.values[x] if x.type else None, x.type, last)
+        for y, x, last in zip(outputs, ends.returned, ends.turned[1], strict=True)
+    ]
 
 
 def _like(old: ir.Value, new: ir.Value, grid: Grid | None, last: bool) -> ir.Value:
@@ -27,8 +29,8 @@ def _like(old: ir.Value, new: ir.Value, grid: Grid | None, last: bool) -> ir.Val
     return new
 
 
-def _input(e: Dialect, old: ir.Value, grid: Grid | None, ends: Ends) -> ir.Value:
-    if not ((last := ends.channels_last and len(old.shape or ()) == 4) or grid):
+def _input(e: Dialect, old: ir.Value, grid: Grid | None, last: bool) -> ir.Value:
+    if not (last or grid):
         return old
     e.scope = f"{old.name}/given"
     x = new = _like(old, ir.Value(), grid, last)
@@ -43,9 +45,9 @@ def _input(e: Dialect, old: ir.Value, grid: Grid | None, ends: Ends) -> ir.Value
 
 
 def _output(
-    e: Dialect, old: ir.Value, codes: ir.Value | None, grid: Grid | None, ends: Ends
+    e: Dialect, old: ir.Value, codes: ir.Value | None, grid: Grid | None, last: bool
 ) -> ir.Value:
-    if not ((last := ends.channels_last and len(old.shape or ()) == 4) or grid):
+    if not (last or grid):
         return old
     e.scope, y = f"{old.name}/returned", old if codes is None else codes
     return _like(old, e.op("Transpose", y, perm=NHWC) if last else e.op("Identity", y), grid, last)

@@ -6,7 +6,6 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from bittrue.backends.onnx.dialect import Dialect
@@ -15,9 +14,11 @@ from bittrue.backends.onnx.float_forms import Clip, Float
 from bittrue.backends.onnx.fused import Fused
 from bittrue.backends.onnx.opsets import IR_VERSIONS
 from bittrue.backends.onnx.session import read_model
+from bittrue.backends.onnx.squeezing import with_axes_squeezed
 from bittrue.backends.onnx.standard import Standard
-from bittrue.backends.protocol import FORM_KEY, TARGET_KEY, Request, Written, result_name
+from bittrue.backends.protocol import FORM_KEY, Request, Written, result_name
 from bittrue.errors import QuantizationError, first_line, keep_float
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.program import Program, Stage
 from bittrue.ir.values import Value
@@ -49,6 +50,8 @@ def write(program: Program, path: Path, request: Request) -> Written:
     ]
     ends = request.ends(program)
     inputs, outputs = with_ends(e, ends, inputs, outputs)
+    for slot, axes in enumerate(request.squeezed):
+        outputs[slot] = with_axes_squeezed(e, outputs[slot], axes)
     graph = ir.Graph(inputs, outputs, nodes=e.nodes, initializers=e.initializers, name=program.name)
     graph.opset_imports[""] = e.opset
     model = ir.Model(graph, ir_version=IR_VERSIONS[e.opset], producer_name="bittrue")
@@ -66,7 +69,6 @@ def write(program: Program, path: Path, request: Request) -> Written:
         {f"{value.name}": grid for value, grid in e.activations.items()},
         {f"{value.name}": found for value, found in e.parameters.items() if value.uses()},
         float_nodes,
-        e.overflowing if isinstance(e, Fused) else [],
         [f"{value.name}" for value in inputs],
         {f"{value.name}": found for value, found in e.blocks.items()},
     )
@@ -161,11 +163,16 @@ def _save(model: ir.Model, path: Path, place: str) -> None:
         ) from error
 
 
-def tensors_read(path: Path) -> set[str] | None:
-    """Those that the nodes of a file read. None unless bittrue wrote it."""
-    try:
-        model = read_model(path)
-    except (OSError, DecodeError):
-        return None
-    read = {name for node in model.graph.node for name in node.input}
-    return read if model.producer_name == "bittrue" else None
+def add_metadata(path: Path, key: str, text: str) -> None:
+    """Two messages in a row are read as one, so the file need not be written again."""
+    entry = onnx.StringStringEntryProto(key=key, value=text)
+    with path.open("ab") as file:
+        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def files_and_tensors(path: Path) -> tuple[set[str], set[str]]:
+    """The names of the files that hold its weights, and of the tensors that its nodes read."""
+    graph = read_model(path).graph
+    entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+    files = {entry.value for entry in entries if entry.key == "location"}
+    return files, {name for node in graph.node for name in node.input}

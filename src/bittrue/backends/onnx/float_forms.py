@@ -1,12 +1,14 @@
 """Float graphs whose ranges travel beside them, or in their Clip nodes."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from torch import Tensor
 
-from bittrue.backends.onnx.standard import Standard
+from bittrue.backends.onnx.standard import Standard, bias_type
 from bittrue.ir import ops
 from bittrue.ir.types import Grid, Weight
 from bittrue.numerics.formats import UNBOUNDED, Bounds
@@ -59,10 +61,13 @@ class Float(Standard):
         return self.constant([code * grid.scale], np.float32)
 
     def whole_bias(self, codes: Tensor, scale: Tensor, bits: int) -> ir.Value:
-        return self.constant(codes * scale, np.float32, f"{self.scope}.bias")
+        stored = self.constant(codes * scale, np.float32, f"{self.scope}.bias")
+        self.parameters[stored] = bias_type(scale, bits), 0
+        return stored
 
-    def bias(self, op: ops.Weighted) -> ir.Value:
-        return self.constant(op.real_bias, np.float32, f"{self.scope}.bias")
+    def bias(self, op: ops.Weighted) -> ir.Value | None:
+        zeros = torch.zeros_like(op.unit, dtype=torch.int32).expand(len(op.weight.codes))
+        return super().bias(replace(op, bias=zeros) if op.bias is None else op)
 
 
 class Clip(Float):

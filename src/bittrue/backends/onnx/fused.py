@@ -28,7 +28,6 @@ class Fused(Dialect):
         super().__init__(program, target.file.opset)
         self._avoid_saturation = target.weights.avoid_saturation
         self._portable = target.portable and program.arithmetic == "onnxruntime"
-        self.overflowing: list[str] = []  # the layers whose weights Arm64 may get wrong
 
     def integer(self, op: ops.Op) -> Any:
         if op.activation is None:
@@ -65,11 +64,9 @@ class Fused(Dialect):
     ) -> tuple[ir.Value, np.ndarray]:
         """The weight's integers as the kernel takes them, and their zero point."""
         kind = weight.type
-        if kind.bits == 8 and kind.signed:
-            if (can_saturate and self._avoid_saturation) or (can_overflow and self._portable):
-                kind = replace(kind, zero_point=128, signed=False)
-            elif can_overflow:
-                self.overflowing.append(self.scope)
+        is_unsafe = (can_saturate and self._avoid_saturation) or can_overflow
+        if kind.bits == 8 and kind.signed and is_unsafe:
+            kind = replace(kind, zero_point=128, signed=False)
 
         def add() -> ir.Value:
             if weight.blocks:

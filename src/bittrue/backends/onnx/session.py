@@ -27,7 +27,14 @@ def read_model(path: Path) -> onnx.ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=False)
 
 
+def _require_possible_size(path: Path) -> None:
+    if path.is_file() and path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        reason = "is over 2 GiB, which no ONNX file can be"
+        raise RuntimeFailure.of(repr(str(path)), reason, "Export it again.")
+
+
 def metadata(path: Path) -> dict[str, str]:
+    _require_possible_size(path)
     try:
         return {entry.key: entry.value for entry in read_model(path).metadata_props}
     except (OSError, DecodeError) as error:
@@ -47,6 +54,7 @@ class Session:
         profile_to: str = "",
     ) -> None:
         require_file(path)
+        _require_possible_size(path)
         self.path, self.mode, self.emulated = path, mode, mode.endswith("htp")
         self.runtime = "qnn-htp" if self.emulated else "onnxruntime"
         self._quietly = partial(captured, 1) if self.emulated else nullcontext

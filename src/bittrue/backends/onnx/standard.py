@@ -28,6 +28,11 @@ def _ends(grid: Grid) -> Bounds:
     return grid.low * grid.scale, grid.high * grid.scale
 
 
+def bias_type(scale: Tensor, bits: int) -> QType[Tensor]:
+    limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    return QType(scale, 0, *limits, bits, signed=True, block=(1,) * (len(scale) > 1))
+
+
 class Standard(Dialect):
     standard = packs_blocks = True
 
@@ -104,8 +109,7 @@ class Standard(Dialect):
         return self.whole_bias(op.bias >> shift, op.unit * 2**shift, bits)
 
     def whole_bias(self, codes: Tensor, scale: Tensor, bits: int) -> ir.Value:
-        limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-        kind = QType(scale, 0, *limits, bits, signed=True, block=(1,) * (len(scale) > 1))
+        kind = bias_type(scale, bits)
         stored = self.constant(codes, kind.dtype, f"{self.scope}.bias")
         self.parameters[stored] = kind, 0
         return self.dequantize_channels(

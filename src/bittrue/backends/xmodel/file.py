@@ -4,11 +4,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from bittrue.backends.protocol import TARGET_KEY, Request, Written, result_name
+from bittrue.backends.protocol import Request, Written, result_name
 from bittrue.backends.xmodel import schema
 from bittrue.backends.xmodel.operations import written
 from bittrue.backends.xmodel.writer import Held, Writer
 from bittrue.errors import QuantizationError, Unwritable
+from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir.layout import NHWC, plain
 from bittrue.ir.program import Program
 

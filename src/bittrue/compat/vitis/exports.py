@@ -1,7 +1,6 @@
 """The files that `torch_quantizer` and `QatProcessor` both write."""
 
 import re
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,9 @@ from bittrue.compat.refusals import refuse
 from bittrue.compat.unknown_names import Foreign, checked
 from bittrue.compat.vitis.model import QuantModel
 from bittrue.compat.vitis.torch_script import traced
-from bittrue.files import all_or_nothing, as_path, staged
+from bittrue.files import all_or_nothing, as_path, staged, temporary_folder
+
+_DUMPS = ".bin", ".txt"
 
 
 class Exports(Foreign):
@@ -85,7 +86,8 @@ class Exports(Foreign):
                 args, kwargs = model._latest("dump_layers").arguments()
                 layers = self._path(model, output_dir, "_layers.safetensors")
                 bt.export(qmodel, layers, inputs=kwargs or tuple(args))
-            batch_size = self._batch_size() if rules.static_shapes else None
+            stored = qmodel.simulation.example.sizes(qmodel.simulation.axes).get(BATCH)
+            batch_size = (self._batch_size() or stored) if rules.static_shapes else None
             return bt.export(qmodel, path, batch_size=batch_size)
 
     def export_torch_script(self, output_dir: Any = None, verbose: bool = False) -> Any:
@@ -110,8 +112,8 @@ def _first_sample(model: QuantModel, caller: str) -> Call:
 
 def _fixed_values(model: QuantModel, call: Call) -> dict[str, np.ndarray]:
     """The codes of each `fix` operator of the xmodel, in its layout."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = bt.export(model.qmodel, Path(folder) / "model.xmodel", check=False)
+    with temporary_folder() as folder:
+        path = bt.export(model.qmodel, folder / "model.xmodel", check=False)
         reader: Any = format_of(path.suffix).backend.run(path, "literal")
     return {
         op.name: (y * 2.0**position).to(torch.int8).numpy()
@@ -122,7 +124,15 @@ def _fixed_values(model: QuantModel, call: Call) -> dict[str, np.ndarray]:
 
 def _dump(values: Mapping[str, np.ndarray], folder: Path) -> None:
     """As AMD's tool lays them out: bytes and text for each tensor, and a list of the shapes."""
-    with staged(folder / "shape.txt") as scratch, scratch.open("w", encoding="utf-8") as shapes:
+    listing = folder / "shape.txt"
+    lines = listing.read_text("utf-8", "replace").splitlines() if listing.is_file() else []
+    earlier = [Path(line.partition("]: ")[2]).name for line in lines]
+    with (
+        all_or_nothing() as writes,
+        staged(listing) as scratch,
+        scratch.open("w", encoding="utf-8") as shapes,
+    ):
+        writes.supersede(folder / f"{stem}{ending}" for stem in earlier for ending in _DUMPS)
         for name, codes in values.items():
             stem = re.sub(r"[^\w.-]", "_", name)
             codes.tofile(scratch.with_name(f"{stem}.bin"))

@@ -12,6 +12,8 @@ from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.structure import unflatten
 from bittrue.errors import first_line
 
+_WRONG = "other values"
+
 
 class _Program(nn.Module):
     def __init__(self, qmodel: bt.QuantizedModel, call: Call) -> None:
@@ -37,7 +39,7 @@ def traced(qmodel: bt.QuantizedModel, call: Call | None) -> Any:
                 simulation.run(sample),
                 strict=True,
             )
-            return None if all(torch.equal(*pair) for pair in pairs) else "other values"
+            return None if all(torch.equal(*pair) for pair in pairs) else _WRONG
         except RuntimeError as error:
             return first_line(error)
 
@@ -53,7 +55,13 @@ def traced(qmodel: bt.QuantizedModel, call: Call | None) -> Any:
             "export_xmodel or export_onnx_model."
         )
     size = call.sizes(simulation.axes).get(BATCH)
-    if size and problem(call.resized(simulation.axes, {BATCH: size + 1})):
+    found = problem(call.resized(simulation.axes, {BATCH: size + 1})) if size else None
+    if found == _WRONG:
+        raise bt.QuantizationError(
+            f"TorchScript cannot follow this model: for other batches than {size} it gives "
+            f"{found}. Nothing was written. Use export_xmodel or export_onnx_model."
+        )
+    if found:
         warnings.warn(
             f"The TorchScript module takes batches of {size} only, as the latest input had.",
             bt.QuantizationWarning,

@@ -63,6 +63,7 @@ class OnnxModel(Imported):
         super().__init__()
         self.inputs, self.output_names, self.stored = inputs, output_names, dtype
         self.body, self.axes = Body((), ()), {}
+        self.file_metadata, self.source_files = {}, frozenset()
         self.fixed_batch: int | None = None  # the only size that it takes
         self.scales_batch = False  # the file's batch is one sample, and the module's is free
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)

@@ -22,8 +22,9 @@ def opset_of(model: ir.Model) -> int:
     return max(model.opset_imports.get(domain, 0) for domain in _DOMAINS)
 
 
-def read(file: Path, place: str) -> ir.Model:
-    proto = _load(file, place)
+def read(file: Path, place: str) -> tuple[ir.Model, list[Path]]:
+    """Also the files that it was read from."""
+    proto, sources = _load(file, place)
     opset = max((o.version for o in proto.opset_import if o.domain in _DOMAINS), default=0)
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise QuantizationError(
@@ -52,7 +53,7 @@ def read(file: Path, place: str) -> ir.Model:
     except Exception as error:
         raise damaged(place, first_line(error.__cause__ or error)) from error
     _check_operators(model, place)
-    return model
+    return model, sources
 
 
 def damaged(place: str, cause: str) -> QuantizationError:
@@ -61,17 +62,25 @@ def damaged(place: str, cause: str) -> QuantizationError:
     )
 
 
-def _load(file: Path, place: str) -> onnx.ModelProto:
+def _load(file: Path, place: str) -> tuple[onnx.ModelProto, list[Path]]:
     try:
+        if file.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            raise damaged(place, "it is over 2 GiB, which the format does not allow")
         proto = onnx.load(file, format="protobuf", load_external_data=False)
     except OSError as error:
         raise QuantizationError(
             f"{place} cannot be read ({error.strerror}). Check the path."
         ) from error
+    except MemoryError:
+        raise QuantizationError(
+            f"{place} does not fit into the memory that is left. Free some, or raise the limit."
+        ) from None
     except DecodeError as error:
         raise damaged(place, first_line(error)) from error
     if not proto.graph.output:
         raise damaged(place, "it has no graph with outputs")
+    entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
+    sources = [file, *{file.parent / entry.value for entry in entries if entry.key == "location"}]
     try:  # onnx refuses any path or link that leads out of the folder
         onnx.load_external_data_for_model(proto, str(file.absolute().parent))
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
@@ -79,7 +88,7 @@ def _load(file: Path, place: str) -> onnx.ModelProto:
             f"{place} keeps its weights in another file, which cannot be read "
             f"({first_line(error)}). Put that file itself, and not a link, in the same folder."
         ) from error
-    return proto
+    return proto, sources
 
 
 def _check_size(model: ir.Model, place: str) -> None:

@@ -79,7 +79,12 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
             "dynamic_shapes": (shapes,) if tensors else None,
         }
         registry = torch_private.ONNX_REGISTRY
-        with exclusion.tracing(), exclusion.quiet(), mock.patch(registry, _remembered(registry)):
+        with (
+            exclusion.tracing(),
+            exclusion.quiet(),
+            torch_private.precision_untouched(),
+            mock.patch(registry, _remembered(registry)),
+        ):
             if call.op in _TAKEN_APART:
                 single = torch.export.export(single, **given).run_decompositions()
             program = torch.onnx.export(

@@ -59,7 +59,9 @@ def _fractional_scales(e: Writer, call: AtenCall) -> ir.Value:
     if _is_static(call):
         n, m = (np.array(each.example[2:], np.float32) for each in (call.first, call))
         moved = factors.clip(m / n * above, (m + 1) / n * below)
-        scales = np.where(np.floor(factors * n) == m, factors, moved)
+        # The runtime multiplies in float32, and ONNX's shape inference in float64.
+        fits = (np.floor(factors * n) == m) & (np.floor(factors * n.astype(float)) == m)
+        scales = np.where(fits, factors, moved)
         return e.constant([1, 1, *np.where(copies & (m == n), 1, scales)], np.float32)
     (given, wanted), one = _sizes(e, call), e.constant(1, np.float32)
     least = e.op("Mul", e.op("Div", wanted, given), e.constant(above))

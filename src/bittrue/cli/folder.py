@@ -1,0 +1,84 @@
+"""The folder that the command writes: which of its files are the command's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bittrue.backends import FORMATS
+from bittrue.cli import notices
+from bittrue.cli.preprocessing_record import KEY
+from bittrue.errors import QuantizationError
+from bittrue.exporters.earlier_files import entries_of_export, side_files_of
+from bittrue.exporters.side_files import endings_for
+from bittrue.files import Identity, all_or_nothing
+from bittrue.files.ownership import RECORD_KEY, record, recorded, tensor_metadata
+from bittrue.files.staging import Writes
+from bittrue.simulation.storage.checkpoint import header_of, target_of
+from bittrue.targets import Target
+
+CHECKPOINT, REPORT, GENERATION = "checkpoint.safetensors", "report.html", "generation"
+_GRAPHS = [f"model{suffix}" for suffix in FORMATS if suffix != ".safetensors"]
+
+
+def model_in(out: Path, target: Target) -> Path:
+    return out / f"model{target.abilities.suffix}"
+
+
+def writes_c(target: Target) -> bool:
+    return target.file.form == "tflite-micro"
+
+
+@contextmanager
+def replacing(out: Path, target: Target, inputs: frozenset[Identity]) -> Iterator[Writes]:
+    """What is written inside takes the place of all that an earlier run wrote.
+
+    A file that is in the way is refused at once, before any work.
+    """
+    with all_or_nothing(inputs, out) as writes:
+        model = model_in(out, target)
+        writes.supersede([*_earlier_run(out), *unsealed_report(out)])
+        if entries_of_export(model):
+            writes.supersede([model, *side_files_of(model)])
+        endings = [*endings_for(target), *[".cc", ".h"] * writes_c(target)]
+        for name in (model.name, CHECKPOINT, REPORT, *(f"model{ending}" for ending in endings)):
+            writes.rights.check(out / name)
+        yield writes
+    for other in (out / name for name in (*_GRAPHS, f"{GENERATION}/model.onnx")):
+        if other not in writes.waiting and entries_of_export(other):
+            notices.warn(f"{str(other)!r} is another export. Move it away before you hand over.")
+
+
+def record_of(out: Path, writes: Writes) -> dict[str, str]:
+    """The checkpoint's metadata, which lists all that has been written before it."""
+    return {RECORD_KEY: record(out / CHECKPOINT, writes.waiting)}
+
+
+def _earlier_run(out: Path) -> list[Path]:
+    checkpoint = out / CHECKPOINT
+    entries = tensor_metadata(checkpoint) if checkpoint.is_file() else None
+    if entries and RECORD_KEY in entries:
+        return [checkpoint, *recorded(checkpoint, entries[RECORD_KEY])]
+    if not _is_unrecorded_run(out):
+        return []
+    graphs = [model_in(out, target_of(checkpoint)), out / "model.xmodel"]
+    graphs = [f for f in (*graphs, out / GENERATION / "model.onnx") if entries_of_export(f)]
+    beside = [other for file in graphs for other in side_files_of(file, clients=True)]
+    return [checkpoint, *graphs, *beside]
+
+
+def _is_unrecorded_run(out: Path) -> bool:
+    """Whether the command of a release that kept no record wrote the checkpoint and its model."""
+    with suppress(QuantizationError):
+        header = header_of(out / CHECKPOINT)
+        model = model_in(out, target_of(out / CHECKPOINT))
+        return header.digest is None and KEY in entries_of_export(model)
+    return False
+
+
+def unsealed_report(out: Path) -> list[Path]:
+    """The report, if one of those releases wrote it. Today's ends in a seal."""
+    with suppress(OSError):
+        page = (out / REPORT).read_bytes()
+        if b": quantization report</title>" in page and page.rstrip().endswith(b"</html>"):
+            return [out / REPORT]
+    return []
