@@ -5,10 +5,11 @@ functions at the end change with them. A new key needs a default that gives old 
 """
 
 import math
+from collections.abc import Container
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bittrue.numerics.formats import Format
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
@@ -23,7 +24,7 @@ class _Stored(BaseModel):
 
 
 class _Format(_Stored):
-    bits: int
+    bits: int = Field(ge=1, le=32)
     scheme: Literal["symmetric", "narrow", "unsigned", "asymmetric"]
     per_channel: bool
     power_of_two: bool = False
@@ -79,6 +80,7 @@ class _Weight(_Stored):
     step: str
     paired: bool = False
     rotation: int = 1
+    pruned: bool = False
 
 
 class _Scaling(_Stored):
@@ -110,6 +112,25 @@ class StoredPlan(_Stored):
     unlisted: tuple[str, ...] = ()
     scalings: dict[str, _Scaling] = {}
     hardware: _Hardware = _Hardware()
+
+    @model_validator(mode="after")
+    def _names_what_it_has(self) -> Self:
+        steps, on_grid = {s.name for s in self.steps}, {s.output for s in self.steps if s.grid}
+        named: list[tuple[str, str | None, Container[str]]] = []
+        for step in self.steps:
+            named += ("grid", step.grid, self.grids), ("weight", step.weight, self.weights)
+            named += [
+                ("scaling", k, self.scalings) for k in (step.reads_scaled, step.writes_scaled)
+            ]
+            named += [("operand", name, on_grid) for name in step.operands]
+            named.append(("step", step.within, steps))
+        named += [("scaling", grid.scaling, self.scalings) for grid in self.grids.values()]
+        layers = {step.name for step in self.steps if step.weight}
+        named += [("layer", weight.step, layers) for weight in self.weights.values()]
+        for kind, name, known in named:
+            if name is not None and name not in known:
+                raise ValueError(f"its plan names the unknown {kind} {name!r:.200}")
+        return self
 
 
 def stored(plan: Plan) -> StoredPlan:

@@ -1,7 +1,8 @@
 """`save` and `load`: one safetensors file with a JSON header. docs/files.md gives the format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,22 @@ from bittrue.capture.graph import Graph
 from bittrue.capture.packing import Padded
 from bittrue.capture.structure import Slot
 from bittrue.errors import QuantizationError, first_line
-from bittrue.files import PathLike, as_path, staged
+from bittrue.files import PathLike, all_or_nothing, as_path, staged
+from bittrue.files.ownership import CHECKPOINT_KEY, RECORD_KEY, TARGET_KEY
 from bittrue.planning import Kind, Options, Plan
 from bittrue.planning.stored import StoredPlan, restored, stored
 from bittrue.simulation.model import Improvement, QuantizedModel, unwrap
 from bittrue.simulation.preparation import capture_copy, device_of, require_float_model
 from bittrue.simulation.qat.run import TrainingSettings
 from bittrue.simulation.sharding import whole_state
+from bittrue.simulation.sources import source_files
 from bittrue.simulation.state.identity import check_state
+from bittrue.simulation.storage.digest import digest_of
+from bittrue.simulation.storage.outline import Outline, differences, outline
 from bittrue.targets import Target
 
-FORMAT_VERSION = 7
-_KEY = "bittrue"
+FORMAT_VERSION = 8
+_FIRST_WITH_DIGEST = 8
 _MAX_EXAMPLE_ELEMENTS = 2**31
 
 
@@ -68,6 +73,8 @@ class _Header:
     improvements: tuple[Improvement, ...]
     cut: _Cut | None = None
     state: tuple[str, ...] = ()
+    outline: Outline | None = None
+    digest: str | None = None
 
 
 _HEADER = TypeAdapter(_Header)
@@ -108,11 +115,19 @@ def save(
 ) -> None:
     """Write the model's whole state, calibrated or not. An earlier file survives any failure.
 
-    `metadata` adds entries of your own to the safetensors header.
+    `path` may hold an earlier checkpoint, but not the float model. `metadata` adds entries of your
+    own to the safetensors header.
     """
     qmodel, file, extra = unwrap(qmodel, "save"), as_path(path), dict(metadata or {})
-    if _KEY in extra or not all(isinstance(text, str) for pair in extra.items() for text in pair):
-        raise QuantizationError(f"metadata must map strings to strings, without the key {_KEY!r}.")
+    reserved = CHECKPOINT_KEY, RECORD_KEY, TARGET_KEY
+    if extra.keys() & reserved or not all(isinstance(x, str) for e in extra.items() for x in e):
+        raise QuantizationError(
+            f"metadata must map strings to strings, without the keys {', '.join(reserved)}."
+        )
+    write_checkpoint(qmodel, file, extra)
+
+
+def write_checkpoint(qmodel: QuantizedModel, file: Path, metadata: dict[str, str]) -> None:
     example = qmodel.simulation.example
     inputs = [
         _Input(name, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), axes)
@@ -136,6 +151,7 @@ def save(
         if (cut := example.cut)
         else None,
         example.state,
+        outline(qmodel.simulation.graph, qmodel.model, qmodel.simulation.device),
     )
     tensors = {}
     for key, value in whole_state(qmodel).items():
@@ -147,17 +163,20 @@ def save(
         tensors[key] = (
             value.detach().to("cpu", copy=True).contiguous()
         )  # tied weights may not share
-    with staged(file) as scratch:
+    data = json.loads(_HEADER.dump_json(header))
+    text = json.dumps(data | {"digest": digest_of(data, tensors)}, separators=(",", ":"))
+    with all_or_nothing(source_files(qmodel.model)), staged(file, is_checkpoint=True) as scratch:
         try:
-            safetensors.torch.save_file(
-                tensors, scratch, extra | {_KEY: _HEADER.dump_json(header).decode()}
-            )
+            safetensors.torch.save_file(tensors, scratch, metadata | {CHECKPOINT_KEY: text})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
 
 
 def load(path: PathLike, model: nn.Module) -> QuantizedModel:
-    """Rebuild a saved model. `model` gives the architecture; its own weights do not matter."""
+    """Rebuild a saved model. `model` gives the architecture; its own weights do not matter.
+
+    A damaged file is refused, and so is a model that computes something else than the saved one.
+    """
     file = as_path(path)
     require_float_model(model)
     place = f"The checkpoint {str(file)!r}"
@@ -176,6 +195,12 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
                 f"{place} has {theirs.get(name, 'nothing')} at {name!r}, and this model has "
                 f"{ours.get(name, 'nothing')}. Pass the architecture that it was made from."
             )
+    if header.outline:
+        given = outline(captured.graph, owner, example.tensors[0].device)
+        for difference in differences(header.outline, given, captured.graph):
+            raise QuantizationError(
+                f"{place} {difference}. Pass the architecture that it was made from."
+            )
     plan = restored(header.plan)
     _check_wiring(plan, captured.graph, place)
     qmodel = QuantizedModel(owner, example, captured, target, header.options, plan)
@@ -189,15 +214,26 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     return qmodel
 
 
+def header_of(file: Path) -> _Header:
+    with _opened(file, f"The checkpoint {str(file)!r}") as (_, data):
+        return _HEADER.validate_python(data)
+
+
 def target_of(file: Path) -> Target:
-    place = f"The checkpoint {str(file)!r}"
-    return Target.from_data(_read(file, place)[0].target, place)
+    return Target.from_data(header_of(file).target, f"The checkpoint {str(file)!r}")
 
 
 def _check_wiring(plan: Plan, graph: Graph, place: str) -> None:
+    named = [name for step in plan.steps for name in (*step.covers, step.output)]
+    named += [name for grid in plan.grids.values() for name in grid.nodes]
+    if unknown := [name for name in named if name not in graph.nodes]:
+        raise QuantizationError(
+            f"{place} has a plan for {unknown[0]!r}, which this model lacks. Pass the "
+            "architecture that it was made from."
+        )
     for step in plan.steps:
-        if step.kind is not Kind.QUANTIZE and not (
-            step.name in graph.nodes and set(step.operands) <= set(graph[step.name].inputs)
+        if step.kind is not Kind.QUANTIZE and not set(step.operands) <= set(
+            graph[step.name].inputs
         ):
             raise QuantizationError(
                 f"{place} feeds {step.name!r} from {', '.join(step.operands)}, and this model does "
@@ -205,13 +241,14 @@ def _check_wiring(plan: Plan, graph: Graph, place: str) -> None:
             )
 
 
-def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
+@contextmanager
+def _opened(file: Path, place: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The file and its header. Whatever goes wrong inside is taken for damage."""
     if not file.is_file():
         raise QuantizationError(f"{place} does not exist. Check the path.")
     try:
         with safetensors.safe_open(file, "pt") as opened:
-            text = (opened.metadata() or {}).get(_KEY)
-            if text is None:
+            if (text := (opened.metadata() or {}).get(CHECKPOINT_KEY)) is None:
                 raise QuantizationError(
                     f"{place} was not written by bittrue.save. Load float weights into the model "
                     "itself."
@@ -222,11 +259,32 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
                     f"{place} has format version {data['format_version']}, and this bittrue reads "
                     f"up to {FORMAT_VERSION}. Upgrade bittrue."
                 )
-            header = _HEADER.validate_python(data)
-            state = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-        tensors = [_stand_in(entry) for entry in header.inputs]
+            yield opened, data
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        AttributeError,
+    ) as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else None
+        raise QuantizationError(
+            f"{place} is truncated, damaged or not a checkpoint ({cause or first_line(error)}). "
+            "Copy it again, or use an earlier one."
+        ) from error
+
+
+def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
+    with _opened(file, place) as (opened, data):
+        header = _HEADER.validate_python(data)
+        state = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+        has_digest = header.digest or header.format_version >= _FIRST_WITH_DIGEST
+        if has_digest and header.digest != digest_of(data, state):
+            raise ValueError("its content is not what was saved")
         example = Call(
-            tensors,
+            [_stand_in(entry) for entry in header.inputs],
             [entry.name for entry in header.inputs],
             _decode(header.arguments),
             header.positional,
@@ -234,20 +292,6 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
             header.state,
         )
         example.arguments()
-    except (
-        safetensors.SafetensorError,
-        OSError,
-        ValidationError,
-        ValueError,
-        LookupError,
-        TypeError,
-        RuntimeError,
-        AttributeError,
-    ) as error:
-        raise QuantizationError(
-            f"{place} is truncated, damaged or not a checkpoint ({first_line(error)}). Copy it "
-            "again, or use an earlier one."
-        ) from error
     return header, state, example
 
 
