@@ -1,6 +1,9 @@
 """Every private name of PyTorch's that bittrue needs. Look here first after a new release."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +16,7 @@ from torch._utils import _unflatten_dense_tensors as unflattened
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as Norm
 from torch.nn.modules.conv import _ConvNd as Conv
+from torch.nn.modules.dropout import _DropoutNd as Dropout
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"  # as a function mode sees them
@@ -22,6 +26,30 @@ COMPILED = "_orig_mod"  # the child in which torch.compile keeps a module
 FLAT_WEIGHTS = "_flat_weight"  # how the names of a recurrent module's caches begin
 FORWARD_HOOKS = "_forward_pre_hooks", "_forward_hooks"
 TENSOR_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
+
+
+@contextmanager
+def precision_untouched() -> Iterator[None]:
+    """`torch.export` turns cuDNN and oneDNN off by calls that also set their precisions.
+
+    cuDNN's raises if a precision is set by operator.
+    """
+
+    def switch(read: Callable[[], bool], write: Callable[[bool], None]) -> Callable[..., Any]:
+        def set_flags(enabled: bool, *_: Any) -> tuple[bool]:
+            before = read()
+            write(enabled)
+            return (before,)
+
+        return set_flags
+
+    cudnn = switch(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled)
+    mkldnn = switch(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled)
+    with (
+        mock.patch.object(torch.backends.cudnn, "set_flags", cudnn),
+        mock.patch.object(torch.backends.mkldnn, "set_flags", mkldnn),
+    ):
+        yield
 
 
 def schema_of(overload: Any) -> torch.FunctionSchema:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bittrue.capture.graph import Graph, Node
 from bittrue.ir.values import Ref, map_refs
+from bittrue.numerics.device_constants import kept_copy
 
 
 def state_of(model: nn.Module, path: str) -> Tensor:
@@ -28,7 +29,7 @@ def evaluate(
     if node.op == "state":
         return state_of(model, node.args["path"])
     if node.op == "literal":
-        return node.args["value"].to(device)
+        return kept_copy(node.args["value"], device)
     args = {k: replaced[k] if k in replaced else map_refs(v, read) for k, v in node.args.items()}
     return node.apply(args, device)
 

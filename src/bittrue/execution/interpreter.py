@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bittrue.execution.kernels import kernel_for
-from bittrue.execution.products import DIRECT_SUMS
 from bittrue.execution.values import Kernel, Values
 from bittrue.ir.ops import Op
 from bittrue.ir.program import Program, Stage
+from bittrue.numerics.precision import DIRECT_SUMS, FULL_PRECISION
 from bittrue.targets.arithmetic import ARITHMETIC
 
 # It is called after each stage, whose inputs are still there. It may replace the stage's result.
@@ -28,24 +28,27 @@ class Interpreter:
         program, values = self.program, self.start(inputs)
         # Setting its flags once is quicker than for each layer. A GPU's float layers want cuDNN.
         direct = DIRECT_SUMS if values.device.type == "cpu" else nullcontext()
-        with torch.autocast(values.device.type, enabled=False), direct:
+        with torch.autocast(values.device.type, enabled=False), direct, FULL_PRECISION:
             for stage, dead in zip(program.stages, program.dead_after, strict=True):
                 self.advance(stage.ops, values)
                 if tap:
                     tap(stage, values)
                 values.forget(dead)
-        return [values[output] for output in program.outputs.values()]
+        outputs = (values[output] for output in program.outputs.values())
+        return [y.to(inputs[0].device) if isinstance(y, Tensor) else y for y in outputs]
 
     def start(self, inputs: Sequence[Tensor]) -> Values:
         names = [value.name for value in self.program.inputs]
-        return Values(dict(zip(names, inputs, strict=True)), inputs[0].device)
+        moved = (x.to(self.program.device) for x in inputs)
+        return Values(dict(zip(names, moved, strict=True)), self.program.device)
 
     def advance(self, ops: Sequence[Op], values: Values) -> Any:
         """Run these operations, which need not be the program's own, and give the last result."""
-        for op in ops:
-            if op not in self._kernels:
-                self._kernels[op] = kernel_for(op, self._arithmetic)
-            values[op.output] = within_limits(op, self._kernels[op](values))
+        with FULL_PRECISION:
+            for op in ops:
+                if op not in self._kernels:
+                    self._kernels[op] = kernel_for(op, self._arithmetic)
+                values[op.output] = within_limits(op, self._kernels[op](values))
         return values[ops[-1].output]
 
 

@@ -1,9 +1,7 @@
 """Exact sums of products of codes, from PyTorch's float32 kernels."""
 
 import math
-import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -12,38 +10,13 @@ from bittrue.ir import ops
 from bittrue.ir.geometry import spans
 from bittrue.ir.types import Grid, QType
 from bittrue.numerics.formats import EXACT_SUM
+from bittrue.numerics.precision import DIRECT_SUMS, whole_product
 from bittrue.targets.arithmetic import Arithmetic, integer
 from bittrue.targets.arithmetic.base import Sums
 
 # Sixteen-bit codes are multiplied a byte at a time, and either byte lies on this grid.
 _BYTES = QType(1.0, 0, -256, 255)
 _Part = tuple[tuple[int, int] | None, Tensor]  # the first input channel and their number; weights
-
-
-class _DirectSums:
-    """Keeps out Winograd and FFT convolutions, whose intermediate values are not integers.
-
-    The flags are the process's, so the first thread in sets them and the last one out resets them.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._flags = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._flags.enter_context(torch.backends.nnpack.flags(enabled=False))
-                self._flags.enter_context(torch.backends.cudnn.flags(enabled=False))
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._flags.close()
-
-
-DIRECT_SUMS = _DirectSums()
 
 
 def layer(op: ops.Weighted, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
@@ -112,7 +85,7 @@ def in_float(op: ops.Weighted, x: Tensor) -> Tensor:
 def of_activations(op: ops.MatMul, arithmetic: Arithmetic, a: Tensor, b: Tensor) -> Tensor:
     (left, right), span = (x.grid for x in op.inputs), EXACT_SUM // 255**2
     if op.fits_floats:
-        acc = a @ b
+        acc = whole_product(a, b)
     elif max(left.storage_bits, right.storage_bits) > 8:
         acc = a.double() @ b.double()
     else:

@@ -14,6 +14,7 @@ from bittrue.ir.composites import SCORES
 from bittrue.ir.types import Grid, QType, Weight
 from bittrue.numerics.formats import EXACT_SUM
 from bittrue.numerics.levels import as_float32
+from bittrue.numerics.precision import whole_product
 
 # An input becomes a whole number of these parts, so that its rotation is a sum of whole numbers.
 _PARTS = 2.0**20
@@ -82,4 +83,4 @@ def product(s: Steps, op: ops.TokenProduct, x: Any, codes: Any) -> Any:
 
 
 def _sums(a: Any, b: Any, wide: bool) -> Any:
-    return (a.double() @ b.double()).float() if wide else a @ b
+    return (a.double() @ b.double()).float() if wide else whole_product(a, b)

@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
+
+from bittrue.errors import printable
 from bittrue.ir.ops import Op
 from bittrue.ir.printer import line
 from bittrue.ir.values import Value, last_reads
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Program:
     stages: tuple[Stage, ...]
     outputs: dict[str, Value]  # by the name that a file gives each
     arithmetic: str  # the name of the formulas by which its operations round
+    device: torch.device = _CPU  # of its weights, and where it runs
     axes: dict[int | str, str] = field(default_factory=dict)  # the user's names for symbolic sizes
 
     def __iter__(self) -> Iterator[Op]:
@@ -70,4 +76,5 @@ class Program:
 
         lines = [f"{self.name}({', '.join(map(shown, self.inputs))}), as {self.arithmetic} rounds"]
         lines += [f"  {shown(op.output)} = {line(op)}" for op in self]
-        return "\n".join([*lines, f"  return {', '.join(y.name for y in self.outputs.values())}"])
+        lines.append(f"  return {', '.join(y.name for y in self.outputs.values())}")
+        return "\n".join(map(printable, lines))

@@ -15,6 +15,7 @@ Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 # Float32 holds every integer up to this, so such sums are exact in any order.
 EXACT_SUM = 2**24
+LARGEST_SUM = 2**31 - 1  # in a device's accumulator
 # Products and ratios of three such scales stay normal float32 numbers.
 MIN_SCALE = 2.0**-40
 MULTIPLIER_BITS = 4  # of a block's whole-number scale: see numerics.blocks

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from bittrue.numerics.device_constants import kept_on_device
 from bittrue.numerics.rows import spans
 
 MOST_CHANNELS = 32  # that are turned together
@@ -25,7 +26,11 @@ def signs(size: int) -> Tensor:
 
 def summed(x: Tensor, size: int) -> Tensor:
     """Each `size` neighbours along the last axis, times those signs."""
-    return (x.reshape(-1, size) @ signs(size).to(x)).reshape(x.shape)
+    return (x.reshape(-1, size) @ kept_on_device(_typed, x.device, size, x.dtype)).reshape(x.shape)
+
+
+def _typed(size: int, dtype: torch.dtype) -> Tensor:
+    return signs(size).to(dtype)
 
 
 def turned(x: Tensor, size: int) -> Tensor:

@@ -18,6 +18,7 @@ from bittrue.ir.values import Ref, map_refs
 from bittrue.numerics import fused_norm, kernels
 from bittrue.numerics.channel_factors import Factors
 from bittrue.numerics.compact_layers import Geometry, MaxPool, Packed, Snapping, compact_layer
+from bittrue.numerics.device_constants import indices
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import Format, Rounding
 from bittrue.numerics.levels import Levels
@@ -27,7 +28,6 @@ from bittrue.planning import Kind, Step
 from bittrue.simulation.qat.narrow_biases import NarrowBias, narrow_biases
 from bittrue.simulation.qat.program import TrainingProgram
 from bittrue.simulation.qat.weight_tables import fake_quantize_weight, weight_tables
-from bittrue.simulation.state.device_constants import indices
 from bittrue.simulation.state.fix_positions import short_bias
 from bittrue.simulation.state.layers import Layer, along
 from bittrue.simulation.state.quantizers import Quantizers

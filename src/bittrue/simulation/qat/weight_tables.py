@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bittrue.numerics import blocks, pairs
+from bittrue.numerics.device_constants import kept_on_device
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import MIN_SCALE, Format, Rounding
 from bittrue.numerics.levels import Levels, fit
@@ -14,7 +15,6 @@ from bittrue.numerics.ranges import row_extremes
 from bittrue.numerics.rotation import turn_weight
 from bittrue.numerics.rounding import round_to_integer, straight_through
 from bittrue.simulation.state import importer_rules
-from bittrue.simulation.state.device_constants import kept_on_device
 from bittrue.simulation.state.layers import Layer, float64_device, rows_like
 from bittrue.simulation.state.quantizers import Quantizers
 
