@@ -67,6 +67,9 @@ def sqnr(reference, other):
 def run_file(path, *inputs):
     """The outputs under ONNX Runtime's default options, with no bittrue code involved."""
     session = ort.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    if session.get_inputs()[0].shape[:1] == [1] and len(inputs[0]) > 1:  # it takes one sample
+        rows = [run_file(path, *row) for row in zip(*(x.split(1) for x in inputs), strict=True)]
+        return list(map(torch.cat, zip(*rows, strict=True)))
     feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
     return [torch.from_numpy(y) for y in session.run(None, feed)]
 

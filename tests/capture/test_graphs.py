@@ -212,8 +212,10 @@ class Reverse(torch.autograd.Function):
         return -grad
 
 
-def test_a_custom_backward_is_never_lost_silently():
-    qmodel = calibrated(Lambda(lambda m, x: Reverse.apply(m.conv(x)), conv=conv()))
+@pytest.mark.parametrize("always", [True, False])
+def test_a_custom_backward_is_never_lost_silently(always):
+    inner = Lambda(lambda m, x: Reverse.apply(x) if always or m.training else x)
+    qmodel = calibrated(nn.Sequential(conv(), inner))
     with pytest.raises(bt.QuantizationError, match=r"Reverse .*test_graphs.py"):
         qmodel.train()(images()[0])
 

@@ -1,7 +1,5 @@
 """One file, and the real runtime on emulated x86 and Arm64 CPUs."""
 
-import warnings
-
 import numpy as np
 import other_cpus
 import pytest
@@ -85,14 +83,10 @@ def test_that_takes_portable_scales(cpu, tmp_path):
 
 @pytest.mark.skipif(other_cpus.ON_ARM, reason="the kernel that overflows depends on the CPU")
 @on("cortex-a72")
-def test_an_earlier_checkpoint_is_warned_of_and_the_advice_works(cpu, tmp_path):
+def test_an_earlier_checkpoints_code_of_minus_128_does_not_overflow_on_arm(cpu, tmp_path):
     qmodel = bt.load(TESTS / "data/checkpoint-v2-x86.safetensors", depthwise())
     x = safetensors.torch.load_file(TESTS / "data/checkpoint-v2-x86-outputs.safetensors")["x"]
-    with pytest.warns(bt.QuantizationWarning, match=r"'2' hold the code -128.*bittrue.quantize"):
-        path = bt.export(qmodel, tmp_path / "old.onnx")
-    assert not torch.equal(run_file_on(cpu, path, x)[0], qmodel(x))
-    with warnings.catch_warnings(action="error", category=bt.QuantizationWarning):
-        assert_same_bits(cpu, bt.quantize(qmodel.model, images()), tmp_path, x)
+    assert_same_bits(cpu, qmodel, tmp_path, x)
 
 
 grids = st.builds(

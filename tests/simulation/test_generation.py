@@ -21,7 +21,7 @@ from language_cases import (
     language_model,
     texts,
 )
-from support import run_file, run_file_on, sqnr, verified
+from support import Lambda, run_file, run_file_on, sqnr, verified
 
 import bittrue as bt
 import bittrue.backends.onnx.per_token
@@ -291,6 +291,18 @@ def test_a_file_that_differs_is_refused_and_found(llama, llama_file, tmp_path, m
     monkeypatch.setattr(steps, "columns", lambda s, x, own=steps.columns: own(s, x) * 0.5)
     with pytest.raises(bt.QuantizationError, match="fails its check"):
         bt.export(llama[1], tmp_path / "model.onnx", cache=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cached_file_must_hold_for_the_longest_text(tmp_path):
+    def by_length(m, x):
+        return m.norm(x) * 2 if x.shape[1] > 24 else m.norm(x)
+
+    model = language_model("llama", **TINY)
+    model.model.norm = Lambda(by_length, norm=model.model.norm)
+    qmodel = bt.quantize(model, texts(2, 2, 8), effort="fast")
+    with pytest.raises(bt.QuantizationError, match=r"texts of up to 2\d tokens only"):
+        bt.export(qmodel, tmp_path / "model.onnx", cache=True)
     assert not list(tmp_path.iterdir())
 
 

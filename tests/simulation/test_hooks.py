@@ -95,11 +95,12 @@ def test_a_hook_that_changes_a_tensor_is_part_of_the_file_or_an_error(hook):
         late(x)
 
 
-def test_a_shared_layer_shows_both_calls_and_a_backward_hook_warns():
+def test_a_shared_layer_shows_both_calls_and_a_backward_hook_is_refused():
     model, seen = Lambda(lambda m, x: m.a(m.a(x).relu()), a=nn.Conv2d(3, 3, 3)), []
     qmodel = calibrated(model).train()
     qmodel.model.a.register_forward_pre_hook(lambda m, args: seen.append(args[0].shape[-1]))
-    qmodel.model.a.register_full_backward_hook(lambda *given: None)
-    with pytest.warns(bt.QuantizationWarning, match="backward hook of 'a' is not called"):
-        qmodel(images(1)[0])
+    qmodel(images(1)[0])
     assert seen == [8, 6]
+    qmodel.model.a.register_full_backward_hook(lambda *given: None)
+    with pytest.raises(bt.QuantizationError, match="backward hook of 'a' would not be called"):
+        qmodel(images(1)[0])

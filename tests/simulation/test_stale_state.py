@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import Lambda, Net, calibrated, images, sqnr, train_steps
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 import bittrue as bt
 
@@ -81,3 +82,25 @@ def test_threads_that_meet_new_sizes():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(qmodel, batches))
     assert all(map(torch.equal, results, map(alone, batches)))
+
+
+def test_threads_that_prepare_leave_pytorch_as_it_was():
+    def patched():
+        return "apply" in vars(CheckpointFunction), len, list(warnings.filters)
+
+    before, data = patched(), images()
+    with ThreadPoolExecutor(2) as pool:
+        assert len(list(pool.map(lambda model: calibrated(model, data), [Net() for _ in range(6)])))
+    assert patched() == before
+
+
+def test_an_attribute_that_changes_at_each_call_is_refused_if_the_model_reads_it():
+    model = Lambda(lambda m, x: m.conv(x) * (1 + (m.step > 9)), conv=nn.Conv2d(3, 3, 1), step=0)
+    qmodel, x = calibrated(model), images()[0]
+    expected = qmodel(x)
+    with warnings.catch_warnings(action="error", category=bt.QuantizationWarning):
+        for qmodel.model.unread in range(5):
+            assert torch.equal(qmodel(x), expected)
+    with pytest.raises(bt.QuantizationError, match=r"model\.step changes before every call"):
+        for qmodel.model.step in range(1, 5):
+            qmodel(x)

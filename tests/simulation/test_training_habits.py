@@ -1,5 +1,7 @@
 """Other float types, gradient checkpointing and pruning."""
 
+import copy
+
 import onnx
 import pytest
 import torch
@@ -85,3 +87,16 @@ def test_pruned_weights_stay_zero(tmp_path, method, removed):
     zero = tables[node.input[2]].astype(int).reshape(-1, 1, 1, 1) if len(node.input) > 2 else 0
     codes = tables[node.input[0]].astype(int) - zero
     assert not codes[pruned].any() and (codes[~pruned] != 0).mean() > 0.9
+
+
+def test_the_first_call_in_training_may_be_checkpointed():
+    (x,), gradients = images(1), []
+    plain = calibrated().configure_training(ranges="frozen", freeze_batch_norm=True).train()
+    checkpointed = copy.deepcopy(plain)
+    for qmodel, y in (
+        (checkpointed, checkpoint(checkpointed, x, use_reentrant=False)),
+        (plain, plain(x)),
+    ):
+        y.square().sum().backward()
+        gradients.append(qmodel.model.conv1.weight.grad)
+    assert torch.equal(*gradients)

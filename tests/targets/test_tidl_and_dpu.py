@@ -100,13 +100,23 @@ def test_verify_explains_ties_and_still_finds_a_stale_file(tmp_path):
     assert not result.rounding_only and result.first_difference == "project.0"
 
 
+def test_amds_file_does_not_saturate_in_a_plain_session(tmp_path):
+    """Large inputs meet large weights, whose pairs overflow the int8 kernels of AVX2."""
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4))
+    for layer in model[0], model[3]:
+        layer.weight.data.uniform_(0.8, 0.99)
+    data = [torch.rand(4, 8, 8, 8) / 10 + 0.89]
+    qmodel = calibrated(model, data, target="vitis-dpu")
+    assert sqnr(qmodel(data[0]), run_file(bt.export(qmodel, tmp_path / "m.onnx"), data[0])[0]) > 35
+
+
 def test_a_fixed_batch_size_serves_batches_of_any_size(tmp_path):
     qmodel = calibrated(target="tidl-am68a")
     path = bt.export(qmodel, tmp_path / "model.onnx")
-    assert File(path).shapes["x"] == [4, 3, 8, 8]
+    assert File(path).shapes["x"] == [1, 3, 8, 8]
     result = bt.verify(qmodel, path, [*images(1, rows=7), *images(1, rows=1)])
     assert result.values == 8 * 5 and result.max_steps <= 1
-    assert File(bt.export(qmodel, path, batch_size=1)).shapes["output"] == [1, 5]
+    assert File(bt.export(qmodel, path, batch_size=4)).shapes["output"] == [4, 5]
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,12 @@ def test_constrain_bias(tmp_path, mode, least, most):
     trained = wrapped(x)
     assert imported(qmodel, x, tmp_path) == (0, True)
     assert least < sqnr(model(x), qmodel(x)) < most and sqnr(qmodel(x), trained) > 50
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    if mode == 2:
+        with pytest.raises(bt.QuantizationError, match="'2' a finer scale"):
+            wrapped.export(tmp_path / "clip.onnx", form="clip")
+    else:
         clip = wrapped.export(tmp_path / "clip.onnx", form="clip")
-    changed = tidl_importer.changes_from_clip_form(clip, tmp_path / "model.onnx")
-    assert (
-        changed == ["2"] * (mode == 2) == ["2" for w in caught if "'2' a finer" in str(w.message)]
-    )
+        assert not tidl_importer.changes_from_clip_form(clip, tmp_path / "model.onnx")
 
 
 @given(

@@ -59,6 +59,18 @@ def test_a_wrong_layer_is_named_and_the_earlier_files_stay(tmp_path, plant, targ
     assert bt.export(qmodel, path, check=False).read_bytes() != earlier[path]
 
 
+def test_a_difference_of_one_step_is_refused_too(tmp_path, plant):
+    def nudged(model):
+        tensor = next(t for t in model.graph.initializer if t.name == "fc.weight")
+        codes = onnx.numpy_helper.to_array(tensor).copy()
+        codes.flat[0] ^= 1
+        tensor.CopyFrom(onnx.numpy_helper.from_array(codes, tensor.name))
+
+    plant(nudged)
+    with pytest.raises(bt.QuantizationError, match=r"fails its check.*first at 'fc'"):
+        bt.export(calibrated(), tmp_path / "m.onnx")
+
+
 def test_a_wrong_float_layer_is_no_rounding(tmp_path, plant):
     model = nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1), nn.Linear(8, 2))
     plant(retype("Softmax", "Hardmax"))
@@ -93,14 +105,15 @@ def test_no_valid_input_means_unchecked(tmp_path):
         assert bt.export(qmodel, tmp_path / "m.onnx").is_file()
 
 
-def test_a_file_that_cannot_be_run_here_is_unchecked(tmp_path, plant):
+def test_a_file_that_its_own_runtime_cannot_load_is_refused(tmp_path, plant):
     def unknown_operator(model):
         model.opset_import.add(domain="vendor", version=1)
         next(node for node in model.graph.node if node.name == "fc").domain = "vendor"
 
     plant(unknown_operator)
-    with pytest.warns(bt.QuantizationWarning, match="is unchecked: ONNX Runtime cannot load"):
-        assert bt.export(calibrated(), tmp_path / "m.onnx").is_file()
+    with pytest.raises(bt.QuantizationError, match="cannot load it at the node 'fc'"):
+        bt.export(calibrated(), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_random_layer_is_unchecked(tmp_path):

@@ -22,6 +22,7 @@ from bittrue.simulation.calibration.ranges import (
     scaled_range,
     set_weight_clips,
 )
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state.layers import Layer, rows_like
 
@@ -34,6 +35,7 @@ _MAX_LOG_GAIN = math.log(1000)
 _NEAR_CEILING = 0.9
 
 
+@needs_float64
 def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None = None) -> None:
     """Rescale the channels between layers, so that none is lost on a grid that they share.
 

@@ -18,6 +18,7 @@ from bittrue.numerics.levels import fit
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
 from bittrue.numerics.rotation import turn_weight
 from bittrue.simulation.calibration.ranges import apply_statistics, observe_again
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.state.layers import Layer
 
@@ -25,6 +26,7 @@ from bittrue.simulation.state.layers import Layer
 Widths = dict[str, int]
 
 
+@needs_float64
 def mix_precision(
     qmodel: QuantizedModel,
     data: Any,

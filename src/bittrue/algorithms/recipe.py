@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,11 +21,12 @@ from bittrue.algorithms.samples import (
     Sample,
     restorer,
     snapshot,
+    split,
     thinned,
     undone_on_error,
 )
 from bittrue.algorithms.widening import grids_to_widen
-from bittrue.errors import QuantizationError, check_choice, suggest
+from bittrue.errors import QuantizationError, QuantizationWarning, check_choice, suggest
 from bittrue.numerics.ranges import Method
 from bittrue.simulation import batches
 from bittrue.simulation.calibration.data_pass import is_function
@@ -36,6 +38,7 @@ from bittrue.simulation.calibration.ranges import (
     observe,
     scaled_range,
 )
+from bittrue.simulation.host import with_float64
 from bittrue.simulation.model import Improvement, QuantizedModel
 from bittrue.simulation.preparation import prepare, require_float_model
 from bittrue.simulation.qat.guard import is_distributed
@@ -103,24 +106,27 @@ def quantize(
         data, example_inputs = _Resumed(first, stream, length), batches.example_from(model, first)
     qmodel = prepare(model, example_inputs, **prepare_options).eval()
     reservoir = Reservoir(qmodel, first_only=effort == "fast")
-    statistics = observe(qmodel, data, on_nonfinite, distributed, progress, reservoir)
-    apply_statistics(qmodel, statistics, method, percentile)
-    improve(qmodel, reservoir.samples, statistics, effort, method, percentile, progress)
-    if effort != "fast" and distributed and is_distributed():
-        shared = [
-            {key: value.cpu() for key, value in snapshot(qmodel).items()},
-            qmodel.improvements,
-            qmodel.plan,
-        ]
-        dist.broadcast_object_list(shared)
-        qmodel.simulation.reformat(qmodel.target, shared[2])  # type: ignore[arg-type]
-        qmodel.quantizers.load_state_dict(shared[0])  # type: ignore[arg-type]
-        qmodel.improvements = shared[1]  # type: ignore[assignment]
-    warn_if_far(qmodel, reservoir.samples[-1:])
+    with with_float64(qmodel):
+        statistics = observe(qmodel, data, on_nonfinite, distributed, progress, reservoir)
+        apply_statistics(qmodel, statistics, method, percentile)
+        improve(qmodel, reservoir.samples, statistics, effort, method, percentile, progress)
+        if effort != "fast" and distributed and is_distributed():
+            _take_first_ranks(qmodel)
+        warn_if_far(qmodel, reservoir.samples[-1:])
     return qmodel
 
 
-def _hold_back(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+def _take_first_ranks(qmodel: QuantizedModel) -> None:
+    state = {key: value.cpu() for key, value in snapshot(qmodel).items()}
+    shared: list[Any] = [state, qmodel.improvements, qmodel.plan]
+    dist.broadcast_object_list(shared)
+    qmodel.simulation.reformat(qmodel.target, shared[2])
+    qmodel.quantizers.load_state_dict(shared[0])
+    qmodel.improvements = shared[1]
+
+
+def _hold_back(qmodel: QuantizedModel, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    samples = samples if samples[1:] else [part for s in samples for part in split(qmodel, s)]
     held = range(len(samples) - 1, 0, -6)
     return [s for i, s in enumerate(samples) if i not in held], [samples[i] for i in held]
 
@@ -135,14 +141,22 @@ def improve(
     progress: bool | None = None,
 ) -> None:
     """Try each method of this effort on a calibrated model."""
-    fitting, held = _hold_back(samples)
+    fitting, held = _hold_back(qmodel, samples)
     simulation, plan = qmodel.simulation, qmodel.plan
     # Tokens that are scaled as they run leave no range to tune, and 8-bit weights little to gain.
     by_token = simulation.graph.is_per_token
     narrow = any(weight.format.bits < 8 for weight in plan.weights.values())
-    if effort == "fast" or not held or not (plan.grids or by_token):
+    if effort == "fast" or not (plan.grids or by_token):
         return
     if by_token and effort == "default" and not narrow:
+        return
+    if not held:
+        warnings.warn(
+            "The data is one sample, or one batch that the model does not take in parts, so no "
+            "improvement could be judged and none was tried. Give more data.",
+            QuantizationWarning,
+            stacklevel=3,
+        )
         return
     with undone_on_error(qmodel):
         judge = Judge(qmodel, held)

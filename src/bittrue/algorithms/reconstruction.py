@@ -26,6 +26,7 @@ from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Step
 from bittrue.planning.blocks import vocabulary
 from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.padding import without_padding
 from bittrue.simulation.state import corrections
@@ -54,6 +55,7 @@ QUICK = Rounding(patches=20_000, clips=3, sweeps=0)
 THOROUGH = Rounding(patches=80_000, clips=7, sweeps=2)
 
 
+@needs_float64
 def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
     """Choose each weight's integer, its range and the biases, so that each layer's result is near
     the float layer's.
@@ -64,6 +66,7 @@ def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None)
     _run(unwrap(qmodel, "adaround"), data, THOROUGH, "adaround", progress)
 
 
+@needs_float64
 def correct_bias(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
     """Shift each bias so that its channel's mean equals the float model's."""
     _run(unwrap(qmodel, "correct_bias"), data, None, "correct_bias", progress)

@@ -119,6 +119,25 @@ class Reservoir:
             self.samples, self._stride = self.samples[::2], self._stride * 2
 
 
+def split(qmodel: QuantizedModel, sample: Sample) -> list[Sample]:
+    """A quarter of its rows apart from the others, so that a lone sample has some to hold back."""
+    main = qmodel.simulation.setup.variants.main
+    places = [[axis for axis, name in axes.items() if name == BATCH] for axes in main.axes]
+    if sample.graph is not main.graph or not any(places):
+        return [sample]
+    total = next(x.shape[own[0]] for x, own in zip(sample.inputs, places, strict=True) if own)
+
+    def part(start: int, rows: int) -> Sample:
+        pairs = zip(sample.inputs, places, strict=True)
+        inputs = [x.narrow(own[0], start, rows) if own else x for x, own in pairs]
+        return Sample(sample.graph, inputs, rows)
+
+    held = math.ceil(total / 4)
+    parts = [part(0, total - held), part(total - held, held)]
+    fit = total > 1 and all(main.fits([x.shape for x in each.inputs]) for each in parts)
+    return parts if fit else [sample]
+
+
 def collect(qmodel: QuantizedModel, data: Any, progress: bool | None) -> list[Sample]:
     reservoir, seen = Reservoir(qmodel), 0
 

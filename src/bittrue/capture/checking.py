@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -59,22 +60,35 @@ def signature_of(call: Call) -> str:
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Neither feel the caller's autocast and inference modes nor disturb its random numbers."""
-    states = random.getstate(), np.random.get_state()
+    """Neither feel the caller's autocast and inference modes nor disturb its random numbers.
+
+    What it changes is the whole process's, so one thread at a time is inside.
+    """
     devices = [] if device.type == "cpu" else [device]
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
-            torch.no_grad(),
-            # It runs its body without gradients, and only saves memory.
-            mock.patch.object(CheckpointFunction, "apply", lambda body, _, *args: body(*args)),
-        ):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    with exclusion.tracing():
+        states = random.getstate(), np.random.get_state()
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.autocast(device.type, enabled=False),
+                torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+                torch.no_grad(),
+                _without_checkpointing(),
+            ):
+                yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _without_checkpointing() -> Any:
+    """In this thread. The reentrant kind runs its body without gradients, only to save memory."""
+    me, usual = threading.get_ident(), CheckpointFunction.apply
+
+    def apply(body: Any, keeps_rng: bool, *args: Any) -> Any:
+        return body(*args) if threading.get_ident() == me else usual(body, keeps_rng, *args)
+
+    return mock.patch.object(CheckpointFunction, "apply", apply)
 
 
 def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = True) -> Capture:
@@ -82,7 +96,7 @@ def capture(model: nn.Module, call: Call, axes: DynamicAxes, thorough: bool = Tr
 
     `thorough` also tries other sizes of the dynamic axes, and reports those that got fixed.
     """
-    with exclusion.tracing(), isolated(call.tensors[0].device):
+    with isolated(call.tensors[0].device):
         given = call.sizes(axes)
         # The tracer takes a size of 1 for a constant.
         grown = {name: 2 for name, size in given.items() if size == 1}
@@ -205,7 +219,7 @@ def _where_random(model: nn.Module, call: Call) -> str:
 def _close(a: Any, b: Any) -> bool:
     if a.numel() != b.numel():
         return False
-    a, b = (as_pairs(t).flatten().double().nan_to_num(0, 0, 0) for t in (a, b))
+    a, b = (as_pairs(t).flatten().cpu().double().nan_to_num(0, 0, 0) for t in (a, b))
     return bool((a - b).norm() <= 1e-3 * a.norm() + 1e-7)
 
 

@@ -1,7 +1,6 @@
 """Noticing a hand-written backward pass, which a captured graph does not keep."""
 
 import inspect
-import warnings
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from bittrue.capture.checking import capture, isolated
 from bittrue.capture.execution import FloatRun
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.errors import QuantizationError
 
 
 def _custom_functions(outputs: list[Tensor]) -> set[type]:
@@ -54,20 +53,17 @@ def check_custom_backward(model: nn.Module, call: Call) -> None:
         scratch = copy_module(model, share_parameters=True)
         if not (functions := _custom_functions(eager(scratch))):
             return
-        for module in list(scratch.modules())[1:]:  # no dropout, so that two runs can be compared
+        modes = {module: module.training for module in list(scratch.modules())[1:]}
+        for module in modes:  # no dropout, so that two runs can be compared
             module.training = False
-        outputs = eager(scratch)
-        if unchecked := functions - _custom_functions(outputs):
-            warnings.warn(
-                f"The backward pass of {_describe(unchecked)} is replaced by the derivative of its "
-                "forward pass. If they differ, write it with tensor operations and detach().",
-                QuantizationWarning,
-                stacklevel=2,
-            )
+        if functions - _custom_functions(eager(scratch)):  # some are used in training only
+            for module, mode in modes.items():
+                module.training = mode and not isinstance(module, torch_private.Dropout)
         graph = capture(scratch, call, [{} for _ in call.tensors], thorough=False).graph
-        expected = _gradients(outputs, scratch)
+        with isolated(call.tensors[0].device), torch.enable_grad():  # both draw the same numbers
+            expected = _gradients(eager(scratch), scratch)
         actual = _gradients(FloatRun(graph, scratch, call.tensors).run(), scratch)
-        if (actual - expected).norm() > 1e-2 * expected.norm():
+        if not (actual - expected).norm() <= 1e-2 * expected.norm() and expected.isfinite().all():
             raise QuantizationError(
                 f"{_describe(functions)} has its own backward pass, which a captured graph loses. "
                 "Write it with tensor operations, as in x + (f(x) - x).detach(). Post-training "

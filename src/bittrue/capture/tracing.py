@@ -121,7 +121,12 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
     seen: dict[str, Any] = {}
     shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
     try:
-        with quiet(), _fixed_momenta(traced), torch.enable_grad():
+        with (
+            quiet(),
+            torch_private.precision_untouched(),
+            _fixed_momenta(traced),
+            torch.enable_grad(),
+        ):
             program = _exported(_Flat(traced, call, seen), call, shapes)
     except Exception as error:
         raise _explain(error, traced) from error

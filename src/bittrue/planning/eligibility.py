@@ -6,9 +6,16 @@ from bittrue.capture.graph import Node
 from bittrue.operators import Operator, Role
 from bittrue.operators.base import Affine
 from bittrue.operators.convolution import CHANNEL_AFFINE
-from bittrue.planning import regions, support
+from bittrue.planning import regions, sums, support
 from bittrue.planning.draft import Draft
 from bittrue.planning.support import Obstacle
+
+_UNEVEN = Obstacle(
+    "its parts differ too much in size for one scale", "Return the parts as separate outputs."
+)
+_TOO_LARGE = Obstacle(
+    "its input passes 127, where the target's unit would clip it", "Normalize its input."
+)
 
 
 def as_depthwise(draft: Draft, node: Node, operator: Operator) -> Affine | None:
@@ -44,6 +51,8 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
     graph, target = draft.graph, draft.target
     if glob := draft.choices[node.name].float_by:
         return Obstacle(f"the override {glob!r}")
+    if node.name in draft.options.left_float:
+        return _UNEVEN if node.op == "cat" else _TOO_LARGE
     if graph.spelling and node.name in graph.known and operator.role is not Role.LOOKUP:
         return Obstacle("it depends on the inputs' sizes at most")
     if node.name in draft.transformer.positions:
@@ -66,6 +75,8 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
         return Obstacle(reason)
     if beyond := support.beyond_limits(target, node, graph, operator):
         return beyond
+    if large := sums.overflowing(draft, node, operator, operands):
+        return large
     reason = _why_not_here(draft, node, operator.role, operands)
     return Obstacle(reason) if reason else None
 

@@ -43,6 +43,7 @@ class Options:
     overrides: dict[str, Any] = field(default_factory=dict)
     wide_outputs: bool = False
     block_size: int | None = None
+    left_float: tuple[str, ...] = ()  # nodes for which calibration has found no integer form
 
     def check(self, target: Target) -> None:
         _check({key: getattr(self, key) for key in (*_WIDTHS, "block_size")}, target, "prepare")

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from bittrue.capture.graph import Graph, Node
@@ -78,6 +79,13 @@ def with_token_scalings(plan: Plan, graph: Graph, smooths: bool) -> Plan:
             steps |= {other.name: replace(other, reads_scaled=key) for other in sharers}
     return replace(
         plan, steps=tuple(steps.values()), grids=grids, weights=weights, scalings=scalings
+    )
+
+
+def with_zeros_kept(plan: Plan, keys: Collection[str]) -> Plan:
+    """The plan in which these weights, and no others, count as pruned."""
+    return replace(
+        plan, weights={key: replace(w, pruned=key in keys) for key, w in plan.weights.items()}
     )
 
 

@@ -127,7 +127,12 @@ class WeightPlan:
     format: Format
     step: str  # the first layer that uses it
     paired: bool = False  # calibration leaves room for it to be stored signed: see numerics.pairs
-    rotation: int = 1  # how many of its inputs are turned together: see numerics.rotation
+    rotation: int = 1  # how many of its inputs may be turned together: see numerics.rotation
+    pruned: bool = False  # set by calibration. It is then not turned, which would fill its zeros
+
+    @property
+    def turned(self) -> int:
+        return 1 if self.pruned else self.rotation
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,12 @@ class Hardware:
     @property
     def abilities(self) -> Abilities:
         return ABILITIES[self.form]
+
+    @property
+    def kernels(self) -> str:
+        """The key of `ARITHMETIC` by which a program runs."""
+        is_micro = (self.arithmetic, self.form) == ("litert", "tflite-micro")
+        return "tflite-micro" if is_micro else self.arithmetic
 
     @property
     def is_onnx_runtime(self) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bittrue.capture.graph import Graph
 from bittrue.numerics.formats import UNBOUNDED
+from bittrue.planning import regions
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.targets import Target
 from bittrue.targets.arithmetic import ARITHMETIC
@@ -62,3 +63,10 @@ def share_grids(plan: Plan, graph: Graph, target: Target) -> Plan:
                 parent[key] = keys[0]
     steps = [replace(s, grid=root(s.grid)) if s.grid in parent else s for s in plan.steps]
     return replace(plan, steps=tuple(steps), grids=grids)
+
+
+def returned_concats(plan: Plan, graph: Graph) -> list[Step]:
+    """Those that put the parts of an output, such as boxes and scores, on one grid."""
+    steps = [s for s in plan.steps if s.kind is Kind.INTEGER and graph[s.name].op == "cat"]
+    returned = regions.only_returned(graph) if steps else ()
+    return [step for step in steps if step.grid and step.output in returned]

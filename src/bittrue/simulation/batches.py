@@ -1,7 +1,6 @@
 """Telling a model's inputs from the labels in whatever a data loader yields."""
 
 import inspect
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from bittrue.capture.checking import isolated
 from bittrue.capture.packing import Padded, padded
 from bittrue.capture.structure import Slot, flatten
 from bittrue.capture.tracing import copy_module
-from bittrue.errors import QuantizationError, QuantizationWarning, advice
+from bittrue.errors import QuantizationError, advice
 
 _ONE_BATCH = Tensor, np.ndarray, Mapping, PackedSequence
 _FLAGS = bool, int, float, str
@@ -220,7 +219,7 @@ def example_from(model: nn.Module, batch: Any) -> Any:
             break
         most = index + 1
     if not variadic:
-        _warn_if_labels_matter(model, items, most, named)
+        _refuse_if_labels_matter(model, items, most, named)
     if most == fewest and not variadic:
         return tuple(items[:fewest])
     trials = {
@@ -248,7 +247,7 @@ def _is_input(item: Any, parameter: inspect.Parameter | None) -> bool:
     return not classes or (parameter is not None and "len" in parameter.name)
 
 
-def _warn_if_labels_matter(
+def _refuse_if_labels_matter(
     model: nn.Module, items: list[Any], count: int, named: list[inspect.Parameter]
 ) -> None:
     """Whole numbers after the inputs are taken for classes, but may be an optional input."""
@@ -258,12 +257,10 @@ def _warn_if_labels_matter(
         return
     without, given = _outputs(model, items[:count]), _outputs(model, items[: index + 1])
     if without and given and len(without) == len(given) and not _same(without, given):
-        warnings.warn(
-            f"Item {index} of each batch is taken for labels, although the model computes "
-            f"something else if it is passed as {named[index].name!r}. If it is that input, pass "
-            "example_inputs.",
-            QuantizationWarning,
-            stacklevel=4,
+        raise QuantizationError(
+            f"Item {index} of each batch may be labels, or the input {named[index].name!r}, with "
+            "which the model computes something else. Say which by passing example_inputs: the "
+            f"first {index + 1} items of a batch if it is that input, or else the first {count}."
         )
 
 

@@ -21,6 +21,7 @@ from bittrue.execution import Interpreter
 from bittrue.ir.program import Program
 from bittrue.lowering import Deployment, Lowering
 from bittrue.lowering.passes import for_eval
+from bittrue.numerics.precision import FULL_PRECISION
 from bittrue.planning import Options, Plan, Step, make_plan
 from bittrue.planning.widening import widenable, widened
 from bittrue.simulation import batches
@@ -31,7 +32,7 @@ from bittrue.simulation.qat.run import TrainingSettings
 from bittrue.simulation.sharding import require_whole
 from bittrue.simulation.state.deployment import deploy, fingerprint
 from bittrue.simulation.state.identity import identity_module
-from bittrue.simulation.state.layers import Layer
+from bittrue.simulation.state.layers import Layer, float64_device
 from bittrue.simulation.state.quantizers import Quantizers
 from bittrue.simulation.variants import Variants
 from bittrue.targets import Target
@@ -225,10 +226,17 @@ class Simulation:
         state = self.device, fingerprint(tensors.values())
         if self.setup.cache.get("state") != state:
             self._forget_deployment()  # two at once would be large
-            with torch.autocast(self.device.type, enabled=False):
-                deployment = deploy(self.plan, self.graph, self.model, self.quantizers)
+            with torch.autocast(self.device.type, enabled=False), FULL_PRECISION:
+                deployment = deploy(self.plan, self.graph, self.model, self._with_float64())
             self.setup.cache |= {"state": state, "deployment": deployment, "interpreters": {}}
         return self.setup.cache["deployment"]
+
+    def _with_float64(self) -> Quantizers:
+        """The quantizers, or a copy where the device lacks it: the program then runs on the CPU."""
+        device = float64_device(self.device)
+        return (
+            self.quantizers if device == self.device else copy.deepcopy(self.quantizers).to(device)
+        )
 
     def take_deployment(self) -> Deployment:
         """One that the caller may change."""

@@ -1,4 +1,4 @@
-"""State dicts from a release whose built-in target planned the same model otherwise."""
+"""State dicts whose plan is another: by their calibration, or by the release that made them."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,18 +14,17 @@ from bittrue.capture.transformers import respelled
 from bittrue.errors import QuantizationWarning
 from bittrue.planning import Options, make_plan
 from bittrue.simulation.core import Simulation
-from bittrue.simulation.state.identity import check_state, facts_in, identity_module
+from bittrue.simulation.state.identity import check_state, facts_in, identity_module, left_float_in
 from bittrue.simulation.state.quantizers import Quantizers
 from bittrue.targets import Target, catalogue
 
 
-def earlier_forms(simulation: Simulation, form: str) -> Iterator[tuple[Capture, Target, Options]]:
+def earlier_forms(
+    simulation: Simulation, form: str, left_float: tuple[str, ...] = ()
+) -> Iterator[tuple[Capture, Target, Options]]:
     """The model with this value of `transformers`, as today's release and earlier ones have it."""
-    main, target, options = (
-        simulation.setup.variants.main,
-        simulation.target,
-        simulation.setup.options,
-    )
+    main, target = simulation.setup.variants.main, simulation.target
+    options = replace(simulation.setup.options, left_float=left_float)
     spelling, captures = main.graph.spelling, [lambda: main]
     if spelling and form == "float":
         spelling, target = None, target.with_float_transformers()
@@ -53,7 +52,7 @@ def follow_earlier_release(
     """Take the earlier plan, if that is the one that `state` was made for."""
 
     def made_for(facts: Mapping[str, str]) -> tuple[str | None, ...]:
-        return facts.get("target"), facts.get("plan"), facts.get("transformers")
+        return facts.get("target"), facts.get("plan"), facts.get("transformers"), facts.get("float")
 
     def identity(*parts: Any) -> dict[str, Any]:
         return identity_module(*parts).state_dict(prefix="built_for.")
@@ -62,7 +61,8 @@ def follow_earlier_release(
     if made_for(facts_in(identity(*now, simulation.plan))) == wanted or not wanted[1]:
         return
     changes = catalogue.earlier_keys(simulation.target.name)
-    for main, today, options in earlier_forms(simulation, wanted[2] or "float"):
+    found = left_float_in(facts_in(state))
+    for main, today, options in earlier_forms(simulation, wanted[2] or "float", found):
         earlier = (
             [reduce(lambda known, keys: known.changed(**keys), changes, today)] if changes else []
         )

@@ -4,7 +4,7 @@ Graphs read parameters and buffers from the model, but hold its layers and optio
 """
 
 import types
-import warnings
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from bittrue import torch_private
 from bittrue.capture.calls import Call
-from bittrue.capture.checking import Capture, capture
+from bittrue.capture.checking import Capture, capture, isolated
 from bittrue.capture.execution import Constants
 from bittrue.capture.graph import Graph
-from bittrue.capture.tracing import eval_copy
-from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.capture.tracing import copy_module, eval_copy
+from bittrue.errors import QuantizationError, first_line
 from bittrue.ir.values import Ref, map_refs
 
 _EXACT = {bool, int, str, type(None)}
@@ -88,17 +88,35 @@ class Edits:
                 "The quantized model cannot follow that. Undo the change, or prepare the changed "
                 "model afresh: bittrue.prepare(qmodel.model, example)."
             )
-        self._outline = now
-        self._streaks = {key: self._streaks.get(key, 0) + 1 for key in changed if key[1]}
-        for key in (key for key, streak in self._streaks.items() if streak == _RESTLESS):
-            self._counters.add(key)
-            warnings.warn(
-                f"{_place(key)} changes before every call, and each change needs a new capture. "
-                "It is no longer followed; if the model reads it, make it a buffer.",
-                QuantizationWarning,
-                stacklevel=2,
-            )
+        streaks = {key: self._streaks.get(key, 0) + 1 for key in changed if key[1]}
+        for key in (key for key, streak in streaks.items() if streak >= _RESTLESS):
+            if _is_read(model, key, example.filled(device)):
+                self._streaks = {}
+                raise QuantizationError(
+                    f"{_place(key)} changes before every call, and the model reads it, so each "
+                    "call would need a new capture. Make it a buffer, or change it less often."
+                )
+            self._counters.add(key)  # such as a trainer's count of steps
+        self._outline, self._streaks = now, streaks
         return True
+
+
+def _is_read(model: nn.Module, key: tuple[str, str], call: Call) -> bool:
+    """Whether a call reads the attribute, in either mode."""
+    scratch, reads = copy_module(model, share_parameters=True), []
+    module = scratch.get_submodule(key[0])
+    kind = type(module)
+
+    def watched(self: nn.Module, name: str) -> Any:
+        reads.append(name)
+        return kind.__getattribute__(self, name)
+
+    module.__class__ = type(kind.__name__, (kind,), {"__getattribute__": watched})
+    with isolated(call.tensors[0].device):
+        for mode in (False, True):
+            with suppress(Exception):  # training may need other inputs than the example's
+                call.fresh().run(scratch.train(mode))
+    return key[1] in reads
 
 
 def _place(key: tuple[str, str]) -> str:

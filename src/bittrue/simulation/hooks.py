@@ -1,7 +1,6 @@
 """Showing each batch to the hooks that watch a model's layers."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from bittrue.capture.execution import FloatRun
 from bittrue.capture.graph import Node
 from bittrue.capture.hooks import Event, Part, changes, is_users, watched_paths, watches
 from bittrue.capture.structure import unflatten
-from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.errors import QuantizationError
 from bittrue.execution import Values
 from bittrue.ir.program import Stage
 from bittrue.planning import Kind
@@ -40,14 +39,13 @@ def fire(model: nn.Module, events: Sequence[Event]) -> None:
                 )
 
 
-def warn_of_backward_hooks(model: nn.Module) -> None:
+def refuse_backward_hooks(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if any(any(map(is_users, t.values())) for t in torch_private.backward_hooks(module)):
-            warnings.warn(
-                f"The backward hook of {path or 'the model'!r} is not called, since the layers run "
-                "as one graph. In a forward hook, call register_hook on the output instead.",
-                QuantizationWarning,
-                stacklevel=2,
+            raise QuantizationError(
+                f"The backward hook of {path or 'the model'!r} would not be called, since the "
+                "layers run as one graph. Remove it; in a forward hook, call register_hook on the "
+                "output instead."
             )
 
 
@@ -91,7 +89,8 @@ def deployed_events(simulation: Any, call: Call, tapped: Call) -> tuple[list[Any
             and step.kind is not Kind.FLOAT
             and stage.output.is_float
         ):
-            real, key = values.real(stage.output), step.grid and plan.grids[step.grid].scaling
+            real = values.real(stage.output).to(replay.device)
+            key = step.grid and plan.grids[step.grid].scaling
             if key and (factors := simulation.quantizers.factors(key)):
                 gain, shift = (plan.scalings[key].shaped(f, real.dim()) for f in factors)
                 real = real / gain + shift

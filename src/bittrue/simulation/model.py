@@ -180,8 +180,12 @@ class QuantizedModel(nn.Module):
     def _result(self, call: Call) -> Any:
         simulation, setup = self.simulation, self._setup
         if setup.intercept is not None:
+            home = call.tensors[0].device
             graph = simulation.graph_for(call := call.to(simulation.device))
-            return unflatten(graph.result, setup.intercept(graph, call.tensors))
+            results = setup.intercept(graph, call.tensors)
+            return unflatten(
+                graph.result, [y.to(home) if torch.is_tensor(y) else y for y in results]
+            )
         simulation.require_calibration("Running the model")
         setup.reports.settle(wait=not self.training)
         given = next((t.dtype for t in call.tensors if t.is_floating_point()), None)
@@ -213,11 +217,12 @@ class QuantizedModel(nn.Module):
         setup = self._setup
         graph = setup.variants.for_training(self.model, call)
         if id(graph) not in setup.cache:
-            hooks.warn_of_backward_hooks(self.model)
+            hooks.refuse_backward_hooks(self.model)
             setup.cache[id(graph)] = TrainingProgram(setup.plan, setup.variants.main.graph, graph)
         parts = setup.cache[id(graph)], self.model, self.quantizers, setup.settings
         if parts[0].written and self.quantizers.starts_training():
-            suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))
+            with torch.no_grad():  # a checkpoint's second run would not save these tensors again
+                suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))
         run = TrainingRun(*parts, call.tensors)
         reports = setup.reports if delayed_checks.defers(run.device) else None
         return graph, train_step(run, call.tensors, reports)

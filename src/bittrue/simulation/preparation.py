@@ -10,7 +10,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from bittrue import torch_private
+from bittrue import exclusion, torch_private
 from bittrue.capture import language
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
@@ -96,9 +96,10 @@ def prepare(
     given_example = given_example.with_state(
         example.state, example.tensors[len(given_example.tensors) :]
     )
-    example, owner, captured = _whole_or_cut(
-        model, example, dynamic_shapes, hardware, given_example
-    )
+    with exclusion.tracing():  # it sets the warning filters, which are the whole process's
+        example, owner, captured = _whole_or_cut(
+            model, example, dynamic_shapes, hardware, given_example
+        )
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:

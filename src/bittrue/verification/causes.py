@@ -82,10 +82,13 @@ def gravest(found: list[Difference]) -> Difference | None:
     return Difference(found[0].layer, worst.cause, ", ".join(filter(None, named)))
 
 
-def other_form(ours: Tensor, theirs: Tensor, rank: int) -> str | None:
-    """How the file's tensor differs in shape or type. `rank` is the one in the captured graph."""
+def other_form(ours: Tensor, theirs: Tensor, rank: int = 0) -> str | None:
+    """How the file's tensor differs in shape or type.
+
+    Inside a file, `squeeze()` leaves the `rank` that the tensor has in the captured graph.
+    """
     ours, rank = as_pairs(ours), rank + ours.is_complex()
-    # A file holds every float as float32, and cannot follow squeeze() to a lower rank.
+    # A file holds every float as float32.
     expected = torch.float32 if ours.is_floating_point() else ours.dtype
     squeezed = ours.dim() < rank == theirs.dim() and ours.squeeze().shape == theirs.squeeze().shape
     if theirs.dtype == expected and (ours.shape == theirs.shape or squeezed):

@@ -10,6 +10,7 @@ from torch import Tensor
 from bittrue.files import PathLike, as_path
 from bittrue.planning import Kind
 from bittrue.simulation import batches
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.terminal import progress as progress_bar
 from bittrue.verification.causes import Cause, gravest, other_form, steps_apart
@@ -23,6 +24,7 @@ _SAME_CODE = 0.05
 _EXPLAINED = 8  # batches, each the worst of its shape
 
 
+@needs_float64
 def verify(
     qmodel: QuantizedModel,
     path: PathLike,
@@ -97,7 +99,7 @@ def differences(runner: Runner, piece: Piece, expected: list[Any]) -> Iterator[t
         runner.cropped(piece, expected), runner.cropped(piece, piece.outputs), strict=True
     )
     for name, (y, deployed), (ours, theirs) in zip(graph.outputs, whole, cropped, strict=True):
-        if other_form(torch.as_tensor(y), deployed, graph[name].rank):
+        if other_form(torch.as_tensor(y), deployed):
             yield name, torch.full((max(ours.numel(), 1),), math.inf)
             continue
         if ours.numel() != theirs.numel():  # only one of them has a batch axis to crop

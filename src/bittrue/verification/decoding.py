@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from bittrue.backends import format_of
-from bittrue.backends.protocol import Mode, RuntimeFailure
+from bittrue.backends.protocol import CACHE_KEY, Mode, RuntimeFailure
 from bittrue.capture.language import STEP_INPUTS, step_inputs
-from bittrue.errors import QuantizationError, and_more
+from bittrue.errors import QuantizationError, advice, and_more
 from bittrue.ir import ops
 from bittrue.ir.composites import MIX, SCORES, SOFTMAX
 from bittrue.ir.program import Program
@@ -24,7 +24,6 @@ from bittrue.terminal import progress as progress_bar
 from bittrue.verification.causes import steps_apart
 from bittrue.verification.result import Verification
 
-CACHE_KEY = "bittrue.cache"  # in the metadata of such a file
 _DECODED = 3  # tokens at the end of each text
 _ROUNDING = 13  # 255ths of the logits' range, to which flipped codes can add up
 _INEXACT = {
@@ -172,10 +171,8 @@ def verify_cached(
     return tally.result()
 
 
-def check_cached_file(
-    qmodel: QuantizedModel, scratch: Path, file: Path, unsigned: bool
-) -> list[str]:
-    """Raise if `scratch`, which is to be `file`, computes another function. Returns warnings."""
+def check_cached_file(qmodel: QuantizedModel, scratch: Path, file: Path, unsigned: bool) -> None:
+    """Raise unless `scratch`, which is to be `file`, gives the logits of `eval()`."""
     cached = CachedFile(qmodel, scratch, "unsigned" if unsigned else "kernels")
     model: Any = qmodel.model
     words, seeded = len(model.get_input_embeddings().weight), torch.Generator().manual_seed(0)
@@ -188,16 +185,18 @@ def check_cached_file(
         ours, theirs = (without_padding(x[0], step.tokens) for x in (step.expected, step.actual))
         worst = max(worst, float(steps_apart(ours, theirs, None).max()))
     if not worst:
-        return []
-    problem = f"its logits differ from eval()'s by up to {worst / 255:.2g} of their range"
+        return
+    remedy = "Export without a cache, whose check names the layer."
     if worst < _ROUNDING and (layers := _on_float_kernels(cached.decoder.program())):
-        return [
-            f"{str(file)!r} is not exact: {problem}, and {and_more(layers)} run on float kernels, "
-            "whose last bits differ. It may choose other tokens than generate does."
-        ]
+        remedy = (
+            f"{and_more(layers)} run on float kernels, whose last bits differ, so the file may "
+            "choose other tokens than generate does. Leave no layer in float"
+            + advice(", or pass check=False to write it as it is.", ".")
+        )
     raise QuantizationError(
-        f"The export to {str(file)!r} fails its check: {problem}. Nothing was written, and any "
-        "earlier file is intact. Export without a cache, whose check names the layer."
+        f"The export to {str(file)!r} fails its check: its logits differ from eval()'s by up to "
+        f"{worst / 255:.2g} of their range. Nothing was written, and any earlier file is intact. "
+        f"{remedy}"
     )
 
 

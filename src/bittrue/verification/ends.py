@@ -25,13 +25,14 @@ class WithOwnEnds:
         try:
             ends = json.loads(inner.metadata[ENDS_KEY])
             self._inputs, self._outputs = list(ends["inputs"]), list(ends["outputs"])
-            self._last = ends["channels_last"]
+            every = [[ends["channels_last"]] * len(side) for side in (self._inputs, self._outputs)]
+            self._turned = [list(side) for side in ends.get("turned", every)]
         except (ValueError, LookupError, TypeError, RecursionError):
             start = f"The entry {ENDS_KEY} of {str(inner.path)!r}"
             raise RuntimeFailure.of(start, "cannot be read", "Export the file again.") from None
         self.shapes = [
-            [shape[axis] for axis in NCHW] if self._last and len(shape) == 4 else shape
-            for shape in inner.shapes
+            [shape[axis] for axis in NCHW] if last and len(shape) == 4 else shape
+            for shape, last in zip(inner.shapes, self._turned[0], strict=False)
         ]
 
     def __getattr__(self, name: str) -> Any:
@@ -39,26 +40,23 @@ class WithOwnEnds:
 
     def given(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         found = []
-        for x, stored, grid in zip(inputs, self._inputs, self._grids, strict=True):
+        given = zip(inputs, self._inputs, self._grids, self._turned[0], strict=True)
+        for x, stored, grid, last in given:
             if stored and grid:
                 codes = self._arithmetic.quantize(torch.from_numpy(x), grid)
                 x = (codes + stored["zero_point"]).numpy().astype(stored["type"])
-            found.append(
-                np.ascontiguousarray(x.transpose(NHWC)) if self._last and x.ndim == 4 else x
-            )
+            found.append(np.ascontiguousarray(x.transpose(NHWC)) if last and x.ndim == 4 else x)
         return found
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = self.inner.run(self.given(inputs))
-        for slot, stored in enumerate(self._outputs):
+        for slot, (stored, last) in enumerate(zip(self._outputs, self._turned[1], strict=False)):
             y = results[slot]
             if stored:
                 y = np.asarray(
                     (y.astype(np.float32) - stored["zero_point"]) * np.float32(stored["scale"])
                 )
-            results[slot] = (
-                np.ascontiguousarray(y.transpose(NCHW)) if self._last and y.ndim == 4 else y
-            )
+            results[slot] = np.ascontiguousarray(y.transpose(NCHW)) if last and y.ndim == 4 else y
         return results
 
 

@@ -30,11 +30,17 @@ def check_file(
         on_cpu = "onnxruntime" if file.suffix.lower() == ".onnx" else None
         runner = Runner(qmodel, scratch, on_cpu, unsigned)
     except RuntimeFailure as failure:
-        runtime = "ONNX Runtime" if on_cpu else "its runtime"
-        return [
-            f"{str(file)!r} is unchecked: {runtime} cannot load it {failure.reason}. Replace that "
-            "layer, or try the file on the runtime that it is for."
-        ]
+        abilities = qmodel.target.abilities
+        if abilities.compiled and not abilities.runtime:  # the one that it is for is not here
+            return [
+                f"{str(file)!r} is unchecked: ONNX Runtime cannot load it {failure.reason}. "
+                "Replace that layer, or try the file on the runtime that it is for."
+            ]
+        raise QuantizationError(
+            f"The export to {str(file)!r} fails its check: its runtime cannot load it "
+            f"{failure.reason}. Nothing was written, and any earlier file is intact. Write that "
+            "layer with other operations." + advice(" check=False writes the file as it is.", "")
+        ) from failure
     with isolated(qmodel.simulation.device):
         whole = graph is qmodel.simulation.graph  # the runner may have a view of the model
         graph = runner.qmodel.simulation.graph if whole else graph
@@ -119,13 +125,6 @@ class _Check:
             return []
         if found.cause is Cause.RANDOM:
             return [f"{str(self.file)!r} is unchecked at {found.layer!r}: {found}."]
-        if found.cause is Cause.UNKNOWN or found.slight:
-            extent = "by one step" if found.slight else "at its outputs"
-            return [
-                f"{str(self.file)!r} is partly unchecked: it differs from eval() {extent}, at "
-                f"{found.layer!r}, and that could not be shown to be rounding. Run "
-                f"{advice('bittrue.verify', 'bittrue verify')} on your own data."
-            ]
         nodes = self.graph.nodes
         place = nodes[found.layer].place if found.layer in nodes else repr(found.layer)
         raise self._refusal(call, f"it differs from eval() first at {place}; {found}")

@@ -11,8 +11,10 @@ from torch import Tensor
 from bittrue.capture.graph import Graph, Node
 from bittrue.numerics.histogram import Histogram, summarize
 from bittrue.operators import operator_for
+from bittrue.planning.sharing import returned_concats
 from bittrue.simulation.calibration.folded_run import FoldedRun, Folding
 from bittrue.simulation.calibration.large_states import COMPUTED, computed_states
+from bittrue.simulation.calibration.misfits import PART
 from bittrue.simulation.model import QuantizedModel
 from bittrue.simulation.state.layers import along
 
@@ -50,6 +52,7 @@ class Observer(Folding):
         super().__init__(qmodel.simulation, quantized_weights)
         self.qmodel, plan, graph = qmodel, qmodel.plan, qmodel.simulation.graph
         self.watched = {name: key for key, grid in plan.grids.items() for name in grid.nodes}
+        self.parts = {name for step in returned_concats(plan, graph) for name in step.operands}
         self.flags = qmodel.quantizers.flags()
         # A clamp may overwrite a result that only it reads.
         self.in_place = {
@@ -78,6 +81,8 @@ class Observation(FoldedRun):
     def result(self, node: Node, value: Any) -> Any:
         if self.nonfinite or not node.is_float or value.numel() == 0:
             return value
+        if node.name in self.observer.parts:
+            self.statistics.absorb(Statistics({node.name + PART: Histogram.of(value)}))
         if (key := self.observer.watched.get(node.name)) is None:
             if node.name in self.graph.outputs and value.isnan().any():
                 self.nonfinite = node.name

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -13,13 +14,18 @@ from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, check_choice
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.numerics.ranges import Method, choose_range, choose_weight_clip
+from bittrue.planning.plan import GridPlan, Plan
+from bittrue.planning.sharing import returned_concats
 from bittrue.simulation import batches
 from bittrue.simulation.calibration import tokens
 from bittrue.simulation.calibration.data_pass import feed, is_function
 from bittrue.simulation.calibration.large_states import outgrown
+from bittrue.simulation.calibration.misfits import misfits, shifted_gates
 from bittrue.simulation.calibration.observation import Observation, Observer, Statistics
+from bittrue.simulation.calibration.revision import Spare, keep_pruned_zeros, leave_in_float
 from bittrue.simulation.calibration.sharp_attention import too_coarse
 from bittrue.simulation.calibration.smoothing import smoothing_factors
+from bittrue.simulation.host import needs_float64
 from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.simulation.qat.guard import explain_nonfinite, is_distributed
 from bittrue.simulation.state import corrections
@@ -38,6 +44,7 @@ class Calibration:
     skipped: int
 
 
+@needs_float64
 def calibrate(
     qmodel: QuantizedModel,
     data: Any,
@@ -91,27 +98,60 @@ def observe(
     keep: Keep | None = None,
     quantized_weights: bool = False,
 ) -> Statistics:
-    """Gather statistics, changing nothing. `keep` is shown each sound batch."""
+    """Gather statistics. `keep` is shown each sound batch.
+
+    No range changes, but the plan does if they show an operation that it cannot hold.
+    """
+    simulation, spare = qmodel.simulation, Spare()
+    parts = simulation.plan, simulation.graph
+    # Once training has begun, an optimizer's state fixes the number of ranges.
+    open_ended = (
+        returned_concats(*parts) or shifted_gates(*parts)
+    ) and not qmodel.quantizers.batches
+    shown = [each for each in (keep, spare if open_ended else None) if each]
+    total = _from_all_ranks(
+        partial(_observe_here, qmodel, data, on_nonfinite, progress, shown, quantized_weights),
+        distributed,
+    )
+    _check_coverage(qmodel, total, data)
+    if open_ended and (names := misfits(simulation, total.histograms).floating):
+        before = simulation.plan.grids
+        leave_in_float(simulation, names)
+        again = partial(observe_again, qmodel, spare.calls, quantized_weights)
+        total = _joined(total, _from_all_ranks(again, distributed), before, simulation.plan)
+    return total
+
+
+def _joined(
+    whole: Statistics, part: Statistics, before: dict[str, GridPlan], plan: Plan
+) -> Statistics:
+    """For a new plan. What it has in common with the old has seen all of the data."""
+    same = {key: whole.histograms[key] for key, g in plan.grids.items() if before.get(key) == g}
+    channels = {key: whole.channels.get(key, found) for key, found in part.channels.items()}
+    return replace(whole, histograms=part.histograms | same, channels=channels)
+
+
+def _from_all_ranks(gather: Callable[[], Statistics], distributed: bool) -> Statistics:
+    if not (distributed and is_distributed()):
+        return gather()
     outcome: Statistics | Exception
     try:
-        outcome = _observe_here(qmodel, data, on_nonfinite, progress, keep, quantized_weights)
+        outcome = gather()
     except Exception as error:
-        if not (distributed and is_distributed()):
-            raise
         outcome = error  # the other ranks are waiting, and must fail too
-    outcomes: list[Any] = [outcome]
-    if distributed and is_distributed():
-        outcomes = [None] * dist.get_world_size()
-        dist.all_gather_object(
-            outcomes, outcome if isinstance(outcome, Statistics) else str(outcome)
-        )
-        if isinstance(outcome, Exception):
-            raise outcome
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome if isinstance(outcome, Statistics) else str(outcome))
+    if isinstance(outcome, Exception):
+        raise outcome
     total = Statistics()
     for rank, part in enumerate(outcomes):
         if isinstance(part, str):
             raise QuantizationError(f"Rank {rank} failed to calibrate: {part}")
         total.absorb(part)
+    return total
+
+
+def _check_coverage(qmodel: QuantizedModel, total: Statistics, data: Any) -> None:
     if total.skipped and not total.batches:
         raise QuantizationError(
             f"All {total.skipped} calibration batches hold or produce NaN or infinity. No range "
@@ -135,9 +175,8 @@ def observe(
             f"Calibration skipped {total.skipped} of {total.skipped + total.batches} batches for "
             "NaN or infinity.",
             QuantizationWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-    return total
 
 
 def _observation(observer: Observer, graph: Graph, inputs: list[Tensor]) -> Observation:
@@ -149,7 +188,7 @@ def _observe_here(
     data: Any,
     on_nonfinite: OnNonfinite,
     progress: bool | None,
-    keep: Keep | None,
+    shown: list[Keep],
     quantized_weights: bool,
 ) -> Statistics:
     check_parameters(qmodel.model, qmodel.simulation.graph)
@@ -166,7 +205,7 @@ def _observe_here(
                 "data and that layer" + advice(', or pass on_nonfinite="skip".', ".")
             )
         total.absorb(Statistics(skipped=1) if observation.nonfinite else observation.statistics)
-        if keep and not observation.nonfinite:
+        for keep in () if observation.nonfinite else shown:
             keep(graph, inputs)
         return outputs
 
@@ -174,9 +213,12 @@ def _observe_here(
     return total
 
 
-def observe_again(qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]]) -> Statistics:
+@torch.no_grad()
+def observe_again(
+    qmodel: QuantizedModel, calls: list[tuple[Graph, list[Tensor]]], quantized_weights: bool = False
+) -> Statistics:
     """The statistics of batches that are held in memory."""
-    total, observer = Statistics(), Observer(qmodel)
+    total, observer = Statistics(), Observer(qmodel, quantized_weights)
     for graph, inputs in calls:
         observation = _observation(observer, graph, inputs)
         observation.observe()
@@ -214,11 +256,13 @@ def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
     seen = qmodel.simulation, statistics.histograms
-    if wide := too_coarse(*seen) | outgrown(*seen) | tokens.coarse_keys(seen[0], statistics):
+    wide = too_coarse(*seen) | outgrown(*seen) | tokens.coarse_keys(seen[0], statistics)
+    if wide := wide | misfits(*seen).wide:
         qmodel.simulation.widen(wide)
-    plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
-    rounded = len(quantizers.weight_offset) > 0
+    if not (rounded := len(qmodel.quantizers.weight_offset) > 0):
+        keep_pruned_zeros(qmodel.simulation)
+    plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
     returned = returned_grids(qmodel)
     layers, ranges = qmodel.simulation.layers(), []
     for key, extremes in statistics.channels.items():

@@ -3,6 +3,8 @@
 import torch
 
 from bittrue.planning import Options, Plan
+from bittrue.planning.per_token import with_zeros_kept
+from bittrue.planning.sharing import returned_concats
 from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.planning.widening import widened
 from bittrue.simulation.core import Simulation
@@ -14,8 +16,10 @@ def replan(simulation: Simulation, options: Options) -> None:
     options.check(simulation.target)
     plan = simulation.planned(options)
     plan = narrowed(plan, simulation.target, but=full_range(simulation.plan, simulation.target))
-    wide = simulation.plan.widened
-    plan = widened(plan, simulation.target, simulation.free_to_widen(plan, options).keys() & wide)
+    wide, free = simulation.plan.widened, set(simulation.free_to_widen(plan, options))
+    free.update(step.grid or "" for step in returned_concats(plan, simulation.graph))
+    plan = widened(plan, simulation.target, wide & free)
+    plan = with_zeros_kept(plan, {key for key, w in simulation.plan.weights.items() if w.pruned})
     old_plan, old = simulation.plan, simulation.quantizers
     simulation.adopt(options, plan)
     new = simulation.quantizers
@@ -29,8 +33,11 @@ def replan(simulation: Simulation, options: Options) -> None:
     had_ranges = bool(old.calibrated or old.ranges.any())
     new.calibrated.fill_(had_ranges and bool(new.current_ranges().any(1).all()))
     for name in ("range_gain", "weight_gain"):  # an optimizer may hold them
-        if getattr(old, name).numel() == getattr(new, name).numel():
-            setattr(new, name, getattr(old, name).zero_())
+        held, fresh = getattr(old, name), getattr(new, name)
+        if held.numel() != fresh.numel() and not old.batches:  # it has no state for them yet
+            held.data, held.grad = fresh.data, None
+        if held.numel() == fresh.numel():
+            setattr(new, name, held.zero_())
 
 
 def _carry_scalings(old_plan: Plan, old: Quantizers, plan: Plan, new: Quantizers) -> set[str]:

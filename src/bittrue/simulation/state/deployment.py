@@ -15,7 +15,7 @@ from bittrue.errors import QuantizationError
 from bittrue.ir.types import Grid, Weight, grid_of, weight_type
 from bittrue.lowering.deployment import Deployment, Numbers
 from bittrue.numerics import kernels
-from bittrue.numerics.formats import MIN_SCALE
+from bittrue.numerics.formats import LARGEST_SUM, MIN_SCALE
 from bittrue.numerics.levels import Levels, as_float32, position_of
 from bittrue.planning import Kind, Plan, Step
 from bittrue.simulation.state import fix_positions, importer_rules, portability, ratios
@@ -134,6 +134,8 @@ def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
     if plan.bias_bits(step) == 16 and plan.hardware.bias_overflow != "saturate":
         limit = float(importer_rules.largest_narrow_bias(grid.signed))
     floor = (layer.bias().cpu().abs() / (source * limit)).float().clamp(min=MIN_SCALE)
+    if (count := layer.raw[0].numel()) * 2**7 * 255 > LARGEST_SUM - limit:
+        floor = floor.maximum(_scale_for_sums(layer, grid, count))
     if step.grid and (least := ARITHMETIC[plan.hardware.arithmetic].least_ratio(grids[step.grid])):
         floor = floor.clamp(min=least * grids[step.grid].scale / source)
     if plan.hardware.shifts and step.grid:
@@ -141,6 +143,19 @@ def smallest_scale(layer: Layer, grids: Mapping[str, Grid]) -> Tensor:
         finest = fix_positions.finest_weight_position(layer, plan.hardware.shifts, *positions)
         floor = floor.clamp(min=2.0**-finest)
     return (floor if layer.format.per_channel else floor.amax(0, keepdim=True)).to(layer.raw.device)
+
+
+def _scale_for_sums(layer: Layer, grid: Grid, count: int) -> Tensor:
+    """The finest at which no input overflows the accumulator. Wider codes go a byte at a time."""
+    rows, (low, high) = layer.adjusted.flatten(1).cpu(), grid.storage_range
+    up, down = (high, -low) if grid.storage_bits == 8 else (255, 255)
+    positive = rows.clamp(min=0).sum(1, dtype=torch.float64)
+    negative = positive - rows.sum(1, dtype=torch.float64)
+    most = torch.maximum(positive * up + negative * down, positive * down + negative * up)
+    bias = layer.bias().cpu().abs() / grid.scale * (grid.storage_bits == 8)
+    # Rounding adds up to half a step to each weight, but never more than doubles one.
+    room = max(LARGEST_SUM - (count + 1) * 128, LARGEST_SUM / 2)
+    return ((most + bias) / room).float() * (layer.format.bits <= 8)
 
 
 def numbers_of(

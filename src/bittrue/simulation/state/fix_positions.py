@@ -21,7 +21,7 @@ from bittrue.targets.arithmetic.dpu import GATE
 from bittrue.targets.target import Shifts
 
 _SEARCHED = 5  # positions tried for a bias, from the finest that clips nothing
-_GATES = ("hardsigmoid", "hardswish")
+GATES = ("hardsigmoid", "hardswish")
 
 
 def _bias_format(weight: Format) -> Format:
@@ -65,7 +65,7 @@ def repair(
     positions = {key: position_of(grid.scale) for key, grid in grids.items()}
     floors = {key: positions[key] for key, grid in plan.grids.items() if grid.fixed}
     for step in steps:
-        if graph[step.name].op in _GATES:  # the unit adds 3, which a coarser grid cannot hold
+        if graph[step.name].op in GATES:  # the unit adds 3, which a coarser grid cannot hold
             key = plan.producers[step.operands[0]].grid or ""
             positions[key], floors[key] = max(positions[key], 0), floors.get(key, 0)
 

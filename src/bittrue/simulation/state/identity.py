@@ -13,6 +13,7 @@ from torch import nn
 
 from bittrue.errors import QuantizationError
 from bittrue.planning import Options, Plan
+from bittrue.planning.per_token import with_zeros_kept
 from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.planning.widening import widened
 from bittrue.simulation.state.quantizers import ADDED_LATER, OPTIONAL
@@ -20,7 +21,7 @@ from bittrue.targets import Target
 
 _PREFIX = "built_for."
 _OPTIONAL = {f"quantizers.{name}" for name in (*OPTIONAL, *ADDED_LATER)}
-_OPTIONAL |= {f"{_PREFIX}portable", f"{_PREFIX}wide"}
+_OPTIONAL |= {_PREFIX + fact for fact in ("portable", "wide", "pruned", "float")}
 # A gain that is not finite counts as none. The last three may hold infinity.
 _GAINS, _MEASURED = ("range_gain", "weight_gain"), ("extent", "channel_ranges", "corrected_weights")
 
@@ -51,6 +52,10 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         facts["transformers"] = plan.hardware.transformers
     if "transformers" in facts or plan.widened:
         facts["wide"] = _bits(plan.grids, plan.widened)
+    if pruned := {key for key, weight in plan.weights.items() if weight.pruned}:
+        facts["pruned"] = _bits(plan.weights, pruned)
+    if options.left_float:  # the name of a buffer can hold no dot
+        facts["float"] = "-".join(name.encode().hex() for name in options.left_float)
     module = nn.Module()
     for fact, value in facts.items():
         module.register_buffer(f"{fact}={value}", torch.zeros(()))
@@ -65,10 +70,22 @@ def _chosen(keys: Iterable[str], bits: str) -> list[str]:
     try:
         number = int(bits, 16)
     except ValueError:
-        raise QuantizationError(
-            "This state_dict has a damaged 'built_for' key. Nothing was loaded. Save it again."
-        ) from None
+        raise _damaged() from None
     return [key for i, key in enumerate(keys) if number >> i & 1]
+
+
+def _damaged() -> QuantizationError:
+    return QuantizationError(
+        "This state_dict has a damaged 'built_for' key. Nothing was loaded. Save it again."
+    )
+
+
+def left_float_in(facts: Mapping[str, str]) -> tuple[str, ...]:
+    """The nodes that the state's calibration has left in float."""
+    try:
+        return tuple(bytes.fromhex(x).decode() for x in facts.get("float", "").split("-") if x)
+    except ValueError:
+        raise _damaged() from None
 
 
 def facts_in(keys: Any) -> dict[str, str]:
@@ -83,11 +100,13 @@ def formats_of(given: Mapping[str, Any], target: Target, plan: Plan) -> tuple[Ta
     """The target and plan that give a state its own numbers.
 
     The fact "portable" has a bit for each weight that keeps -128. A state without it was made
-    with no regard for Arm64. The fact "wide" has a bit for each grid that was widened.
+    with no regard for Arm64. The fact "wide" has a bit for each grid that was widened, and
+    "pruned" for each weight that is not turned.
     """
     facts = facts_in(given)
     if "plan" in facts:
         plan = widened(plan, target, set(_chosen(plan.grids, facts.get("wide", "0"))))
+        plan = with_zeros_kept(plan, set(_chosen(plan.weights, facts.get("pruned", "0"))))
     if "plan" not in facts or not plan.hardware.is_onnx_runtime:
         return target, plan
     full = _chosen(plan.weights, facts.get("portable", "0"))

@@ -37,7 +37,8 @@ def on_multipliers(
     peak = (peak.double() / unit).clamp(min=_SMALLEST_RATIO)
     nearest = short_multiplier(levels.scale.double() / unit)
     whole = short_multiplier(peak / (_PEAK - 0.5), torch.floor)
-    least = (torch.as_tensor(floor).to(peak) / unit).clamp(min=_SMALLEST_RATIO)
+    floor = floor.to(peak) if isinstance(floor, Tensor) else torch.full_like(peak, floor)
+    least = (floor / unit).clamp(min=_SMALLEST_RATIO)
     ratio = torch.where(nearest * (_PEAK + 1) < peak, nearest, whole)
     ratio = ratio.maximum(short_multiplier(least, torch.ceil)).clamp(max=255)
     return Levels((ratio * unit).float(), -levels.high, levels.high)
@@ -101,6 +102,10 @@ def narrow_bias(steps: Tensor, signed_input: bool | Tensor, per_channel: bool) -
     for _ in range(2):
         codes = codes - ((codes == largest(codes)) & (torch.frexp(codes).mantissa == 0.5)).int()
     return codes * factor
+
+
+def saturates_narrow_bias(op: ops.Weighted) -> bool:
+    return op.bias is not None and bool(op.bias.abs().max() >= 2**15)
 
 
 def loses_bias_in_clip_form(op: ops.Weighted) -> bool:

@@ -50,7 +50,7 @@ class Layer:
         self.operator, self.key, self.node = operator, self.step.weight, self.graph[self.step.name]
         self.format, self.rotation = (
             (planned := self.plan.weights[self.key]).format,
-            planned.rotation,
+            planned.turned,
         )
         self.input_factors = self.quantizers.factors(self.step.reads_scaled, self.flags)
         self.output_factors = self.quantizers.factors(self.step.writes_scaled, self.flags)

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from bittrue import torch_private
 from bittrue.capture.graph import Graph
+from bittrue.numerics.device_constants import indices
 from bittrue.numerics.formats import Format
 from bittrue.numerics.levels import Levels, fit
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Plan
-from bittrue.simulation.state.device_constants import indices
 
 RangeMode = Literal["learned", "tracked", "frozen"]
 
