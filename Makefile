@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 FLOORS ?= .venv-floors
-WITHOUT_EXTRAS := tests/algorithms/test_methods.py tests/analysis tests/cli/test_start.py tests/exporters \
+WITHOUT_EXTRAS := tests/methods/test_methods.py tests/analysis tests/cli/test_start.py tests/exporting \
 	tests/numerics/test_training_memory.py tests/operators/test_against_runtime.py \
-	tests/operators/test_recurrent.py tests/simulation/test_checkpoint.py tests/targets/test_target.py
+	tests/operators/test_recurrent.py tests/model/test_checkpoint.py tests/targets/test_target.py
 BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 
@@ -21,7 +21,7 @@ test: $(VENV)/.dev
 # The exactness cases again, with each file also run on two emulated Arm64 CPUs.
 test-arm64: other-cpus
 	OTHER_CPUS="cortex-a72 neoverse-n1" $(PYTEST) tests/operators tests/numerics/test_cpus.py tests/backends/test_litert.py \
-		tests/numerics/test_blocks.py tests/simulation/test_generation.py::test_other_cpus_give_the_same_bits
+		tests/numerics/test_blocks.py tests/model/test_generation.py::test_other_cpus_give_the_same_bits
 	OTHER_CPUS="Haswell cortex-a72" $(PYTEST) tests/numerics/test_pairs.py
 
 test-all: test-arm64

@@ -19,7 +19,7 @@ from zoo import LENGTH
 
 import bittrue as bt
 from bittrue.ir import ops
-from bittrue.simulation.batches import call_for
+from bittrue.model.batches import call_for
 from bittrue.verification.runner import Runner
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

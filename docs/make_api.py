@@ -6,7 +6,7 @@ import textwrap
 import bittrue as bt
 from bittrue.analysis.diagnosis import Analysis
 from bittrue.analysis.inspection import Inspection
-from bittrue.simulation.encodings.editing import Encodings
+from bittrue.model.encodings.editing import Encodings
 from bittrue.verification.result import Verification
 
 INTRODUCTION = """\

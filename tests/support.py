@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import bittrue as bt
-from bittrue.simulation.batches import call_for
-from bittrue.simulation.model import unwrap
+from bittrue.model.batches import call_for
+from bittrue.model.quantized_model import unwrap
 
 TESTS = Path(__file__).parent
 # What the runtime computes in float between two grids, as a table would.

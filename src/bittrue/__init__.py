@@ -6,48 +6,48 @@ from typing import TYPE_CHECKING, Any
 from bittrue.errors import QuantizationError, QuantizationWarning
 
 if TYPE_CHECKING:
-    from bittrue.algorithms.equalization import equalize
-    from bittrue.algorithms.mixed_precision import mix_precision
-    from bittrue.algorithms.recipe import quantize
-    from bittrue.algorithms.reconstruction import adaround, correct_bias
     from bittrue.analysis.diagnosis import analyze
     from bittrue.analysis.inspection import inspect
-    from bittrue.exporting import export
+    from bittrue.calibration.ranges import calibrate
+    from bittrue.exporting.formats import export
     from bittrue.importers import load_encodings
     from bittrue.importers.onnx_model import from_onnx
-    from bittrue.simulation.calibration.ranges import calibrate
-    from bittrue.simulation.encodings.encoding import Encoding
-    from bittrue.simulation.model import QuantizedModel
-    from bittrue.simulation.preparation import prepare
-    from bittrue.simulation.storage.checkpoint import load, save
+    from bittrue.methods.batch_norm import reestimate_batch_norm
+    from bittrue.methods.cross_layer_equalization import equalize
+    from bittrue.methods.mixed_precision import mix_precision
+    from bittrue.methods.oscillation import oscillation_penalty
+    from bittrue.methods.recipe import quantize
+    from bittrue.methods.reconstruction import adaround, correct_bias
+    from bittrue.model.encodings.encoding import Encoding
+    from bittrue.model.preparation import prepare
+    from bittrue.model.quantized_model import QuantizedModel
+    from bittrue.model.storage.checkpoint import load, save
     from bittrue.targets import Target
-    from bittrue.training.batch_norm import reestimate_batch_norm
     from bittrue.training.gradboost import GradBoost
-    from bittrue.training.oscillation import oscillation_penalty
     from bittrue.verification.comparison import verify
 
 # Imported on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
-    "Encoding": "simulation.encodings.encoding",
+    "Encoding": "model.encodings.encoding",
     "GradBoost": "training.gradboost",
-    "QuantizedModel": "simulation.model",
+    "QuantizedModel": "model.quantized_model",
     "Target": "targets",
-    "adaround": "algorithms.reconstruction",
+    "adaround": "methods.reconstruction",
     "analyze": "analysis.diagnosis",
-    "calibrate": "simulation.calibration.ranges",
-    "correct_bias": "algorithms.reconstruction",
-    "equalize": "algorithms.equalization",
-    "export": "exporting",
+    "calibrate": "calibration.ranges",
+    "correct_bias": "methods.reconstruction",
+    "equalize": "methods.cross_layer_equalization",
+    "export": "exporting.formats",
     "from_onnx": "importers.onnx_model",
     "inspect": "analysis.inspection",
-    "load": "simulation.storage.checkpoint",
+    "load": "model.storage.checkpoint",
     "load_encodings": "importers",
-    "mix_precision": "algorithms.mixed_precision",
-    "oscillation_penalty": "training.oscillation",
-    "prepare": "simulation.preparation",
-    "quantize": "algorithms.recipe",
-    "reestimate_batch_norm": "training.batch_norm",
-    "save": "simulation.storage.checkpoint",
+    "mix_precision": "methods.mixed_precision",
+    "oscillation_penalty": "methods.oscillation",
+    "prepare": "model.preparation",
+    "quantize": "methods.recipe",
+    "reestimate_batch_norm": "methods.batch_norm",
+    "save": "model.storage.checkpoint",
     "verify": "verification.comparison",
 }
 

@@ -8,7 +8,7 @@ from torch import nn
 from transformer_cases import TEXT, tokens
 
 import bittrue as bt
-from bittrue.capture.execution import FloatRun
+from bittrue.graph.float_run import FloatRun
 from bittrue.ir.composites import SOFTMAX
 
 LEAST = torch.finfo(torch.float32).min

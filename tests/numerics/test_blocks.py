@@ -14,7 +14,8 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.ir import ops
-from bittrue.numerics import blocks, kernels, rotation
+from bittrue.numerics import blocks, kernels
+from bittrue.numerics import hadamard_rotation as rotation
 from bittrue.numerics.formats import Format
 
 

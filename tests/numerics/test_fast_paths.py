@@ -27,8 +27,8 @@ from bittrue.numerics import kernels
 from bittrue.numerics.formats import Format
 from bittrue.numerics.histogram import summarize
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
-from bittrue.simulation.qat import delayed_checks
-from bittrue.simulation.qat import run as training_run
+from bittrue.training import delayed_checks
+from bittrue.training import run as training_run
 
 
 def plainly():

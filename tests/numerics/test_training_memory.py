@@ -11,7 +11,7 @@ from bittrue.numerics import fused_norm
 from bittrue.numerics.channel_factors import Factors
 from bittrue.numerics.fake_quant import decode, fake_quantize, level_table
 from bittrue.numerics.levels import Levels
-from bittrue.simulation.qat import run as training_run
+from bittrue.training import run as training_run
 
 
 def saved_bytes(model, x):

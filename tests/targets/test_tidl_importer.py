@@ -16,7 +16,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.compat.edgeai import QuantTrainModule
-from bittrue.simulation.state.importer_rules import narrow_bias
+from bittrue.quantized.importer_rules import narrow_bias
 
 
 def imported(qmodel, x, folder):

@@ -3,11 +3,11 @@
 import glob
 from typing import Any
 
-from bittrue.algorithms.isolation import Errors, Key
 from bittrue.analysis.profiles import Profile
 from bittrue.errors import advice
+from bittrue.methods.isolation import Errors, Key
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.planning import Kind
-from bittrue.simulation.model import QuantizedModel
 
 ADVICE = {
     "clipping": "These values pass the calibrated range. Calibrate on data like this.",

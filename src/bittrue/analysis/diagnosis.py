@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bittrue.algorithms.isolation import Errors, Key
-from bittrue.algorithms.judging import short_texts
-from bittrue.algorithms.samples import Sample, collect, decibels, undone_on_error
 from bittrue.analysis import causes, harm
 from bittrue.analysis.profiles import Profile, profiles
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
-from bittrue.exporting import device_ends, export
+from bittrue.exporting.formats import device_ends, export
 from bittrue.files import PathLike, as_path, staged, temporary_folder
 from bittrue.files.ownership import sealed
+from bittrue.methods.isolation import Errors, Key
+from bittrue.methods.judging import short_texts
+from bittrue.methods.samples import Sample, collect, decibels, undone_on_error
+from bittrue.model.host import needs_float64
+from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.planning import Kind, Plan
 from bittrue.reporting import html, text
-from bittrue.simulation.host import needs_float64
-from bittrue.simulation.model import QuantizedModel, unwrap
 
 # A tensor gets advice if it alone brings the outputs below this SQNR, and causes this share of
 # the noise of all the tensors.

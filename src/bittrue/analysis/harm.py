@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.isolation import Errors, IsolatedRun, Key
-from bittrue.algorithms.samples import Sample
-from bittrue.capture.execution import FloatRun
+from bittrue.graph.float_run import FloatRun
 from bittrue.ir.values import as_pairs
+from bittrue.methods.isolation import Errors, IsolatedRun, Key
+from bittrue.methods.samples import Sample
 from bittrue.terminal import progress as progress_bar
 
 MEASURED = 12

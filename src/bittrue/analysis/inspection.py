@@ -7,15 +7,15 @@ from typing import Any
 from torch import nn
 
 from bittrue.analysis.vela import Compilation, compiled
-from bittrue.capture.graph import Graph
 from bittrue.errors import ApproximationWarning, printable
-from bittrue.exporting import device_ends, export
+from bittrue.exporting.formats import device_ends, export
 from bittrue.files import PathLike, temporary_folder
+from bittrue.graph.nodes import Graph
+from bittrue.model.preparation import prepare
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.plan import approximated
-from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.preparation import prepare
 from bittrue.targets import Target
 from bittrue.terminal import table
 

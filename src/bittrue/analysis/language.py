@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.algorithms.judging import divergence
+from bittrue.methods.judging import divergence
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from bittrue.simulation.padding import token_rows, without_padding
+from bittrue.model.padding import token_rows, without_padding
 
 _EMBEDDINGS = re.compile("hidden_state|embed|pooler")
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.isolation import Errors, Key
-from bittrue.algorithms.samples import Sample, decibels
-from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Node
 from bittrue.execution import Values
+from bittrue.graph.float_run import FloatRun
+from bittrue.graph.nodes import Node
 from bittrue.ir.program import Stage
+from bittrue.methods.isolation import Errors, Key
+from bittrue.methods.samples import Sample, decibels
 from bittrue.numerics.formats import Bounds
 from bittrue.numerics.histogram import Histogram
-from bittrue.simulation.state.layers import Layer, rows_like
+from bittrue.quantized.layers import Layer, rows_like
 
 
 @dataclass

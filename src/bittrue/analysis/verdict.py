@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.algorithms.samples import decibels, logits_of
 from bittrue.analysis.language import Continuation, TextScores
 from bittrue.analysis.measures import Measures
 from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
-from bittrue.exporting import export
+from bittrue.exporting.formats import export
 from bittrue.files import temporary_folder
+from bittrue.graph.float_run import FloatRun
+from bittrue.methods.samples import decibels, logits_of
+from bittrue.model.padding import tokens_of, without_padding
+from bittrue.model.quantized_model import QuantizedModel, twin_of
 from bittrue.planning import Options
-from bittrue.simulation.model import QuantizedModel, twin_of
-from bittrue.simulation.padding import tokens_of, without_padding
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
 

@@ -17,13 +17,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from bittrue import exclusion
 from bittrue.capture.calls import BATCH, Call, DynamicAxes
-from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Graph
 from bittrue.capture.shape_caches import CHANGES, change_shapes
 from bittrue.capture.sources import innermost, source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module, trace
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, first_line
+from bittrue.graph.float_run import FloatRun
+from bittrue.graph.nodes import Graph
 from bittrue.ir.values import as_pairs
 
 

@@ -10,10 +10,10 @@ from torch.autograd.function import BackwardCFunction
 from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import capture, isolated
-from bittrue.capture.execution import FloatRun
 from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module
 from bittrue.errors import QuantizationError
+from bittrue.graph.float_run import FloatRun
 
 
 def _custom_functions(outputs: list[Tensor]) -> set[type]:

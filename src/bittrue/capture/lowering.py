@@ -13,10 +13,10 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind
 
 from bittrue import torch_private
-from bittrue.capture.graph import Node
-from bittrue.capture.rewrites import Builder, functional_form, simplify, write_back
 from bittrue.capture.sources import source_of_trace
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Node
+from bittrue.graph.rewrites import Builder, functional_form, simplify, write_back
 from bittrue.ir.values import PYTHON_MODULES, Ref, map_refs
 
 _CHECKS = ("_assert", "sym_constrain_range", "_functional_assert")

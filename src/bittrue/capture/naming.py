@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from bittrue import torch_private
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import Ref, map_refs
 
 

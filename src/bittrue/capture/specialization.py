@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.calls import Call, DynamicAxes
-from bittrue.capture.execution import FloatRun
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import FloatRun
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import map_refs
 
 Axes = tuple[int, ...]

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from bittrue import torch_private
 from bittrue.capture.calls import Call, DynamicAxes
-from bittrue.capture.graph import Graph, Node, probes_in
 from bittrue.capture.hooks import copy_with_hooks
 from bittrue.capture.imported import Imported
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
 from bittrue.capture.recurrent_modules import recurrences_as_nodes
-from bittrue.capture.rewrites import CUMULATIVE
 from bittrue.capture.sources import source_of_error
 from bittrue.capture.structure import flatten
 from bittrue.errors import QuantizationError, first_line
 from bittrue.exclusion import quiet
+from bittrue.graph.nodes import Graph, Node, probes_in
+from bittrue.graph.rewrites import CUMULATIVE
 from bittrue.ir.values import Ref
 
 

@@ -9,12 +9,12 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
 import bittrue as bt
-from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import diagnose
 from bittrue.analysis.verdict import judge_file
 from bittrue.cli import folder
-from bittrue.exporters.earlier_files import entries_of_export
+from bittrue.exporting.earlier_files import entries_of_export
 from bittrue.files import all_or_nothing
+from bittrue.methods.samples import collect
 from bittrue.reporting.text import verdict_rows
 from bittrue.terminal import table
 

@@ -8,12 +8,12 @@ from bittrue.backends import FORMATS
 from bittrue.cli import notices
 from bittrue.cli.preprocessing_record import KEY
 from bittrue.errors import QuantizationError
-from bittrue.exporters.earlier_files import entries_of_export, side_files_of
-from bittrue.exporters.side_files import endings_for
+from bittrue.exporting.earlier_files import entries_of_export, side_files_of
+from bittrue.exporting.side_files import endings_for
 from bittrue.files import Identity, all_or_nothing
 from bittrue.files.ownership import RECORD_KEY, record, recorded, tensor_metadata
 from bittrue.files.staging import Writes
-from bittrue.simulation.storage.checkpoint import header_of, target_of
+from bittrue.model.storage.checkpoint import header_of, target_of
 from bittrue.targets import Target
 
 CHECKPOINT, REPORT, GENERATION = "checkpoint.safetensors", "report.html", "generation"

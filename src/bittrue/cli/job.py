@@ -10,8 +10,6 @@ from typing import Any
 import torch
 
 import bittrue as bt
-from bittrue.algorithms.judging import FAR_DB, FAR_KL
-from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
@@ -24,13 +22,15 @@ from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
 from bittrue.errors import WriteError, printable
-from bittrue.exporting import device_batch, device_ends, export_graph
+from bittrue.exporting.formats import device_batch, device_ends, export_graph
 from bittrue.files import all_or_nothing, identities
 from bittrue.files.staging import Writes
+from bittrue.methods.judging import FAR_DB, FAR_KL
+from bittrue.methods.samples import collect
+from bittrue.model.batches import example_from
+from bittrue.model.sources import source_files
+from bittrue.model.storage.checkpoint import target_of, write_checkpoint
 from bittrue.reporting import text
-from bittrue.simulation.batches import example_from
-from bittrue.simulation.sources import source_files
-from bittrue.simulation.storage.checkpoint import target_of, write_checkpoint
 from bittrue.terminal import table
 
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)

@@ -8,11 +8,11 @@ import torch
 
 import bittrue as bt
 from bittrue.analysis.language import Continuation
-from bittrue.cache_export import export_with_cache
 from bittrue.capture.language import is_causal
 from bittrue.cli import notices
 from bittrue.cli.models import Source
 from bittrue.errors import QuantizationError, WriteError
+from bittrue.exporting.cached import export_with_cache
 
 WINDOW = 256
 CALIBRATED, SCORED = 64, 32  # windows; the second of those that calibration leaves over

@@ -20,7 +20,7 @@ from bittrue.ir.exact import FORMULAS
 from bittrue.ir.geometry import Window, padded
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
-from bittrue.numerics import rotation
+from bittrue.numerics import hadamard_rotation
 from bittrue.targets.arithmetic import Arithmetic, integer
 from bittrue.targets.arithmetic.base import Pooling
 
@@ -163,7 +163,7 @@ def _(op: ops.Lookup, arithmetic: Arithmetic) -> Kernel:
     def real(values: Values) -> Tensor:
         rows = values[op.call.args["indices"]]
         y = F.embedding(rows, codes)
-        y = (rotation.summed(y.float(), op.rotation) if op.rotation else y) * F.embedding(
+        y = (hadamard_rotation.summed(y.float(), op.rotation) if op.rotation else y) * F.embedding(
             rows, scale
         )
         return y if gain is None else y * gain

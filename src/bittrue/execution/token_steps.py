@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bittrue.execution.exact_steps import TensorSteps
 from bittrue.ir.types import Grid, Weight
-from bittrue.numerics import rotation
+from bittrue.numerics import hadamard_rotation
 from bittrue.numerics.formats import EXACT_SUM
 
 # A weight is made float in pieces of this many codes, so that no float copy of it is kept.
@@ -14,7 +14,7 @@ _PIECE = 2**20
 
 class TokenSteps(TensorSteps):
     def turned(self, x: Tensor, size: int) -> Tensor:
-        return rotation.summed(x, size)
+        return hadamard_rotation.summed(x, size)
 
     def by_weight(self, x: Tensor, grid: Grid, weight: Weight, unit: Tensor) -> Tensor:
         (rows, columns), kind = weight.codes.shape, weight.type

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, FiniteFloat
 
 from bittrue.errors import QuantizationError
+from bittrue.model.encodings.encoding import Encoding
 from bittrue.schema import Flag, Section, validated
-from bittrue.simulation.encodings.encoding import Encoding
 
 
 def _number(value: Any) -> Any:

@@ -14,13 +14,13 @@ from bittrue.errors import QuantizationError, QuantizationWarning, suggest
 from bittrue.files import PathLike, as_path
 from bittrue.importers.encodings_file import Entry, parse
 from bittrue.importers.tensor_names import CONSTANT, DROPPED, TensorNames
+from bittrue.model.encodings.encoding import Encoding
+from bittrue.model.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
+from bittrue.model.migrations.state_dicts import earlier_forms
+from bittrue.model.quantized_model import QuantizedModel, twin_of, unwrap
 from bittrue.operators import Role, operator_for
 from bittrue.planning import Kind
 from bittrue.schema import read_json
-from bittrue.simulation.earlier_states import earlier_forms
-from bittrue.simulation.encodings.encoding import Encoding
-from bittrue.simulation.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
-from bittrue.simulation.model import QuantizedModel, twin_of, unwrap
 
 _MAX_BYTES = 1_000_000_000
 # Several tensors of a file can lie on one grid here. The entry with the best claim sets it.

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 
 _ADDED = re.compile(r"((?P<parent>.+)\.)?module_(?P<call>\w+?)(_(?P<number>\d{1,6}))?")
 _OPS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.importers.prepared_names import prepared_nodes
 
 _OPS = {

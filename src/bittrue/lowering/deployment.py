@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph
 from bittrue.ir.types import Grid, Weight
 from bittrue.planning import Plan
 

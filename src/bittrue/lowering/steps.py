@@ -1,7 +1,7 @@
 """The plan's steps for any capture of the model."""
 
-from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Graph
 from bittrue.ir.exact import FINE
 from bittrue.planning import Kind, Plan, Step
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from torch import Tensor
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.ops import Approximation
 from bittrue.operators.base import operator_for
 from bittrue.targets.arithmetic import ARITHMETIC

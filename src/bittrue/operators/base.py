@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.ops import Op
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Ref

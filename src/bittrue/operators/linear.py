@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.ir.composites import SOFTMAX
 from bittrue.operators.base import Maker, Operator, Role

@@ -1,7 +1,7 @@
 """Casts and selection: what masks are made of."""
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.operators.base import Maker, Operator
 

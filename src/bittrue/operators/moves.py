@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.operators.base import Operator, Role
 
 

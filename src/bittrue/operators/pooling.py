@@ -4,8 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.ir.geometry import Window, per_axis, pooling_window, pools_everything, reduced_axes
 from bittrue.operators.base import Maker, Operator, Role

@@ -1,6 +1,6 @@
 """RNN, LSTM and GRU, whose products are planned as layers: see `planning/recurrences.py`."""
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.recurrence import RECUR
 from bittrue.operators.base import Operator, Role
 

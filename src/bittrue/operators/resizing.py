@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from bittrue.capture.execution import Constants
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.float_run import Constants
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.operators.base import Maker, Operator, Role
 

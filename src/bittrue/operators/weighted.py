@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import Ref
 from bittrue.operators.base import Operator, Role
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Graph, Node
 from bittrue.numerics.formats import Format
 from bittrue.operators import operator_for
 from bittrue.planning import regions

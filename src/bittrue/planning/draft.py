@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import map_refs
 from bittrue.numerics.formats import Format
 from bittrue.operators import Role, operator_for

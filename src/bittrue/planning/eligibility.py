@@ -2,7 +2,7 @@
 
 import torch
 
-from bittrue.capture.graph import Node
+from bittrue.graph.nodes import Node
 from bittrue.operators import Operator, Role
 from bittrue.operators.base import Affine
 from bittrue.operators.convolution import CHANNEL_AFFINE

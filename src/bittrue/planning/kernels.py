@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Node
+from bittrue.graph.nodes import Node
 from bittrue.numerics.formats import Format
 from bittrue.operators import Operator, Role, operator_for
 from bittrue.operators.approximations import approximation

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, suggest
+from bittrue.graph.nodes import Graph
 from bittrue.planning import blocks
 from bittrue.planning.support import float_weights, unrounded
 from bittrue.targets import Target

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Node
+from bittrue.graph.nodes import Node
 from bittrue.operators import Operator, Role
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.composites import MIX, SCORES
-from bittrue.numerics.rotation import MOST_CHANNELS
+from bittrue.numerics.hadamard_rotation import MOST_CHANNELS
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
 from bittrue.planning.draft import Draft

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
 from bittrue.operators import Operator, operator_for
 from bittrue.operators.approximations import Approximation, approximation

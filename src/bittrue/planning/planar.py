@@ -6,7 +6,7 @@ A lifted node keeps its name. The axis is added before a run of such nodes and r
 from dataclasses import replace
 from typing import Any
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.geometry import per_axis
 from bittrue.ir.values import Ref, map_refs
 from bittrue.operators import operator_for

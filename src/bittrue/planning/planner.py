@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph, Node
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Graph, Node
 from bittrue.operators import Role, operator_for
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted

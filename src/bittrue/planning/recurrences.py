@@ -7,7 +7,7 @@ never run in a deployed model, where the recurrence uses their encodings at each
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.planning.plan import Kind, Plan
 
 

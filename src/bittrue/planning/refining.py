@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.planning.per_token import with_token_scalings
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes

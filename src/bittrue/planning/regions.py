@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.operators import Role, operator_for
 

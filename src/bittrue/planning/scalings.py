@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.operators import Role
 from bittrue.operators.weighted import Weighted

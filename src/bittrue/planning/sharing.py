@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.planning import regions
 from bittrue.planning.plan import Kind, Plan, Step

@@ -2,7 +2,7 @@
 
 import math
 
-from bittrue.capture.graph import Node
+from bittrue.graph.nodes import Node
 from bittrue.numerics.formats import LARGEST_SUM
 from bittrue.operators import Operator
 from bittrue.planning.draft import Draft

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bittrue.capture.graph import Graph, Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.operators import Operator, Role, operator_for
 from bittrue.targets import Target
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from bittrue.capture.graph import Graph, Node
-from bittrue.capture.rewrites import RESHAPES
-from bittrue.capture.transformers.attention import PRODUCTS, is_attention
-from bittrue.capture.transformers.editor import TRANSPOSES
+from bittrue.graph.nodes import Graph, Node
+from bittrue.graph.rewrites import RESHAPES
+from bittrue.graph.transformers.attention import PRODUCTS, is_attention
+from bittrue.graph.transformers.editor import TRANSPOSES
 from bittrue.ir import exact
 from bittrue.ir.composites import RSQRT, SOFTMAX
 from bittrue.ir.values import map_refs

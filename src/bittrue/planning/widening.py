@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.ir.composites import SOFTMAX
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import Kind, Plan, Step

@@ -1,1 +1,1 @@
-"""Aids to quantization-aware training."""
+"""A training step, its guard, and GradBoost."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from bittrue.files import PathLike, as_path
+from bittrue.model import batches
+from bittrue.model.host import needs_float64
+from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.planning import Kind
-from bittrue.simulation import batches
-from bittrue.simulation.host import needs_float64
-from bittrue.simulation.model import QuantizedModel, unwrap
 from bittrue.terminal import progress as progress_bar
 from bittrue.verification.causes import Cause, gravest, other_form, steps_apart
 from bittrue.verification.decoding import has_cache, verify_cached

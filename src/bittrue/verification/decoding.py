@@ -16,10 +16,10 @@ from bittrue.errors import QuantizationError, advice, and_more
 from bittrue.ir import ops
 from bittrue.ir.composites import MIX, SCORES, SOFTMAX
 from bittrue.ir.program import Program
-from bittrue.simulation import batches
-from bittrue.simulation.decoding import Decoder, NoCache
-from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.padding import without_padding
+from bittrue.model import batches
+from bittrue.model.decoding import Decoder, NoCache
+from bittrue.model.padding import without_padding
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.terminal import progress as progress_bar
 from bittrue.verification.causes import steps_apart
 from bittrue.verification.result import Verification

@@ -17,7 +17,7 @@ from bittrue.execution import Interpreter, Values
 from bittrue.ir import ops
 from bittrue.ir.program import Stage
 from bittrue.ir.values import Value, as_pairs
-from bittrue.simulation.core import Simulation
+from bittrue.model.simulation import Simulation
 from bittrue.verification import judging
 from bittrue.verification.causes import Cause, Difference, gravest, other_form, steps_apart
 from bittrue.verification.runner import Piece, Runner

@@ -9,9 +9,9 @@ import torch
 from bittrue.backends.protocol import RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.checking import isolated
-from bittrue.capture.graph import Graph
 from bittrue.errors import QuantizationError, advice, first_line
-from bittrue.simulation.model import QuantizedModel
+from bittrue.graph.nodes import Graph
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.verification.causes import Cause, Difference
 from bittrue.verification.comparison import differences
 from bittrue.verification.differences import Locator

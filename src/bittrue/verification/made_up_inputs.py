@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bittrue.capture.calls import BATCH, Call, stand_in
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.operators import Role, operator_for
-from bittrue.simulation.model import QuantizedModel
 
 Sizes = dict[str, int]
 

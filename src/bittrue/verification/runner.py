@@ -15,8 +15,8 @@ from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.errors import QuantizationError, suggest
 from bittrue.ir.values import as_pairs
-from bittrue.simulation.model import QuantizedModel
-from bittrue.simulation.outputs import as_in_file
+from bittrue.model.outputs import as_in_file
+from bittrue.model.quantized_model import QuantizedModel
 from bittrue.verification.ends import WithOwnEnds, with_own_ends
 
 

@@ -15,7 +15,7 @@ from bittrue.ir import exact, ops
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Value, map_refs
 from bittrue.numerics.formats import EXACT_SUM
-from bittrue.numerics.rotation import signs
+from bittrue.numerics.hadamard_rotation import signs
 
 _MOST_ROWS = 48
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import bittrue as bt
-from bittrue.algorithms.isolation import Errors
 from bittrue.compat.aimet.baking import Baker
 from bittrue.compat.aimet.configurations import prepared
 from bittrue.compat.aimet.definitions import QuantParams, QuantScheme
@@ -20,8 +19,9 @@ from bittrue.compat.recording import Recording
 from bittrue.compat.refusals import refuse
 from bittrue.compat.unknown_names import Foreign, checked, lacking
 from bittrue.errors import and_more
-from bittrue.exporters.encodings import module_document
+from bittrue.exporting.encodings import module_document
 from bittrue.files import PathLike, as_path, write_json
+from bittrue.methods.isolation import Errors
 
 __getattr__ = lacking(__name__)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import bittrue as bt
 from bittrue.compat.refusals import refuse
 from bittrue.ir.values import Ref
-from bittrue.simulation.state.layers import Layer
+from bittrue.quantized.layers import Layer
 
 _LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d, nn.ConvTranspose2d
 # A subclass may do more than normalize, and so cannot give way to an identity.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import bittrue as bt
 from bittrue.compat.aimet.baking import Baker, example_for, replace_module
 from bittrue.compat.unknown_names import checked, lacking
-from bittrue.simulation.state.layers import Layer, rows_like
+from bittrue.quantized.layers import Layer, rows_like
 
 __getattr__ = lacking(__name__)
 Pairs = list[tuple[nn.Module, nn.Module]]

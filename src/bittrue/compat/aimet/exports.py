@@ -14,11 +14,11 @@ from bittrue.compat.aimet.bias_quantizer import BiasQuantizer
 from bittrue.compat.refusals import only_defaults, refuse
 from bittrue.compat.unknown_names import checked
 from bittrue.errors import and_more, check_choice
-from bittrue.exporters.encodings import Version
-from bittrue.exporting import checked_names, export_graph
+from bittrue.exporting.encodings import Version
+from bittrue.exporting.formats import checked_names, export_graph
 from bittrue.files import PathLike, all_or_nothing, as_path
-from bittrue.simulation.encodings.replanning import replan
-from bittrue.simulation.model import unwrap
+from bittrue.model.encodings.replanning import replan
+from bittrue.model.quantized_model import unwrap
 
 _EITHER: tuple[tuple[Any, ...], str] = (None, False, True), ""
 _OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 import bittrue as bt
-from bittrue.algorithms.isolation import Errors, IsolatedRun, Key
-from bittrue.algorithms.samples import collect
 from bittrue.analysis.diagnosis import places_of
-from bittrue.capture.graph import Node
 from bittrue.compat.aimet.adaround import overrides_for
 from bittrue.compat.aimet.definitions import QuantScheme, require_integers
 from bittrue.compat.aimet.quantsim import QuantizationSimModel
 from bittrue.compat.refusals import refuse
 from bittrue.compat.unknown_names import Foreign, lacking
 from bittrue.files import PathLike, all_or_nothing, as_path, write_json
+from bittrue.graph.nodes import Node
+from bittrue.methods.isolation import Errors, IsolatedRun, Key
+from bittrue.methods.samples import collect
 
 __getattr__ = lacking(__name__)
 _NAME = "QuantAnalyzer"

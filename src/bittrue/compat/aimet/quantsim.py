@@ -17,7 +17,7 @@ from bittrue.compat.aimet.exports import OnnxExportApiArgs, exportable, write_gr
 from bittrue.compat.aimet.model import SimModel
 from bittrue.compat.refusals import only_defaults, refuse
 from bittrue.compat.unknown_names import Foreign, checked, lacking
-from bittrue.exporters.encodings import module_document
+from bittrue.exporting.encodings import module_document
 from bittrue.files import PathLike, all_or_nothing, as_path, write_json
 
 __all__ = ["OnnxExportApiArgs", "QuantParams", "QuantScheme", "QuantizationSimModel"]

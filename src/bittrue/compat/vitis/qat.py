@@ -14,7 +14,7 @@ from bittrue.compat.vitis.exports import Exports
 from bittrue.compat.vitis.inspector import dpu_target
 from bittrue.compat.vitis.model import QuantModel, restore, store
 from bittrue.files import as_path
-from bittrue.simulation.model import unwrap
+from bittrue.model.quantized_model import unwrap
 
 _NAME = "QatProcessor"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bittrue.capture.graph import Graph
+from bittrue.graph.nodes import Graph
 from bittrue.ir.program import Program
 from bittrue.lowering.passes import (
     as_layers,

@@ -1,0 +1,1 @@
+"""`export`, and the files that go beside a target's own."""

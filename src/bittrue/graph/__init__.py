@@ -1,0 +1,1 @@
+"""The float graph: plain data that names the parameters, and holds none of them."""

@@ -1,0 +1,101 @@
+"""The float model with the quantization error of chosen tensors, and no other, added to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bittrue.graph.float_run import FloatRun
+from bittrue.graph.nodes import Graph, Node
+from bittrue.ir.values import Ref, map_refs
+from bittrue.model.quantized_model import QuantizedModel
+from bittrue.planning import Kind
+from bittrue.quantized.layers import Layer, along
+
+# "activation" with a key of `Plan.grids`, or "weight" with a key of `Plan.weights`.
+Key = tuple[str, str]
+
+
+class Errors:
+    """What quantization does to each tensor of one calibrated model."""
+
+    def __init__(self, qmodel: QuantizedModel) -> None:
+        self.qmodel, self.plan, self.deployment = (
+            qmodel,
+            qmodel.plan,
+            qmodel.simulation.deployment(),
+        )
+        self.layers = {layer.step.name: layer for layer in qmodel.simulation.layers()}
+        self.corrected = {layer.step.last_folded: layer for layer in self.layers.values()}
+        steps = [s for s in self.plan.steps if s.grid and s.kind is not Kind.MOVE]
+        self.sites = {step.output: step for step in steps}
+        self.keys: list[Key] = [("activation", key) for key in self.plan.grids]
+        self.keys += [("weight", key) for key in self.plan.weights]
+
+    def scaled(self, key: str, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The values that a grid really holds, and the gain that was applied to them."""
+        scaling = self.plan.grids[key].scaling
+        if not (scaling and (factors := self.qmodel.quantizers.factors(scaling))):
+            return x, 1.0
+        gain, shift = (self.plan.scalings[scaling].shaped(f, x.dim()) for f in factors)
+        return (x - shift) * gain, gain
+
+    @torch.no_grad()
+    def of_activation(self, key: str, x: Tensor) -> Tensor:
+        grid, (held, gain) = self.deployment.grids[key], self.scaled(key, x)
+        return (grid.dequantize(grid.quantize(held)) - held) / gain
+
+    def of_weight(self, layer: Layer) -> Tensor:
+        """In the canonical layout and the user's own units."""
+        return layer.unfolded(self.deployment.weight_of(layer.step.name).real) - layer.raw
+
+
+class IsolatedRun(FloatRun):
+    """`amounts` multiplies each tensor's error: 1 quantizes it, and 0 only gives a gradient."""
+
+    def __init__(
+        self, errors: Errors, graph: Graph, inputs: Sequence[Tensor], amounts: Mapping[Key, Any]
+    ) -> None:
+        super().__init__(graph, errors.qmodel.model, inputs)
+        self.errors, self.amounts = errors, amounts
+
+    def disturbed(self, name: str, x: Tensor) -> Tensor:
+        key = self.errors.sites[name].grid or ""
+        amount = self.amounts.get(("activation", key))
+        return x if amount is None else x + amount * self.errors.of_activation(key, x)
+
+    def _weight(self, name: str) -> dict[str, Tensor]:
+        """The arguments that a layer's quantized weight replaces."""
+        layer = self.errors.layers.get(name)
+        amount = self.amounts.get(("weight", layer.key)) if layer else None
+        if layer is None or amount is None or not layer.operator.weight(layer.node):
+            return {}
+        weight = layer.raw + amount * self.errors.of_weight(layer)
+        return {"weight": layer.operator.native(layer.node, weight)}
+
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
+        def read(ref: Ref) -> Any:
+            site, value = self.errors.sites.get(ref.name), self.values[ref.name]
+            enters = site and site.kind is Kind.QUANTIZE and node.op != "sym_size"
+            return self.disturbed(ref.name, value) if enters else value
+
+        replaced = map_refs(node.args, read) | self._weight(node.name)
+        for part, step in self.errors.plan.parts(
+            node.name, self.errors.qmodel.simulation.graph
+        ).items():
+            if changed := self._weight(step.name):
+                replaced["weight" if part == "hidden" else part] = changed["weight"]
+        value = super().compute(node, **replaced)
+        return value.detach().to(node.dtype) if node.op == "state" else value
+
+    def result(self, node: Node, value: Any) -> Any:
+        layer, quantizers = self.errors.corrected.get(node.name), self.errors.qmodel.quantizers
+        if layer and layer.step.has_bias and ("weight", layer.key) in self.amounts:
+            offset = quantizers.bias_offset[quantizers.bias_spans[layer.step.name]]
+            axis = layer.operator.channel_axis(layer.node)
+            value = value + self.amounts["weight", layer.key] * along(offset, axis, value.dim())
+        site = self.errors.sites.get(node.name)
+        return (
+            self.disturbed(node.name, value) if site and site.kind is not Kind.QUANTIZE else value
+        )

@@ -1,0 +1,233 @@
+"""`mix_precision`: spending weight bits where they help the outputs most."""
+
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+
+from bittrue.calibration.ranges import apply_statistics, observe_again
+from bittrue.errors import QuantizationError, check_choice
+from bittrue.methods.recipe import Effort, improve
+from bittrue.methods.samples import Sample, collect, undone_on_error
+from bittrue.methods.sensitivity import ChannelStatistics
+from bittrue.model.host import needs_float64
+from bittrue.model.quantized_model import QuantizedModel, unwrap
+from bittrue.numerics import blocks
+from bittrue.numerics.hadamard_rotation import turn_weight
+from bittrue.numerics.levels import fit
+from bittrue.numerics.ranges import choose_weight_clip, row_extremes
+from bittrue.quantized.layers import Layer
+
+# The width of each stored weight. Layers that share one share their width.
+Widths = dict[str, int]
+
+
+@needs_float64
+def mix_precision(
+    qmodel: QuantizedModel,
+    data: Any,
+    *,
+    average_bits: float | None = None,
+    max_bytes: int | None = None,
+    metric: Callable[[QuantizedModel], float] | None = None,
+    floor: float | None = None,
+    widths: Sequence[int] | None = None,
+    effort: Effort = "default",
+    progress: bool | None = None,
+) -> dict[str, Any]:
+    """Choose each layer's weight width, quantize `qmodel` afresh with them, and return `overrides`.
+
+    Give one goal: `average_bits` a weight; `max_bytes` of weights in the exported file; or a
+    `metric` of the model, higher being better, with its `floor`. `widths` narrows the choice.
+    """
+    qmodel = unwrap(qmodel, "mix_precision")
+    check_choice("effort", effort, get_args(Effort))
+    if sum(goal is not None for goal in (average_bits, max_bytes, metric)) != 1 or (
+        metric is None
+    ) != (floor is None):
+        raise QuantizationError(
+            "mix_precision needs exactly one goal: average_bits, max_bytes, or metric with floor."
+        )
+    allowed = qmodel.target.weights.bits
+    choices = sorted(set(widths or [bits for bits in allowed if bits <= 8] or allowed))
+    if wrong := [bits for bits in choices if bits not in allowed]:
+        raise QuantizationError(
+            f"The target {qmodel.target.name!r} has no {wrong[0]}-bit weights. Choose from: "
+            f"{allowed}."
+        )
+    before = qmodel.simulation.setup.options, qmodel.plan, qmodel.quantizers, qmodel.improvements
+    try:
+        with undone_on_error(qmodel):
+            samples = collect(qmodel, data, progress)
+            search = _Search(qmodel, samples, choices, max_bytes is not None, effort, progress)
+            if metric is not None and floor is not None:
+                return search.reach(metric, floor)
+            total = sum(search.counts.values())
+            return search.apply(
+                search.within(
+                    8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
+                )
+            )
+    except BaseException:
+        qmodel.simulation.adopt(*before[:2])
+        qmodel.quantizers, qmodel.improvements = before[2:]
+        raise
+
+
+def _harm(layer: Layer, bits: int, measured: ChannelStatistics) -> float:
+    """The output error energy that this layer's weights add at a width."""
+    fmt, rows = replace(layer.format, bits=bits), layer.weight.flatten(1)
+    clip = 1.0 if fmt.block else choose_weight_clip(rows, fmt)
+    low, high = row_extremes(rows, fmt.per_channel)
+    scale, first, last = (part[:, None] for part in fit(low * clip, high * clip, fmt))
+    steps = (rows / scale).view(layer.weight.shape)
+    if fmt.block:
+        codes = blocks.rounded(steps, blocks.multipliers(steps, fmt), fmt).flatten(1)
+    else:
+        codes = steps.flatten(1).round().clamp(first, last)
+    error = turn_weight((codes * scale - rows).view(layer.weight.shape), layer.rotation)
+    error = torch.where(layer.gain != 0, error / layer.gain, 0).square()
+    axis = layer.operator.channel_axis(layer.node)
+    power = measured.power.get((layer.source, axis))
+    harm = measured.harm.get((layer.step.last_folded, axis))
+    if power is None or harm is None:
+        return 0.0
+    per_row = (error * layer.by_input_channel(power.to(error))).flatten(1).sum(1).cpu()
+    return float((per_row * layer.affine[0] ** 2 * harm).sum())
+
+
+def _left_by_rounding(layer: Layer, rows: int) -> float:
+    """Roughly the share of a weight's harm that second-order rounding leaves.
+
+    It needs many input vectors for each column, which a wide layer on a small map does not get.
+    """
+    positions = math.prod(layer.node.example[1:]) / len(layer.raw)
+    doubt = 2 * layer.raw[0].numel() / (rows * positions)
+    return 0.1 + 0.9 * doubt / (1 + doubt)
+
+
+class _Search:
+    def __init__(
+        self,
+        qmodel: QuantizedModel,
+        samples: list[Sample],
+        choices: list[int],
+        stored: bool,
+        effort: Effort,
+        progress: bool | None,
+    ) -> None:
+        self.qmodel, self.samples, self.effort, self.progress = qmodel, samples, effort, progress
+        self.options = qmodel.simulation.setup.options
+        # A file holds a weight in 4, 8 or 16 bits.
+        self.size = {
+            bits: max(4, 2 ** math.ceil(math.log2(bits))) if stored else bits for bits in choices
+        }
+        self.layers: dict[str, list[Layer]] = defaultdict(list)
+        for layer in qmodel.simulation.layers():
+            if ref := layer.operator.weight(layer.node):
+                self.layers[ref.name].append(layer)
+        if not self.layers:
+            raise QuantizationError(
+                "No layer of this model has integer weights. Check qmodel.plan."
+            )
+        self.counts = {key: group[0].raw.numel() for key, group in self.layers.items()}
+        measured = ChannelStatistics(qmodel, samples, progress)
+        rows = sum(sample.rows for sample in samples)
+        left = {
+            layer.key: 1.0 if effort == "fast" else _left_by_rounding(layer, rows)
+            for layer in qmodel.simulation.layers()
+        }
+        # Embeddings and the products inside a recurrence are not measured, and keep their width.
+        self.harm = {
+            key: {
+                bits: sum(_harm(layer, bits, measured) * left[layer.key] for layer in group)
+                for bits in choices
+            }
+            for key, group in self.layers.items()
+            if all(layer.step.has_bias and not layer.step.within for layer in group)
+        }
+        self.fixed = {
+            key: group[0].format.bits for key, group in self.layers.items() if key not in self.harm
+        }
+        self.size |= {
+            b: max(4, 2 ** math.ceil(math.log2(b))) if stored else b for b in self.fixed.values()
+        }
+
+    def cost(self, widths: Widths) -> float:
+        return sum(self.counts[key] * self.size[bits] for key, bits in widths.items())
+
+    def ladder(self, budget: float = math.inf) -> list[Widths]:
+        """From the smallest model up, each time widening the layer that gains most for its size."""
+        widths = self.fixed | {
+            key: min(h, key=lambda b: (self.size[b], -b)) for key, h in self.harm.items()
+        }
+        rungs = [widths]
+        while True:
+            room = budget - self.cost(widths)
+            moves = [
+                ((harm[widths[key]] - harm[bits]) / extra, -bits, key)
+                for key, harm in self.harm.items()
+                for bits in harm
+                if 0
+                < (extra := (self.size[bits] - self.size[widths[key]]) * self.counts[key])
+                <= room
+            ]
+            if not moves:
+                return rungs
+            _, negative, key = max(moves)
+            rungs.append(widths := widths | {key: -negative})
+
+    def within(self, budget: float) -> Widths:
+        widths = self.ladder(budget)[-1]
+        if (cost := self.cost(widths)) > budget:
+            raise QuantizationError(
+                f"The budget is below the smallest model: {math.ceil(cost / 8):,} bytes of "
+                f"weights, or {cost / sum(self.counts.values()):.2f} bits each. Raise the budget."
+            )
+        return widths
+
+    def reach(self, metric: Callable[[QuantizedModel], float], floor: float) -> dict[str, Any]:
+        def score(widths: Widths) -> float:
+            self.apply(widths)
+            training = self.qmodel.training
+            try:
+                return float(metric(self.qmodel.eval()))
+            finally:
+                self.qmodel.train(training)
+
+        rungs = self.ladder()
+        low, high = 0, len(rungs) - 1
+        if not (best := score(rungs[high])) >= floor:
+            raise QuantizationError(
+                f"Even the widest weights score {best:.4g}, below the floor {floor:.4g}. The model "
+                "is unchanged. Lower the floor, or widen the activations."
+            )
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if score(rungs[middle]) >= floor else (middle + 1, high)
+        return self.apply(rungs[high])
+
+    def apply(self, widths: Widths) -> dict[str, Any]:
+        qmodel, overrides = self.qmodel, dict(self.options.overrides)
+        # Parents go first, since a later match wins and a name also matches all that it holds.
+        named = {
+            layer.step.name: bits for key, bits in widths.items() for layer in self.layers[key]
+        }
+        for name in sorted(named, key=lambda name: name.count(".")):
+            overrides[glob.escape(name)] = overrides.pop(glob.escape(name), {}) | {
+                "weight_bits": named[name]
+            }
+        options = replace(self.options, overrides=overrides)
+        qmodel.simulation.adopt(options, qmodel.simulation.planned(options))
+        statistics = observe_again(
+            qmodel, [(sample.graph, sample.inputs) for sample in self.samples]
+        )
+        apply_statistics(qmodel, statistics, "auto")
+        improve(qmodel, self.samples, statistics, self.effort, progress=self.progress)
+        return {
+            name: value if value == "float" else dict(value) for name, value in overrides.items()
+        }

@@ -1,0 +1,1 @@
+"""`QuantizedModel`: how one is made, called, edited and stored."""

@@ -1,0 +1,280 @@
+"""`prepare`: from a float model to a quantized one that awaits calibration."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from bittrue import exclusion, torch_private
+from bittrue.capture import language
+from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
+from bittrue.capture.checking import Capture, capture
+from bittrue.capture.cutting import cuts_of, weights_outside
+from bittrue.capture.hook_sorting import sort_hooks
+from bittrue.capture.imported import Imported
+from bittrue.capture.naming import module_aliases
+from bittrue.capture.recurrent_modules import is_recurrent, set_unrolling
+from bittrue.capture.sequence_axes import sequence_axes
+from bittrue.capture.state_finding import with_state
+from bittrue.capture.tracing import copy_module
+from bittrue.errors import (
+    ApproximationWarning,
+    QuantizationError,
+    QuantizationWarning,
+    advice,
+    and_more,
+    check_choice,
+)
+from bittrue.files import PathLike
+from bittrue.graph.nodes import Spelling
+from bittrue.graph.transformers import respelled
+from bittrue.model.optimizers import check_optimizer, move_optimizer
+from bittrue.model.quantized_model import QuantizedModel
+from bittrue.planning import Options, make_plan
+from bittrue.planning.per_token import float_layers
+from bittrue.planning.plan import approximated
+from bittrue.planning.planar import lifted
+from bittrue.targets import Target
+from bittrue.targets.target import Transformers
+
+
+def prepare(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    target: Target | PathLike = "onnxruntime",
+    weight_bits: int = 8,
+    activation_bits: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    wide_outputs: bool = False,
+    transformers: Transformers | None = None,
+    block_size: int | None = None,
+) -> QuantizedModel:
+    """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
+
+    It has no ranges yet, so call `calibrate` next.
+
+    - `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs.
+    - `target` is the name of a built-in target, the path of a target file, or a `Target`.
+    - `activation_bits` is 8 by default, or 16 for a language model on a device of integers.
+    - `overrides` maps globs over module names to `"float"` or to options for those layers.
+    - `dynamic_shapes`, written as for `torch.export`, names the axes that may vary. Axis 0 always
+      may.
+    - `optimizer`, built on `model`, is moved to the result with its state, and trains the ranges
+      too.
+    - `wide_outputs` lets the last layers return their sums without rounding them to 8 bits.
+    - `transformers="float"` leaves attention and layer norms to the runtime's float kernels.
+      `"per_token"` scales each token as it runs, which is the default for a causal language model
+      on a CPU.
+    - `block_size` gives the weights a scale for each so many inputs.
+    """
+    require_float_model(model)
+    hardware = _with_transformers(Target.load(target), transformers)
+    given: Any = {} if overrides is None else overrides
+    bits = 8 if activation_bits is None else activation_bits
+    options = Options(weight_bits, bits, given, bool(wide_outputs), block_size)
+    options.check(hardware)
+    own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
+    options = replace(options, overrides=own)
+    if optimizer is not None:
+        check_optimizer(optimizer, model)
+    given_example = Call.from_example(model, example_inputs)
+    example = given_example.to(device_of(model, given_example))
+    if language.is_language_model(model, example) and hardware.transformers == "integer":
+        if hardware.abilities.per_token and transformers is None:
+            hardware = hardware.model_copy(update={"transformers": "per_token"})
+        elif hardware.abilities.compiled and activation_bits is None:
+            options = replace(options, activation_bits=max(hardware.activations.bits))
+    example = with_state(model, example)
+    given_example = given_example.with_state(
+        example.state, example.tensors[len(given_example.tensors) :]
+    )
+    with exclusion.tracing():  # it sets the warning filters, which are the whole process's
+        example, owner, captured = _whole_or_cut(
+            model, example, dynamic_shapes, hardware, given_example
+        )
+    plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
+    qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
+    if optimizer is not None:
+        move_optimizer(optimizer, model, qmodel)
+    if notes := [
+        f"{name} with {note}" for name, note in approximated(plan, captured.graph).items()
+    ]:
+        more = f"; and {len(notes) - 3} more" * (len(notes) > 3)
+        warnings.warn(
+            f"The target {hardware.name!r} approximates {'; '.join(notes[:3])}{more}. eval(), "
+            "train() and the exported file do the same, and "
+            f"{advice('qmodel.plan', 'bittrue inspect')} lists each.",
+            ApproximationWarning,
+            stacklevel=2,
+        )
+    if layers := float_layers(plan, captured.graph):
+        warnings.warn(
+            f"The weights of {and_more(layers)} stay float, since bittrue has no integer form of "
+            f"{captured.graph[layers[0]].op}. Tokens may then depend on the batch, and a file may "
+            "be impossible. Use a model whose layers are all linear ones, with no experts.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+    return qmodel
+
+
+def _whole_or_cut(
+    model: nn.Module, example: Call, shapes: Any, target: Target, as_given: Call
+) -> tuple[Call, nn.Module, Capture]:
+    """The call that is captured: the model's own or, if that fails, one of its first part."""
+
+    def attempt(call: Call, axes: DynamicAxes) -> tuple[Call, nn.Module, Capture]:
+        return call, *capture_copy(model, call, axes, target, True, find_time=shapes is None)
+
+    try:
+        return attempt(example, dynamic_axes(as_given, shapes))
+    except QuantizationError as error:
+        refusal = error
+    if example.state or not (parts := cuts_of(model, example)):
+        raise refusal
+    for part in parts[:-1]:  # it has to do as well as the last would
+        with suppress(QuantizationError, QuantizationWarning), warnings.catch_warnings():
+            warnings.simplefilter("error", QuantizationWarning)
+            found = attempt(part, dynamic_axes(as_given, shapes))
+            break
+    else:
+        last = parts[-1]
+        found = attempt(
+            last, dynamic_axes(last if last.cut and last.cut.wiring else as_given, shapes)
+        )
+    cut = found[0].cut
+    assert cut
+    outside = weights_outside(model, cut.calls)
+    stay = f" The weights {and_more(outside)} stay float." if outside else ""
+    warnings.warn(f"The model is cut: {cut}{stay}", QuantizationWarning, stacklevel=3)
+    return found
+
+
+def _with_transformers(target: Target, form: Transformers | None) -> Target:
+    if form is None or form == target.transformers:
+        return target
+    check_choice("transformers", form, get_args(Transformers))
+    lacks = target.transformers == "float" or (
+        form == "per_token" and not target.abilities.per_token
+    )
+    if form != "float" and lacks:
+        others = ', "qualcomm-htp", "litert" or "ethos-u85"' * (form == "integer")
+        raise QuantizationError(
+            f'prepare sets transformers="{form}", which the target {target.name!r} cannot do. '
+            f'Leave it out, or choose "onnxruntime"{others}.'
+        )
+    return target.model_copy(update={"transformers": form})
+
+
+def require_float_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise QuantizationError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    for path, module in model.named_modules():
+        place = repr(path) if path else "The model"
+        if isinstance(module, QuantizedModel):
+            raise QuantizationError(f"{place} is quantized already. Pass the original float model.")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QuantizationError(f"{place} is TorchScript. Pass the Python module it came from.")
+        if isinstance(module, wrappers) or torch_private.COMPILED in dict(module.named_children()):
+            inner = "module" if isinstance(module, wrappers) else torch_private.COMPILED
+            raise QuantizationError(
+                f"{place} is wrapped in {type(module).__name__}. Pass its .{inner}, and wrap the "
+                "quantized model instead."
+            )
+
+
+def device_of(model: nn.Module, call: Call) -> torch.device:
+    return next(iter([*model.parameters(), *model.buffers(), *call.tensors])).device
+
+
+def capture_copy(
+    model: nn.Module,
+    example: Call,
+    axes: DynamicAxes,
+    target: Target,
+    thorough: bool,
+    find_time: bool = False,
+) -> tuple[nn.Module, Capture]:
+    """A float32 copy of the model, in the model's mode, and its graph in eval mode."""
+    with torch.inference_mode(False):
+        owner = copy_module(model, watchers=True).float()
+    modes = {module: module.training for module in owner.modules()}
+    owner.eval()
+    set_unrolling(owner, target.abilities.unrolls)
+    sort_hooks(owner, example)
+    if find_time and is_recurrent(owner) and not target.abilities.unrolls:
+        axes = sequence_axes(owner, example, axes)
+    spelling = _spelling(owner, example, target)
+    if language.is_language_model(owner, example):
+        captured = _capture_any_length(owner, example, axes, thorough, find_time, bool(spelling))
+    elif isinstance(owner, Imported) and find_time and not target.file.static_shapes:
+        declared = [owner.axes.get(name, {}) for name in example.names]
+        captured = _capture_freely(partial(capture, owner, example), declared, axes, thorough)
+    else:
+        captured = capture(owner, example, axes, thorough)
+    owner.train(modes[owner])
+    for module, mode in modes.items():
+        module.training = mode
+    return owner, replace(
+        captured, graph=lifted(respelled(captured.graph, spelling), target.lift_1d)
+    )
+
+
+def _capture_any_length(
+    model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool, free: bool, short: bool
+) -> Capture:
+    def captured(axes: DynamicAxes, thorough: bool) -> Capture:
+        return capture(
+            model, language.shortened(example, axes) if short else example, axes, thorough
+        )
+
+    if not free:
+        return captured(axes, thorough)
+    return _capture_freely(captured, language.with_free_length(example, axes), axes, thorough)
+
+
+def _capture_freely(
+    captured: Callable[[DynamicAxes, bool], Capture],
+    wanted: DynamicAxes,
+    usual: DynamicAxes,
+    thorough: bool,
+) -> Capture:
+    """With axes that the caller did not ask for, if the model lets them vary."""
+    try:
+        return captured(wanted, thorough)
+    except QuantizationError as error:
+        if wanted == usual:
+            raise
+        cause = str(error)
+    found = captured(usual, thorough)
+    warnings.warn(
+        "Only the batch can vary, so an exported file takes the example's other sizes. With "
+        f"more dynamic axes the capture failed: {cause}",
+        QuantizationWarning,
+        stacklevel=5,
+    )
+    return found
+
+
+def _spelling(model: nn.Module, example: Call, target: Target) -> Spelling | None:
+    abilities = target.abilities
+    if target.transformers == "float" or not abilities.transformers:
+        return None
+    parameters = frozenset(dict(model.named_parameters(remove_duplicate=False)))
+    return Spelling(
+        parameters,
+        abilities.compiled,
+        abilities.whole_norms,
+        abilities.wide_softmax,
+        language.is_language_model(model, example),
+        target.transformers == "per_token",
+    )

@@ -1,1 +1,0 @@
-"""The quantized model: its state, its two ways of running, calibration and checkpoints."""

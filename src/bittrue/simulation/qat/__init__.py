@@ -1,1 +1,0 @@
-"""`train()`: the differentiable run, and what keeps it finite."""

@@ -1,1 +1,0 @@
-"""The numbers that quantization adds to a model, and the integers that they lead to."""

@@ -1,0 +1,130 @@
+"""What the plan asks of each node of one training graph."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bittrue.graph.nodes import Graph, Node
+from bittrue.numerics.formats import UNBOUNDED
+from bittrue.planning import Kind, Plan, Step
+from bittrue.planning.plan import GridPlan
+
+_KEEP_NO_RESULT = ("batch_norm", "add", "conv1d", "conv2d", "conv3d", "linear")
+
+
+def _source(step: Step, graph: Graph) -> Node:
+    """The node whose result goes into the step's quantizer, and nowhere else."""
+    node = graph[step.output]
+    return graph[node.first] if step.clamps and graph.only_user(node.first.name) else node
+
+
+def _is_disposable(step: Step, graph: Graph) -> bool:
+    """Whether nothing but its quantizer reads the step's result, in either pass."""
+    return step.kind is not Kind.QUANTIZE and _source(step, graph).op in _KEEP_NO_RESULT
+
+
+def _slack(grid: GridPlan, graph: Graph) -> float:
+    """How many times its range a batch may usually reach. Fewer bits call for more clipping."""
+    if grid.never_clips(graph):
+        return 1.0
+    return max(2 ** (5 - grid.format.bits / 2), 1.5)
+
+
+class TrainingProgram:
+    def __init__(self, plan: Plan, main: Graph, graph: Graph) -> None:
+        self.plan, self.main, self.graph = plan, main, graph
+        present = [
+            s for s in plan.steps if s.grid and s.kind is not Kind.MOVE and s.output in graph.nodes
+        ]
+        self.sites = {step.output: (index, step) for index, step in enumerate(present)}
+        self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
+        order = {key: row for row, key in enumerate(plan.grids)}
+        self.grid_rows = [order[step.grid or ""] for step in present]
+        # Depthwise kernels are far faster so, and batch norm is then fused with its quantizer.
+        self.channels_last = any(
+            name not in step.folded
+            and (step.folded or step.operator(main).family(main[name], main) == "depthwise_conv")
+            for name, step in plan.layers.items()
+        )
+        written = (graph[name] for node in graph if node.impure for name in node.inputs)
+        self.written = list(dict.fromkeys(n.args["path"] for n in written if n.op == "state"))
+        self._on_device: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
+        self.layers = {
+            name: step
+            for name, step in plan.layers.items()
+            if name in graph.nodes and name not in step.folded
+        }
+        self.read_by_layers = {
+            name
+            for step in self.layers.values()
+            for name in step.operands
+            if plan.grids[plan.producers[name].grid or ""].format.bits <= 8
+        }
+        self.corrected = {s.last_folded: s for s in plan.layers.values() if not s.within}
+        self.loops = {
+            s.name: plan.parts(s.name, main) for s in plan.steps if s.kind is Kind.RECURRENT
+        }
+        # The quantizer clamps anyway, so a fused ReLU need not run.
+        self.fused = {step.output for step in present if step.clamps}
+        self.overwritable = {step.output for step in present if _is_disposable(step, graph)}
+        sources = {step.output: _source(step, graph) for step in present}
+        self.norms = {
+            node.name: self.sites[site][1]
+            for site, node in sources.items()
+            if site in self.overwritable and node.op == "batch_norm"
+        }
+        # Training does not change the data. Learning the range of an image would cost a backward
+        # pass through the first convolution, which is the slowest, for next to nothing at 8 bits.
+        self.settled = {
+            name
+            for name in graph.inputs
+            if name in plan.grids
+            and plan.grids[name].format.bits >= 8
+            and [s.output for s in present if s.grid == name] == [name]
+            and any(user.op == "conv2d" for user in graph.users[name])
+            and len(plan.grids) > len(graph.inputs)
+        }
+        self.approximations = {
+            step.activation or step.name: found
+            for step in present
+            if (found := step.approximation(plan, main))
+        }
+        self.entries: dict[str, dict[str, str]] = {}
+        for step in plan.steps:
+            if step.operands and step.name in graph.nodes:
+                ours = step.operator(graph).operands(graph[step.name], graph)
+                theirs = step.operator(main).operands(main[step.name], main)
+                self.entries[step.name] = {
+                    name: planned
+                    for name, planned in zip(ours, theirs, strict=False)
+                    if planned in step.operands
+                    if planned in self.sites and self.sites[planned][1].kind is Kind.QUANTIZE
+                }
+        grids = list(plan.grids.values())
+        windows = torch.tensor([(-g.window[0], g.window[1]) for g in grids]).view(-1, 2)
+        self.reach_limits = torch.minimum(
+            windows[self.grid_rows], self.bounds * torch.tensor([-1, 1])
+        )
+        self.slack = torch.tensor([_slack(grid, main) for grid in grids]).view(-1, 1)
+
+    def tensors(
+        self, device: torch.device, scaled: frozenset[str]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each site's bounds and the reach that its readers care for, and each grid's slack."""
+        if (device, scaled) not in self._on_device:
+            bounds, limits = self.bounds.clone(), self.reach_limits.clone()
+            for index, step in self.sites.values():
+                if self.clamps_first(step, scaled):
+                    bounds[index], limits[index] = torch.tensor(UNBOUNDED), math.inf
+            self._on_device[device, scaled] = (
+                bounds.to(device),
+                limits.to(device),
+                self.slack.to(device),
+            )
+        return self._on_device[device, scaled]
+
+    def clamps_first(self, step: Step, scaled: frozenset[str]) -> bool:
+        """Whether a fused clamp applies to the values before they are rescaled."""
+        by_channel = self.plan.hardware.clamps_by_channel
+        return by_channel and self.plan.grids[step.grid or ""].scaling in scaled

@@ -1,0 +1,324 @@
+"""`train()`: the float graph with fake quantization at the planned tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bittrue.graph.float_run import Constants, FloatRun
+from bittrue.graph.nodes import Node
+from bittrue.ir.geometry import per_axis
+from bittrue.ir.recurrence import Cell, Function
+from bittrue.ir.values import Ref, map_refs
+from bittrue.numerics import fused_norm, kernels
+from bittrue.numerics.channel_factors import Factors
+from bittrue.numerics.compact_layers import Geometry, MaxPool, Packed, Snapping, compact_layer
+from bittrue.numerics.device_constants import indices
+from bittrue.numerics.fake_quant import fake_quantize, level_table
+from bittrue.numerics.formats import Format, Rounding
+from bittrue.numerics.hadamard_rotation import turned
+from bittrue.numerics.levels import Levels
+from bittrue.numerics.rounding import rounded_by_token
+from bittrue.planning import Kind, Step
+from bittrue.quantized.fix_positions import short_bias
+from bittrue.quantized.layers import Layer, along
+from bittrue.quantized.quantizers import Quantizers
+from bittrue.training.narrow_biases import NarrowBias, narrow_biases
+from bittrue.training.program import TrainingProgram
+from bittrue.training.weight_tables import fake_quantize_weight, weight_tables
+
+COMPACT_FROM = 2**15  # elements of a weight or an activation
+FUSED_FROM = 2**18  # below this, the fused call costs more than it saves
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    freeze_batch_norm: bool = False
+    stochastic_rounding: bool = False
+    guard: bool = True
+
+
+def _turned(weight: Tensor, layer: Layer) -> Tensor:
+    if layer.rotation == 1:
+        return weight
+    with torch.autocast(weight.device.type, enabled=False):
+        return turned(weight.float(), layer.rotation)
+
+
+def _by_token(layer: Layer, x: Tensor, bits: int) -> Tensor:
+    """The input with the error that a grid for each token gives it."""
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        held = layer.deployed_input(x.float())
+        error = turned(rounded_by_token(held, bits) - held, layer.rotation)
+        error = error / layer.input_factors[0] if layer.input_factors else error
+    return x + error.to(x.dtype)
+
+
+class TrainingRun(FloatRun):
+    def __init__(
+        self,
+        program: TrainingProgram,
+        model: nn.Module,
+        quantizers: Quantizers,
+        settings: TrainingSettings,
+        inputs: Sequence[Tensor],
+    ) -> None:
+        super().__init__(program.graph, model, inputs, channels_last=program.channels_last)
+        self.program, self.quantizers, self.settings = program, quantizers, settings
+        plan, self.flags = program.plan, quantizers.flags()
+        constants = Constants(program.main, model, self.device)
+        self._shared = plan, program.main, quantizers, constants, self.flags
+        self.layers = {name: Layer(step, *self._shared) for name, step in program.layers.items()}
+        every = quantizers.levels()
+        self._narrow: dict[str, NarrowBias] = {}
+        if plan.hardware.bias_bits == 16:
+            every, self._narrow = narrow_biases(self._shared, every)
+        floors = {name: each.floor for name, each in self._narrow.items()}
+        self.weight_tables = weight_tables(
+            list(self.layers.values()), quantizers, floors, every.scale
+        )
+        self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
+        self.has_bias_offsets = plan.hardware.bias_bits < 32 or self.flags.has_bias_offsets
+        bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
+        rows = indices(program.grid_rows, self.device)
+        levels = Levels(*torch.stack(every).index_select(1, rows))
+        self.tables = level_table(levels, bounds).unbind(0)
+        self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
+        self.weight_reach: list[Tensor] = []
+        self.before_node: Callable[[Node], None] | None = None
+        self._entered: dict[str, Tensor] = {}
+        self._norms: dict[str, fused_norm.Norm] = {}  # by the site that will apply each
+        self._packed = WeakIdKeyDictionary()
+        self._keeps = torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type)
+
+    def _rounding(self, fmt: Format) -> Rounding:
+        return "stochastic" if self.settings.stochastic_rounding else fmt.rounding
+
+    def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
+        return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
+
+    def compute(self, node: Node, /, **replaced: Any) -> Any:
+        program = self.program
+        if self.before_node:
+            self.before_node(node)
+        if node.name in program.loops:
+            return self._recur(node, program.loops[node.name])
+        if node.op == "linear" and node.name in self.graph.probes:
+            return None
+        if node.name in program.fused and not program.clamps_first(
+            program.sites[node.name][1], self.flags.scaled
+        ):
+            return self.values[node.first.name]
+        if entries := program.entries.get(node.name):
+
+            def read(ref: Ref) -> Any:
+                if ref.name not in entries:
+                    return self.values[ref.name]
+                if ref.name not in self._entered:
+                    self._entered[ref.name] = self._snap(entries[ref.name], self.values[ref.name])
+                return self._entered[ref.name]
+
+            replaced = {key: map_refs(value, read) for key, value in node.args.items()}
+        if node.name in self.layers:
+            layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
+            if bits := layer.step.token_bits:
+                replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
+            return self._layer(layer, node, weight, replaced)
+        if node.name in program.norms and self._defers(node, self._arguments(node, replaced)):
+            return replaced.get("input", self.values[node.first.name])
+        if node.op == "max_pool2d" and self._is_plain(args := self._arguments(node, replaced)):
+            x = args["self"]
+            if x.numel() >= COMPACT_FROM and kernels.is_dense(x):
+                return MaxPool.apply(*args.values())
+        if (found := program.approximations.get(node.name)) is None:
+            return super().compute(node, **replaced)
+        x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
+        if found.gain:
+            return super().compute(node, **replaced) * found.gain(x)
+        return found.function and found.function(x)
+
+    def arranged(self, node: Node, x: Tensor) -> Tensor:
+        """Channels last makes PyTorch transpose the weight three times a step, and a large one
+        costs more than the layout gains.
+        """
+        weight = self.values[node.args["weight"].name]
+        is_large = weight.numel() > max(x.numel(), COMPACT_FROM) and weight.shape[2:].numel() > 1
+        if is_large and weight.is_contiguous() and x.is_cpu:
+            return x.contiguous()
+        return super().arranged(node, x)
+
+    def _arguments(self, node: Node, replaced: dict[str, Any]) -> dict[str, Any]:
+        return map_refs(node.args, lambda ref: self.values[ref.name]) | replaced
+
+    def _is_plain(self, args: dict[str, Any]) -> bool:
+        """Whether the call will have a backward pass, in float32."""
+        tensors = [value for value in args.values() if isinstance(value, Tensor)]
+        return self._keeps and all(t.dtype == torch.float32 and t.numel() for t in tensors)
+
+    def _defers(self, node: Node, args: dict[str, Any]) -> bool:
+        """Leave a batch norm to the quantizer after it, if the two can be fused."""
+        step, x = self.program.norms[node.name], args["input"]
+        given = [args[field.name] for field in fields(fused_norm.Norm)]
+        plain = self._is_plain(args) and all(value is not None for value in given)
+        apart = step.clamps and self.program.clamps_first(step, self.flags.scaled)
+        if key := self.program.plan.grids[step.grid or ""].scaling:
+            apart = apart or self.program.plan.scalings[key].axis != 1
+        if apart or self.settings.stochastic_rounding or not plain:
+            return False
+        if fuses := x.numel() >= FUSED_FROM and fused_norm.can_fuse(x):
+            self._norms[step.output] = fused_norm.Norm(*given)
+        return fuses
+
+    def _layer(self, layer: Layer, node: Node, weight: Tensor, replaced: dict[str, Any]) -> Tensor:
+        args, fmt = self._arguments(node, replaced), layer.format
+        compact = layer.operator.kernel in ("conv", "linear") and self._is_plain(args)
+        compact &= not isinstance(args.get("padding"), str)
+        special = layer.input_factors or fmt.block or layer.rotation > 1
+        snaps = compact and weight.numel() >= COMPACT_FROM and kernels.is_dense(weight)
+        table = snapping = None
+        if snaps and not (special or self.settings.stochastic_rounding):
+            offset, table = self.quantizers.offset(layer.key), self.weight_tables[layer.step.name]
+            snapping = Snapping(
+                fmt.rounding, offset if offset is None else offset.view(weight.shape)
+            )
+        else:
+            args["weight"] = self._weight(layer, weight)
+        if layer.input_factors and node.op == "linear" and self.graph.spelling:
+            # The deployed bias undoes the input's shift with the unrounded weight.
+            missed = (weight - args["weight"]).detach().float() @ layer.input_factors[1]
+            args["bias"] = (missed if args["bias"] is None else args["bias"] + missed).to(
+                weight.dtype
+            )
+        packed = self._packed.get(args["input"]) if compact else None
+        if not (packed or snapping):
+            return super().compute(node, **args)
+        x, geometry = self.arranged(node, args["input"]), None
+        if layer.operator.kernel == "conv":
+            keys = "stride", "padding", "dilation"
+            stride, padding, dilation = (per_axis(args[key], weight.dim() - 2) for key in keys)
+            geometry = Geometry(stride, padding, dilation, args["groups"])
+        if packed and x is not args["input"]:
+            packed = packed._replace(codes=self.arranged(node, packed.codes))
+        y = compact_layer(x, args["weight"], args["bias"], geometry, packed, table, snapping)
+        if snapping and snapping.reach is not None:
+            self.weight_reach.append(snapping.reach)
+        return y
+
+    def _bias_change(self, step: Step) -> Tensor:
+        """What bias correction, and rounding to fewer bits, add to a layer's bias."""
+        plan, quantizers = self.program.plan, self.quantizers
+        offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
+        if step.token_bits or plan.bias_bits(step) == 32:
+            return offset
+        layer = self.layers.get(step.name) or Layer(step, *self._shared)
+        if step.name in self._narrow:
+            error = self._narrow[step.name].error.to(offset)
+        else:
+            bias = layer.bias()
+            codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
+            error = (codes * scale - bias).to(offset)
+        return offset + (error / layer.output_factors[0] if layer.output_factors else error)
+
+    def result(self, node: Node, value: Any) -> Any:
+        if (
+            self.has_bias_offsets
+            and (step := self.program.corrected.get(node.name))
+            and step.has_bias
+        ):
+            offset = self._bias_change(step)
+            axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
+            if norm := self._norms.get(step.output):
+                self._norms[step.output] = replace(norm, bias=norm.bias + offset)
+            else:
+                value = value + along(offset, axis, value.dim()).to(value.dtype)
+        site = self.program.sites.get(node.name)
+        return self._snap(node.name, value) if site and site[1].kind is not Kind.QUANTIZE else value
+
+    def _recur(self, node: Node, parts: dict[str, Step]) -> list[Tensor]:
+        args = map_refs(node.args, lambda ref: self.values[ref.name])
+
+        def snap(part: str) -> Function:
+            return partial(self._snap, (*parts[part].operands, parts[part].output)[0])
+
+        def product(part: str, weight: Tensor, bias: Tensor | None) -> Function:
+            name = parts[part].name
+            offset = self.quantizers.bias_offset[self.quantizers.bias_spans[name]].to(weight.dtype)
+            shift = offset.clone() if bias is None else bias + offset
+            return partial(F.linear, weight=self._weight(self.layers[name], weight), bias=shift)
+
+        hidden = product("hidden", args["weight"], args["bias"])
+        cell = Cell(args["mode"], hidden, snap_hidden=snap("hidden"))
+        if "cell" in parts:
+            cell = replace(cell, snap_cell=snap("cell"))
+        if "projection" in parts:
+            project, enter = product("projection", args["projection"], None), snap("projection")
+            cell = replace(cell, projection=lambda x: project(enter(x)))
+        return cell.run(*(args[key] for key in ("gates", "h", "c", "live", "reverse")))
+
+    def _snap(self, name: str, x: Tensor) -> Tensor:
+        index, step = self.program.sites[name]
+        planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
+        factors, codes = None, None
+        if found := self._factors(step):
+            scaling = self.program.plan.scalings[planned.scaling or ""]
+            factors = Factors(*(scaling.shaped(factor, x.dim()) for factor in found))
+        table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
+        large = self._keeps and dtype == torch.float32 and x.numel() >= max(COMPACT_FROM, 1)
+        if large and name in self.program.read_by_layers and kernels.is_dense(x):
+            codes = torch.empty_like(x, dtype=torch.uint8)
+        in_place, rounding = name in self.program.overwritable, self._rounding(planned.format)
+        if step.clamps and self.program.clamps_first(step, self.flags.scaled):
+            in_place = False  # the clamp has run, and keeps its result
+        if norm := self._norms.pop(name, None):
+            y, reach = fused_norm.normalized_and_snapped(x, norm, table, rounding, factors, codes)
+        else:
+            y, reach = fake_quantize(x, table, rounding, in_place, factors, codes)
+        self.reach.append((index, reach))
+        if codes is not None and codes.stride() == y.stride():
+            self._packed[y] = Packed(codes, table.detach(), factors)
+        return self._cast(y, dtype)
+
+    def _cast(self, y: Tensor, dtype: torch.dtype) -> Tensor:
+        """Under autocast a snapped value stays float32: half precision would leave the grid."""
+        return y if y.dtype == dtype or torch.is_autocast_enabled(self.device.type) else y.to(dtype)
+
+    def _weight(self, layer: Layer, weight: Tensor) -> Tensor:
+        """Quantize the weight as it will be once folded, but leave it in its own units.
+
+        Batch norm then runs as usual, and nothing is multiplied or divided by gamma.
+        """
+        w = layer.operator.canonical(layer.node, weight)
+        if (offset := self.quantizers.offset(layer.key)) is not None:
+            w = w + offset.view(w.shape)
+        gain = layer.by_input_channel(layer.input_factors[0]) if layer.input_factors else None
+        table, rounding = self.weight_tables[layer.step.name], self._rounding(layer.format)
+        w = _turned(w if gain is None else w / gain, layer)
+        w, reach = fake_quantize_weight(w, table, layer.format, rounding)
+        self.weight_reach.append(reach)
+        w = _turned(w, layer)
+        w = w if gain is None else w * gain
+        return self._cast(layer.operator.native(layer.node, w), weight.dtype)
+
+    def grid_reach(self) -> Tensor:
+        """Per grid, how far this batch reached below and above zero, as far as readers care."""
+        total = torch.zeros_like(self.quantizers.ranges)
+        if self.reach:
+            sites = indices([index for index, _ in self.reach], self.device)
+            reach = torch.stack([reach for _, reach in self.reach])
+            reach = torch.minimum(reach, self._reach_limits.index_select(0, sites))
+            rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
+            total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
+        return total
+
+
+class UnroundedRun(TrainingRun):
+    """Finds how far each activation reaches when no range before it is in the way."""
+
+    def _snap(self, name: str, x: Tensor) -> Tensor:
+        super()._snap(name, x.clone())
+        return x.clamp(*self.program.sites[name][1].bounds)
