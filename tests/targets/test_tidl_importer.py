@@ -16,7 +16,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.compat.edgeai import QuantTrainModule
-from bittrue.quantized.importer_rules import narrow_bias
+from bittrue.quantized.constraints.narrow_biases import narrow_bias
 
 
 def imported(qmodel, x, folder):
@@ -89,7 +89,7 @@ def test_constrain_bias(tmp_path, mode, least, most):
 )
 def test_a_narrow_bias_is_its_own_import(steps, signed):
     steps = torch.tensor(steps, dtype=torch.float64)
-    narrow = narrow_bias(steps, signed, False)
+    narrow = narrow_bias(steps, torch.tensor(signed), torch.amax)
     assert np.array_equal(tidl_importer.narrow_bias(narrow.numpy(), 1, signed), narrow)
     held = steps.clamp(-127 * (128 >> signed), 127 * (128 >> signed))
     assert (narrow - held).abs().max() <= max(float(held.abs().max()) / 42, 2.5)

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from bittrue.graph.float_run import FloatRun
 from bittrue.graph.nodes import Graph, Node
-from bittrue.lowering.integers import integer_weight
+from bittrue.lowering.integers import OneLayer
 from bittrue.model.simulation import Simulation
-from bittrue.numerics.formats import MIN_SCALE
 from bittrue.quantized.layers import rows_like
 
 
@@ -28,7 +27,7 @@ class Folding:
             if not layer.operator.weight(layer.node):
                 continue
             if quantized_weights:
-                weight = layer.unfolded(integer_weight(layer, ones, MIN_SCALE, {}).real)
+                weight = layer.unfolded(OneLayer(layer).weight(ones).real)
                 self.weights[step.name] = layer.operator.native(layer.node, weight)
             if layer.node.op == "conv2d" and step.folded:
                 gain, shift = (part.to(weight) for part in layer.affine)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from bittrue.graph.nodes import Graph
+from bittrue.ir.groups import HARD_GATES
 from bittrue.model.simulation import Simulation
 from bittrue.numerics.histogram import Histogram
 from bittrue.numerics.levels import fit
@@ -17,7 +18,6 @@ from bittrue.numerics.ranges import choose_range
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.sharing import returned_concats
 from bittrue.planning.widening import WIDE
-from bittrue.quantized.fix_positions import GATES
 
 PART = ":part"  # ends the key of the histogram of one operand of a returned concat
 _UNEVEN, _GOOD_DB = (
@@ -40,9 +40,9 @@ class Misfits:
 
 
 def shifted_gates(plan: Plan, graph: Graph) -> list[Step]:
-    """Those whose input cannot have a scale above 1: see `fix_positions`."""
+    """Those whose input cannot have a scale above 1: see `quantized.constraints.shifts`."""
     steps = plan.steps if plan.hardware.shifts else ()
-    return [s for s in steps if s.kind is Kind.INTEGER and graph[s.name].op in GATES]
+    return [s for s in steps if s.kind is Kind.INTEGER and graph[s.name].op in HARD_GATES]
 
 
 def misfits(simulation: Simulation, histograms: Mapping[str, Histogram]) -> Misfits:

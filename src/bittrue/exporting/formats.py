@@ -35,7 +35,7 @@ from bittrue.model.sources import inherited_metadata, source_files
 from bittrue.operators import Role
 from bittrue.planning import Kind
 from bittrue.planning.regions import only_returned
-from bittrue.quantized import importer_rules
+from bittrue.quantized.constraints import narrow_biases
 from bittrue.targets import Target
 from bittrue.verification.export_check import check_file
 
@@ -360,7 +360,7 @@ def _check_clip_form(qmodel: QuantizedModel) -> None:
             'power-of-two ranges. Leave form out, or quantize for target="tidl-tda4vm".'
         )
     layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
-    if lost := [op.call.name for op in layers if importer_rules.loses_bias_in_clip_form(op)]:
+    if lost := [op.call.name for op in layers if narrow_biases.loses_bias_in_clip_form(op)]:
         raise QuantizationError(
             f"From this form TIDL gives the weights of {and_more(lost)} a finer scale, at which "
             "the bias passes 16 bits and saturates. Write the QDQ form, or quantize again for "
@@ -375,7 +375,7 @@ def _importer_notes(qmodel: QuantizedModel) -> list[str]:
     if not imported or target.bias_bits == 16 or target.arithmetic == "tidl":
         return []
     layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
-    lost = [op.call.name for op in layers if importer_rules.saturates_narrow_bias(op)]
+    lost = [op.call.name for op in layers if narrow_biases.saturates_narrow_bias(op)]
     if lost and not target.weights.per_channel:
         raise QuantizationError(
             f"TI's importer reads a bias as 16 bits, and that of {and_more(lost)} needs more, so "

@@ -8,8 +8,11 @@ from bittrue import torch_private
 from bittrue.errors import QuantizationError
 from bittrue.model import batches
 from bittrue.model.quantized_model import QuantizedModel, unwrap
+from bittrue.model.variants import Variants
+from bittrue.quantized.graph import bind
 from bittrue.training.guard import is_distributed
-from bittrue.training.run import TrainingProgram, TrainingRun, TrainingSettings
+from bittrue.training.program import TrainingProgram
+from bittrue.training.run import TrainingRun, TrainingSettings
 
 
 @torch.no_grad()
@@ -35,10 +38,7 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
     )
     sums, rows = [torch.zeros_like(buffer, dtype=torch.float32) for buffer in buffers], 0
     momenta = [norm.momentum for norm in norms]
-    variants, programs = (
-        type(qmodel.simulation.setup.variants)(qmodel.simulation.setup.variants.main),
-        {},
-    )
+    variants, programs = Variants(qmodel.simulation.setup.variants.main), {}
     try:
         for module in modes:
             module.training = module in norms
@@ -47,8 +47,9 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
         calls = qmodel.simulation.calls(batches.iterate(data, "batch-norm"), "Batch")
         for index, call in enumerate(calls):
             graph = variants.for_training(qmodel.model, call)
-            if id(graph) not in programs:
-                programs[id(graph)] = TrainingProgram(qmodel.plan, qmodel.simulation.graph, graph)
+            if id(graph) not in programs:  # these graphs are not kept, and so nor are they
+                bound = bind(qmodel.plan, qmodel.simulation.graph, graph)
+                programs[id(graph)] = TrainingProgram(bound, qmodel.quantizers)
             TrainingRun(
                 programs[id(graph)],
                 qmodel.model,

@@ -7,6 +7,7 @@ from bittrue.graph.float_run import evaluate
 from bittrue.ir.values import Ref
 from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.quantized.layers import rows_like
+from bittrue.quantized.weights import Weights
 from bittrue.training.weight_tables import weight_tables
 
 
@@ -17,14 +18,19 @@ def oscillation_penalty(qmodel: QuantizedModel) -> Tensor:
     threshold. Add it to the loss with a factor that rises from 0 toward the end of training.
     """
     qmodel = unwrap(qmodel, "oscillation_penalty")
-    quantizers, graph = qmodel.quantizers, qmodel.simulation.graph
+    simulation = qmodel.simulation
+    quantizers, graph = qmodel.quantizers, simulation.graph
 
     def read(ref: Ref) -> Tensor:
         return evaluate(graph[ref], read, qmodel.model, qmodel.simulation.device)
 
     layers = [layer for layer in qmodel.simulation.layers() if layer.operator.weight(layer.node)]
     with torch.no_grad():
-        tables = weight_tables(layers, quantizers, {}, quantizers.levels().scale)
+        resolver = simulation.training_program(graph).resolver
+        resolved = resolver.resolve(
+            Weights(resolver.channels, quantizers, simulation.constants()), searches=False
+        )
+        tables = weight_tables(resolved, simulation.device)
     terms = []
     for layer in layers:
         weight = layer.operator.canonical(layer.node, read(layer.node.args["weight"])).float()

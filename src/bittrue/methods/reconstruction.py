@@ -17,12 +17,7 @@ from bittrue.calibration import corrections
 from bittrue.calibration.folded_run import FoldedRun, Folding
 from bittrue.execution import Interpreter
 from bittrue.lowering import Lowering
-from bittrue.lowering.integers import (
-    integer_weight,
-    numbers_of,
-    smallest_scale,
-    weight_levels,
-)
+from bittrue.lowering.integers import OneLayer
 from bittrue.lowering.passes import ADD_STAGES
 from bittrue.methods.gptq import Curvature
 from bittrue.methods.moments import Inputs, moments
@@ -31,7 +26,6 @@ from bittrue.model.host import needs_float64
 from bittrue.model.padding import without_padding
 from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.numerics import blocks, pairs
-from bittrue.numerics.formats import MIN_SCALE
 from bittrue.numerics.levels import Levels
 from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Step
@@ -169,16 +163,11 @@ def reconstruct(
             present = [cursor for cursor in cursors if cursor.reach(step)]
             weight, inputs = deployment.weight_of(step.name), _Means(layer, present)
             if present and rounding and uses[step.weight] == 1:
-                floor = smallest_scale(layer, deployment.grids) if step.operands else MIN_SCALE
-                levels = partial(weight_levels, layer, min_scale=floor, grids=deployment.grids)
-                _round_weight(layer, inputs, rounding, levels)
-                layer = Layer(step, plan, graph, quantizers, deployment.constants)
-                weight = integer_weight(layer, quantizers.current_clips(), floor, deployment.grids)
+                _round_weight(layer, inputs, rounding, OneLayer(layer, deployment.grids).levels)
+                weight = OneLayer(layer, deployment.grids).weight(quantizers.current_clips())
             if present:
                 inputs.correct_bias(weight.real)
-                deployment.numbers[step.name] = numbers_of(
-                    step, plan, deployment.grids, layer, weight
-                )
+                deployment.numbers[step.name] = OneLayer(layer, deployment.grids).numbers(weight)
                 for each in lowered.values():
                     each.update(step)
             if step.within:  # its recurrence has run already, with the old weights

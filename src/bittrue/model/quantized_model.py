@@ -33,7 +33,6 @@ from bittrue.quantized.quantizers import Quantizers, RangeMode
 from bittrue.targets import Target
 from bittrue.training import delayed_checks
 from bittrue.training.guard import suit_ranges_to_batch_statistics, train_step
-from bittrue.training.program import TrainingProgram
 from bittrue.training.run import TrainingRun, UnroundedRun
 
 
@@ -216,10 +215,7 @@ class QuantizedModel(nn.Module):
     def _train(self, call: Call) -> tuple[Graph, list[Any]]:
         setup = self._setup
         graph = setup.variants.for_training(self.model, call)
-        if id(graph) not in setup.cache:
-            hooks.refuse_backward_hooks(self.model)
-            setup.cache[id(graph)] = TrainingProgram(setup.plan, setup.variants.main.graph, graph)
-        parts = setup.cache[id(graph)], self.model, self.quantizers, setup.settings
+        parts = self.simulation.training_program(graph), self.model, self.quantizers, setup.settings
         if parts[0].written and self.quantizers.starts_training():
             with torch.no_grad():  # a checkpoint's second run would not save these tensors again
                 suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))

@@ -25,17 +25,20 @@ from bittrue.lowering.passes import for_eval
 from bittrue.model import batches
 from bittrue.model.around import entry_of
 from bittrue.model.edits import Edits
+from bittrue.model.hooks import refuse_backward_hooks
 from bittrue.model.identity import identity_module
 from bittrue.model.sharding import require_whole
 from bittrue.model.variants import Variants
 from bittrue.numerics.precision import FULL_PRECISION
 from bittrue.planning import Options, Plan, Step, make_plan
 from bittrue.planning.widening import widenable, widened
+from bittrue.quantized.graph import QuantGraph, bind
 from bittrue.quantized.layers import Layer, float64_device
 from bittrue.quantized.parameters import fingerprint
 from bittrue.quantized.quantizers import Quantizers
 from bittrue.targets import Target
 from bittrue.training.delayed_checks import Reports
+from bittrue.training.program import TrainingProgram
 from bittrue.training.run import TrainingSettings
 
 GraphFunction = Callable[[Graph, list[Tensor]], list[Any]]
@@ -206,13 +209,26 @@ class Simulation:
         """The eval graph for these inputs. It is captured if they take a new path."""
         return self.setup.variants.for_eval(self.model, call)
 
+    def bound(self, graph: Graph) -> QuantGraph:
+        """The plan's quantizers in any capture of the model."""
+        if (key := ("bound", id(graph))) not in self.setup.cache:
+            self.setup.cache[key] = bind(self.plan, self.graph, graph)
+        return self.setup.cache[key]
+
+    def training_program(self, graph: Graph) -> TrainingProgram:
+        if (key := ("training", id(graph), self.device)) not in self.setup.cache:
+            refuse_backward_hooks(self.model)
+            self.setup.cache[key] = TrainingProgram(self.bound(graph), self.quantizers)
+        return self.setup.cache[key]
+
+    def constants(self) -> Constants:
+        return Constants(self.graph, self.model, self.device)
+
     def layer(self, step: Step) -> Layer:
-        constants = Constants(self.graph, self.model, self.device)
-        return Layer(step, self.plan, self.graph, self.quantizers, constants)
+        return Layer(step, self.plan, self.graph, self.quantizers, self.constants())
 
     def layers(self) -> list[Layer]:
-        constants = Constants(self.graph, self.model, self.device)
-        shared = self.plan, self.graph, self.quantizers, constants, self.quantizers.flags()
+        shared = self.plan, self.graph, self.quantizers, self.constants(), self.quantizers.flags()
         return [Layer(step, *shared) for step in self.plan.layers.values()]
 
     def deployment(self) -> Deployment:

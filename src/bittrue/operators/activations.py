@@ -1,7 +1,7 @@
 """Functions of one variable."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,7 +15,8 @@ from bittrue.ir.composites import RSQRT
 from bittrue.ir.geometry import clamp_bounds
 from bittrue.ir.types import Weight, weight_type
 from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
-from bittrue.numerics.levels import fit
+from bittrue.numerics.levels import Levels, fit
+from bittrue.numerics.rounding import straight_through
 from bittrue.operators.base import Maker, Operator, Role
 
 
@@ -116,6 +117,9 @@ class LeakyRelu(Table):
         return True
 
 
+_SLOPES = Format(8, "symmetric", power_of_two=True)
+
+
 class PRelu(Operator):
     """In integers, its slopes are 8 bits with one power-of-two scale."""
 
@@ -127,9 +131,16 @@ class PRelu(Operator):
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return None if graph.is_constant(node.args["weight"]) else "its slope depends on the input"
 
+    def _levels(self, slopes: Tensor) -> Levels:
+        return fit(*torch.aminmax(slopes.detach().float()), _SLOPES)
+
+    def as_deployed(self, args: Mapping[str, Any]) -> dict[str, Tensor]:
+        scale, low, high = self._levels(slopes := args["weight"])
+        rounded = (slopes / scale).round().clamp(low, high) * scale
+        return {"weight": straight_through(rounded.to(slopes.dtype), slopes)}
+
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
-        slopes, fmt = constants(node.args["weight"]), Format(8, "symmetric", power_of_two=True)
-        scale, low, high = fit(*torch.aminmax(slopes), fmt)
-        kind = weight_type(scale.view(1), int(low), int(high), fmt)
+        scale, low, high = self._levels(slopes := constants(node.args["weight"]))
+        kind = weight_type(scale.view(1), int(low), int(high), _SLOPES)
         slopes = slopes.view([-1] + [1] * (node.rank - 2) if node.rank else [])
         return partial(ops.PRelu, slopes=Weight.of(f"{node.name}.weight", slopes, kind))

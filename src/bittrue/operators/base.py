@@ -1,7 +1,7 @@
 """What planning and lowering ask of an operator."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -92,6 +92,10 @@ class Operator:
     def function(self, node: Node) -> Callable[[Tensor], Tensor] | None:
         """For a function of one variable whose last bit may differ between libraries: itself."""
         return None
+
+    def as_deployed(self, args: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those of its arguments that `lower` rounds by itself, rounded straight through."""
+        return {}
 
     def is_portable(
         self, node: Node, graph: Graph, inputs: list[Grid], out: Grid, constants: Constants

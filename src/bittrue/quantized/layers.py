@@ -1,5 +1,7 @@
 """A layer's weight and bias with everything folded in, on their way to integers."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,12 +10,9 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.float_run import Constants
-from bittrue.graph.nodes import Graph
-from bittrue.numerics import pairs
-from bittrue.numerics.formats import MIN_SCALE
+from bittrue.graph.nodes import Graph, Node
+from bittrue.numerics.device_constants import kept_on_device
 from bittrue.numerics.hadamard_rotation import turn_weight, turned
-from bittrue.numerics.levels import Levels, fit
-from bittrue.numerics.ranges import row_extremes
 from bittrue.numerics.rows import spans
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
@@ -60,6 +59,11 @@ class Layer:
         """The node that it multiplies by its weight."""
         return (*self.step.operands, self.node.first.name if self.step.token_bits else "")[0]
 
+    @property
+    def reads_shifted(self) -> bool:
+        """Whether its input may be held with a shift, which its bias undoes."""
+        return bool((key := self.step.reads_scaled) and self.plan.scalings[key].shiftable)
+
     @cached_property
     def raw(self) -> Tensor:
         """The user's weight, in the canonical layout."""
@@ -67,25 +71,22 @@ class Layer:
             return self.quantizers.ranges.new_ones(self.node.example[1], 1)
         return self.operator.canonical(self.node, self.constants(ref))
 
-    def _fold(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        device = float64_device(self.raw.device)
+
         def constant(argument: Any) -> Any:
             value = self.constants(argument)
             return value.to(device) if isinstance(value, Tensor) else value
 
-        gain = torch.ones(len(self.raw), dtype=torch.float64, device=device)
-        bias = self.operator.bias(self.node)
-        shift = torch.zeros_like(gain) if bias is None else constant(bias).double()
-        for name in self.step.folded:
-            node = self.graph[name]
-            affine = operator_for(node).affine(node, self.graph)
-            assert affine is not None
-            times, plus = affine.coefficients(constant)
-            gain, shift = gain * times, shift * times + plus
-        return gain, shift
+        shift = self._own_bias.to(device).double()
+        return _fold(torch.ones_like(shift), shift, self.step.folded, self.graph, constant)
 
-    @cached_property
-    def _folded(self) -> tuple[Tensor, Tensor]:
-        return self._fold(float64_device(self.raw.device))
+    @property
+    def _own_bias(self) -> Tensor:
+        if (bias := self.operator.bias(self.node)) is None:
+            return kept_on_device(torch.zeros, self.raw.device, len(self.raw))
+        return self.constants(bias)
 
     @property
     def affine(self) -> tuple[Tensor, Tensor]:
@@ -105,24 +106,32 @@ class Layer:
             grouped = grouped.repeat_interleave(len(self.raw) // len(grouped), 0)
         return grouped.view(-1, width, *[1] * (self.raw.dim() - 2))
 
-    @cached_property
-    def gain(self) -> Tensor:
-        """What multiplies `raw` to give the deployed weight."""
-        gain = rows_like(self.row_gain, self.raw)
+    def _gain(self, row_gain: Tensor) -> Tensor:
+        gain = rows_like(row_gain, self.raw)
         gain = gain if self.step.folded or self.output_factors else gain[:1]  # all are one
         return gain / self.by_input_channel(self.input_factors[0]) if self.input_factors else gain
 
     @cached_property
-    def weight(self) -> Tensor:
-        """Folded, and not yet moved by any rounding method."""
-        return turn_weight(self.raw * self.gain, self.rotation)
+    def gain(self) -> Tensor:
+        """What multiplies `raw` to give the deployed weight."""
+        return self._gain(self.row_gain)
+
+    def folded(self, weight: Tensor, row_gain: Tensor) -> Tensor:
+        """A weight like `raw`, with all folded in. The result may be `weight` itself."""
+        if self.step.folded or self.output_factors or self.input_factors or self.rotation > 1:
+            return turn_weight(weight * self._gain(row_gain), self.rotation)
+        return weight
+
+    def rounded_from(self) -> Tensor:
+        """The folded weight, moved by any rounding method. Its nearest codes are deployed."""
+        offset = self.quantizers.offset(self.key)
+        moved = self.raw if offset is None else self.raw + offset.view(self.raw.shape)
+        return self.folded(moved, self.row_gain)
 
     @cached_property
-    def adjusted(self) -> Tensor:
-        if (offset := self.quantizers.offset(self.key)) is None or not offset.any():
-            return self.weight
-        moved = (self.raw + offset.view(self.raw.shape)).mul_(self.gain)
-        return turn_weight(moved, self.rotation)
+    def weight(self) -> Tensor:
+        """Folded, and not yet moved by any rounding method. It must not be changed."""
+        return self.folded(self.raw, self.row_gain)
 
     def unfolded(self, deployed: Tensor) -> Tensor:
         """What `raw` would have to be, for `weight` to be this."""
@@ -144,7 +153,7 @@ class Layer:
         gain, shift = self._folded
         offset = self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]]
         bias = shift + offset.to(gain.device)
-        if self.input_factors:
+        if self.input_factors and self.reads_shifted:
             shifts = self.by_input_channel(self.input_factors[1]).expand_as(self.raw)
             lost = torch.empty_like(gain)
             for rows in spans(self.raw):
@@ -156,11 +165,36 @@ class Layer:
             bias = (bias - less) * times
         return bias
 
-    def levels(self, clips: Tensor, min_scale: Tensor | float = MIN_SCALE) -> Levels:
-        low, high = row_extremes(self.weight.flatten(1), self.format.per_channel)
-        span = self.quantizers.clip_spans[self.key]
-        (low, high), clip = self.quantizers.covered(span, low, high), clips[span]
-        if self.plan.weights[self.key].paired and (paired := self.quantizers.paired[span]).any():
-            floor = pairs.finest_scale(pairs.largest_pairs(self.adjusted)) * paired.round()
-            min_scale = floor.clamp(min=min_scale)
-        return fit(low * clip, high * clip, self.format, min_scale)
+
+def _fold(
+    gain: Tensor, shift: Tensor, names: Sequence[str], graph: Graph, constant: Callable[[Any], Any]
+) -> tuple[Tensor, Tensor]:
+    for name in names:
+        affine = operator_for(graph[name]).affine(graph[name], graph)
+        assert affine is not None
+        times, plus = affine.coefficients(constant)
+        gain, shift = gain * times, shift * times + plus
+    return gain, shift
+
+
+def fold_together(layers: Sequence[Layer]) -> None:
+    """Spare the layers that have just a batch norm a dozen small operations each."""
+    alike: dict[float, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        norms = [layer.graph[name] for name in layer.step.folded]
+        if [n.op for n in norms] == ["batch_norm"] and None not in norms[0].args.values():
+            alike[norms[0].args["eps"]].append(layer)
+    for group in alike.values():
+        first, device = group[0], float64_device(group[0].raw.device)
+        norms = [layer.graph[layer.step.folded[0]] for layer in group]
+
+        def joined(argument: Any, first: Layer = first, norms: list[Node] = norms) -> Tensor:
+            key = next(key for key, value in norms[0].args.items() if value is argument)
+            whole = torch.cat([first.constants(norm.args[key]) for norm in norms])
+            return whole.to(float64_device(whole.device))
+
+        shift = torch.cat([layer._own_bias for layer in group]).to(device).double()
+        both = _fold(torch.ones_like(shift), shift, first.step.folded, first.graph, joined)
+        counts = [len(layer.raw) for layer in group]
+        for layer, *own in zip(group, *(part.split(counts) for part in both), strict=True):
+            layer._folded = own[0], own[1]

@@ -58,7 +58,6 @@ class Flags:
     """What the host must know of the state in order to run the model."""
 
     calibrated: bool
-    has_bias_offsets: bool
     scaled: frozenset[str]  # the scalings that change something
 
 
@@ -151,13 +150,6 @@ class Quantizers(nn.Module):
             self.frozen_weights[self.clip_spans[key]].any()
         )
 
-    def covered(self, rows: Tensor | slice, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The range of these weight rows: the one that was set, or else their own."""
-        if self.weight_ranges is None:
-            return low, high
-        given = self.weight_ranges[:, rows]
-        return torch.where(given.any(0), given[0], low), torch.where(given.any(0), given[1], high)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Quantizers":
         # Follow the model to another device, but never to a type that would blur the scales.
         def convert(tensor: Tensor) -> Tensor:
@@ -231,17 +223,17 @@ class Quantizers(nn.Module):
 
     def flags(self) -> Flags:
         """Reading a GPU's memory waits for it, so there they are kept until a buffer is written."""
-        sources = self.calibrated, self.bias_offset, self.scaling
+        sources = self.calibrated, self.scaling
         cacheable = not (self.scaling.is_cpu or any(t.is_inference() for t in sources))
         stamp = (
             [(t.data_ptr(), torch_private.version_of(t)) for t in sources] if cacheable else None
         )
         if stamp is None or self._known is None or self._known[0] != stamp:
-            calibrated, offsets, (gain, shift) = (t.numpy(force=True) for t in sources)
+            calibrated, (gain, shift) = (t.numpy(force=True) for t in sources)
             moved = (gain != 1) | (shift != 0)
             spans = self.scaling_spans.items() if moved.any() else ()
             scaled = frozenset(key for key, span in spans if moved[span].any())
-            self._known = stamp, Flags(bool(calibrated > 0.5), bool(offsets.any()), scaled)
+            self._known = stamp, Flags(bool(calibrated > 0.5), scaled)
         return self._known[1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -254,6 +246,10 @@ class Quantizers(nn.Module):
         """
         known, self._has_trained = self._has_trained, True
         return not (known or self.batches)
+
+    def is_still_on_cpu(self) -> bool:
+        """Whether ranges are neither learned nor tracked. Asking a GPU that would wait for it."""
+        return self.learning.is_cpu and not (self.learning or self.tracking)
 
     def is_scaled(self) -> bool:
         return bool(self.flags().scaled)

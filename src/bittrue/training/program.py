@@ -1,4 +1,4 @@
-"""What the plan asks of each node of one training graph."""
+"""A bound graph, with what a training step can fuse, overwrite or leave out."""
 
 import math
 
@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.nodes import Graph, Node
+from bittrue.ir.groups import CONVOLUTIONS
 from bittrue.numerics.formats import UNBOUNDED
-from bittrue.planning import Kind, Plan, Step
+from bittrue.planning import Kind, Step
 from bittrue.planning.plan import GridPlan
+from bittrue.quantized.channels import Channels
+from bittrue.quantized.graph import QuantGraph
+from bittrue.quantized.quantizers import Quantizers
+from bittrue.quantized.resolve import Resolver
 
-_KEEP_NO_RESULT = ("batch_norm", "add", "conv1d", "conv2d", "conv3d", "linear")
+_KEEP_NO_RESULT = {"batch_norm", "add", "linear", *CONVOLUTIONS}
 
 
 def _source(step: Step, graph: Graph) -> Node:
@@ -32,11 +37,12 @@ def _slack(grid: GridPlan, graph: Graph) -> float:
 
 
 class TrainingProgram:
-    def __init__(self, plan: Plan, main: Graph, graph: Graph) -> None:
-        self.plan, self.main, self.graph = plan, main, graph
-        present = [
-            s for s in plan.steps if s.grid and s.kind is not Kind.MOVE and s.output in graph.nodes
-        ]
+    def __init__(self, bound: QuantGraph, quantizers: Quantizers) -> None:
+        plan, main, graph = self.plan, self.main, self.graph = bound.plan, bound.main, bound.graph
+        self.bound, present = bound, list(bound.activations.values())
+        with torch.inference_mode(False):
+            channels = Channels(plan, main, quantizers, plan.layers.values())
+            self.resolver = Resolver(channels, may_wait=channels.device.type == "cpu")
         self.sites = {step.output: (index, step) for index, step in enumerate(present)}
         self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
         order = {key: row for row, key in enumerate(plan.grids)}
@@ -50,20 +56,11 @@ class TrainingProgram:
         written = (graph[name] for node in graph if node.impure for name in node.inputs)
         self.written = list(dict.fromkeys(n.args["path"] for n in written if n.op == "state"))
         self._on_device: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
-        self.layers = {
-            name: step
-            for name, step in plan.layers.items()
-            if name in graph.nodes and name not in step.folded
-        }
         self.read_by_layers = {
             name
-            for step in self.layers.values()
+            for step in bound.weights.values()
             for name in step.operands
             if plan.grids[plan.producers[name].grid or ""].format.bits <= 8
-        }
-        self.corrected = {s.last_folded: s for s in plan.layers.values() if not s.within}
-        self.loops = {
-            s.name: plan.parts(s.name, main) for s in plan.steps if s.kind is Kind.RECURRENT
         }
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
@@ -85,22 +82,6 @@ class TrainingProgram:
             and any(user.op == "conv2d" for user in graph.users[name])
             and len(plan.grids) > len(graph.inputs)
         }
-        self.approximations = {
-            step.activation or step.name: found
-            for step in present
-            if (found := step.approximation(plan, main))
-        }
-        self.entries: dict[str, dict[str, str]] = {}
-        for step in plan.steps:
-            if step.operands and step.name in graph.nodes:
-                ours = step.operator(graph).operands(graph[step.name], graph)
-                theirs = step.operator(main).operands(main[step.name], main)
-                self.entries[step.name] = {
-                    name: planned
-                    for name, planned in zip(ours, theirs, strict=False)
-                    if planned in step.operands
-                    if planned in self.sites and self.sites[planned][1].kind is Kind.QUANTIZE
-                }
         grids = list(plan.grids.values())
         windows = torch.tensor([(-g.window[0], g.window[1]) for g in grids]).view(-1, 2)
         self.reach_limits = torch.minimum(

@@ -25,10 +25,9 @@ from bittrue.numerics.hadamard_rotation import turned
 from bittrue.numerics.levels import Levels
 from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Kind, Step
-from bittrue.quantized.fix_positions import short_bias
 from bittrue.quantized.layers import Layer, along
 from bittrue.quantized.quantizers import Quantizers
-from bittrue.training.narrow_biases import NarrowBias, narrow_biases
+from bittrue.quantized.weights import Weights
 from bittrue.training.program import TrainingProgram
 from bittrue.training.weight_tables import fake_quantize_weight, weight_tables
 
@@ -70,23 +69,21 @@ class TrainingRun(FloatRun):
     ) -> None:
         super().__init__(program.graph, model, inputs, channels_last=program.channels_last)
         self.program, self.quantizers, self.settings = program, quantizers, settings
-        plan, self.flags = program.plan, quantizers.flags()
-        constants = Constants(program.main, model, self.device)
-        self._shared = plan, program.main, quantizers, constants, self.flags
-        self.layers = {name: Layer(step, *self._shared) for name, step in program.layers.items()}
-        every = quantizers.levels()
-        self._narrow: dict[str, NarrowBias] = {}
-        if plan.hardware.bias_bits == 16:
-            every, self._narrow = narrow_biases(self._shared, every)
-        floors = {name: each.floor for name, each in self._narrow.items()}
-        self.weight_tables = weight_tables(
-            list(self.layers.values()), quantizers, floors, every.scale
+        self.bound, self.flags, channels = (
+            program.bound,
+            quantizers.flags(),
+            program.resolver.channels,
         )
+        with torch.autocast(self.device.type, enabled=False):
+            measured = Weights(channels, quantizers, Constants(program.main, model, self.device))
+            resolved = program.resolver.resolve(measured, searches=quantizers.is_still_on_cpu())
+        self.layers = {layer.step.name: layer for layer in measured.layers}
+        self.weight_tables = weight_tables(resolved, self.device)
+        self._bias_errors = resolved.bias_errors().to(self.device)
         self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
-        self.has_bias_offsets = plan.hardware.bias_bits < 32 or self.flags.has_bias_offsets
         bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
         rows = indices(program.grid_rows, self.device)
-        levels = Levels(*torch.stack(every).index_select(1, rows))
+        levels = Levels(*torch.stack(resolved.grids).to(self.device).index_select(1, rows))
         self.tables = level_table(levels, bounds).unbind(0)
         self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
         self.weight_reach: list[Tensor] = []
@@ -103,18 +100,18 @@ class TrainingRun(FloatRun):
         return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
-        program = self.program
+        program, bound = self.program, self.bound
         if self.before_node:
             self.before_node(node)
-        if node.name in program.loops:
-            return self._recur(node, program.loops[node.name])
+        if node.name in bound.loops:
+            return self._recur(node, bound.loops[node.name])
         if node.op == "linear" and node.name in self.graph.probes:
             return None
         if node.name in program.fused and not program.clamps_first(
             program.sites[node.name][1], self.flags.scaled
         ):
             return self.values[node.first.name]
-        if entries := program.entries.get(node.name):
+        if entries := bound.entries.get(node.name):
 
             def read(ref: Ref) -> Any:
                 if ref.name not in entries:
@@ -124,7 +121,11 @@ class TrainingRun(FloatRun):
                 return self._entered[ref.name]
 
             replaced = {key: map_refs(value, read) for key, value in node.args.items()}
-        if node.name in self.layers:
+        if (step := bound.biases.get(node.name)) and "bias" in node.args:
+            replaced["bias"] = self._corrected(step, self._arguments(node, replaced)["bias"], node)
+        if operator := bound.kernels.get(node.name):
+            replaced |= operator.as_deployed(self._arguments(node, replaced))
+        if node.name in bound.weights:
             layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
             if bits := layer.step.token_bits:
                 replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
@@ -135,7 +136,7 @@ class TrainingRun(FloatRun):
             x = args["self"]
             if x.numel() >= COMPACT_FROM and kernels.is_dense(x):
                 return MaxPool.apply(*args.values())
-        if (found := program.approximations.get(node.name)) is None:
+        if (found := bound.approximations.get(node.name)) is None:
             return super().compute(node, **replaced)
         x = next(iter(replaced.values())) if replaced else self.values[node.first.name]
         if found.gain:
@@ -188,9 +189,10 @@ class TrainingRun(FloatRun):
             )
         else:
             args["weight"] = self._weight(layer, weight)
-        if layer.input_factors and node.op == "linear" and self.graph.spelling:
+        if layer.input_factors and layer.reads_shifted:
             # The deployed bias undoes the input's shift with the unrounded weight.
-            missed = (weight - args["weight"]).detach().float() @ layer.input_factors[1]
+            error = layer.operator.canonical(layer.node, (weight - args["weight"]).detach().float())
+            missed = (error * layer.by_input_channel(layer.input_factors[1])).flatten(1).sum(1)
             args["bias"] = (missed if args["bias"] is None else args["bias"] + missed).to(
                 weight.dtype
             )
@@ -210,32 +212,22 @@ class TrainingRun(FloatRun):
         return y
 
     def _bias_change(self, step: Step) -> Tensor:
-        """What bias correction, and rounding to fewer bits, add to a layer's bias."""
-        plan, quantizers = self.program.plan, self.quantizers
-        offset = quantizers.bias_offset[quantizers.bias_spans[step.name]]
-        if step.token_bits or plan.bias_bits(step) == 32:
-            return offset
-        layer = self.layers.get(step.name) or Layer(step, *self._shared)
-        if step.name in self._narrow:
-            error = self._narrow[step.name].error.to(offset)
-        else:
-            bias = layer.bias()
-            codes, scale = short_bias(bias, bias.new_zeros(1), layer.format)
-            error = (codes * scale - bias).to(offset)
-        return offset + (error / layer.output_factors[0] if layer.output_factors else error)
+        """What bias correction and rounding add to a layer's result."""
+        error = self._bias_errors[self.program.resolver.channels.spans[step.name]]
+        factors = self.layers[step.name].output_factors
+        offset = self.quantizers.bias_offset[self.quantizers.bias_spans[step.name]]
+        return offset + (error / factors[0] if factors else error)
+
+    def _corrected(self, step: Step, bias: Tensor | None, node: Node) -> Tensor:
+        """An operation that adds a bias anyway makes the change at no cost."""
+        change = self._bias_change(step)
+        like = self.values[(node.args["weight"] or node.first).name] if bias is None else bias
+        return change.to(like.dtype) if bias is None else bias + change.to(like.dtype)
 
     def result(self, node: Node, value: Any) -> Any:
-        if (
-            self.has_bias_offsets
-            and (step := self.program.corrected.get(node.name))
-            and step.has_bias
-        ):
-            offset = self._bias_change(step)
+        if (step := self.bound.biases.get(node.name)) and "bias" not in node.args:
             axis = value.dim() - 1 if self.program.main[step.name].op == "linear" else 1
-            if norm := self._norms.get(step.output):
-                self._norms[step.output] = replace(norm, bias=norm.bias + offset)
-            else:
-                value = value + along(offset, axis, value.dim()).to(value.dtype)
+            value = value + along(self._bias_change(step), axis, value.dim()).to(value.dtype)
         site = self.program.sites.get(node.name)
         return self._snap(node.name, value) if site and site[1].kind is not Kind.QUANTIZE else value
 
@@ -246,9 +238,8 @@ class TrainingRun(FloatRun):
             return partial(self._snap, (*parts[part].operands, parts[part].output)[0])
 
         def product(part: str, weight: Tensor, bias: Tensor | None) -> Function:
-            name = parts[part].name
-            offset = self.quantizers.bias_offset[self.quantizers.bias_spans[name]].to(weight.dtype)
-            shift = offset.clone() if bias is None else bias + offset
+            name, offset = parts[part].name, self._bias_change(parts[part]).to(weight.dtype)
+            shift = offset if bias is None else bias + offset
             return partial(F.linear, weight=self._weight(self.layers[name], weight), bias=shift)
 
         hidden = product("hidden", args["weight"], args["bias"])

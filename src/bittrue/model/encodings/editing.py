@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bittrue.errors import QuantizationError, suggest
-from bittrue.lowering.integers import deployed_grids
+from bittrue.lowering.integers import OneLayer, grids_alone
 from bittrue.model.encodings.encoding import Encoding
 from bittrue.model.encodings.module_tensors import ModuleTensors, module_tensors
 from bittrue.model.encodings.replanning import replan
@@ -79,12 +79,16 @@ class Encodings:
         if is_weight and deployment and (weight := deployment.numbers[step.name].weight):
             return Encoding.of(fmt, weight.scale.tolist(), weight.type.zero_point)
         if is_weight:
-            scale, low, _ = q.layer(step).levels(q.quantizers.current_clips())
+            scale, low, _ = OneLayer(q.layer(step)).levels(q.quantizers.current_clips())
             return Encoding.of(fmt, scale.tolist(), -int(low[0]))
         key = step.grid or ""
         if not q.quantizers.current_ranges()[q.quantizers.grid_index[key]].any():
             return None
-        grids = deployment.grids if deployment else deployed_grids(q.plan, q.graph, q.quantizers)
+        grids = (
+            deployment.grids
+            if deployment
+            else grids_alone(q.plan, q.graph, q.quantizers, q.constants())
+        )
         return Encoding.of(fmt, [grids[key].scale], grids[key].zero_point)
 
     @torch.no_grad()

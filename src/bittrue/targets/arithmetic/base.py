@@ -87,9 +87,12 @@ class Arithmetic:
     # Whether attention takes the 16-bit softmax even between 8-bit grids, to stay within a step.
     widens_softmax = False
 
+    def usable_scales(self, scales: Tensor) -> Tensor:
+        """The nearest activation scales that the device handles exactly, in float32."""
+        return scales
+
     def usable_scale(self, scale: float) -> float:
-        """The nearest activation scale that the device handles exactly."""
-        return scale
+        return float(self.usable_scales(torch.tensor(scale, dtype=torch.float32)))
 
     def least_ratio(self, out: Grid) -> float:
         """The smallest input scale times weight scale over output scale that a layer can take."""

@@ -82,9 +82,9 @@ def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
 class Hexagon(Arithmetic):
     fuses_silu = narrow_factors = widens_softmax = True
 
-    def usable_scale(self, scale: float) -> float:
+    def usable_scales(self, scales: Tensor) -> Tensor:
         # Its float multiplication rounds in a way of its own; these products need no rounding.
-        return float(_shortened(torch.tensor(scale), 16))
+        return _shortened(scales, 16).float()
 
     def least_ratio(self, out: Grid) -> float:
         # The zero point over the ratio, less its low byte, has to fit 32 bits.

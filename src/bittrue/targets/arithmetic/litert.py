@@ -56,10 +56,12 @@ def _added(
 class LiteRt(Arithmetic):
     largest_ratio = 120
 
-    def usable_scale(self, scale: float) -> float:
+    def usable_scales(self, scales: Tensor) -> Tensor:
         # At about these, a 16-bit sigmoid or tanh takes other formulas, and not the same in all.
-        near = [power for power in (-12, -11, -5, -4) if abs(math.log2(scale) - power) < 0.002]
-        return float(f32(2 ** (near[0] + 0.0025))) if near else scale
+        exponents = scales.double().log2()
+        for power in (-12, -11, -5, -4):
+            scales = scales.masked_fill((exponents - power).abs() < 0.002, 2 ** (power + 0.0025))
+        return scales
 
     def widened(self, grid: Grid) -> Grid:
         """Its 16-bit grids have no zero point."""
