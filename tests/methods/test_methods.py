@@ -8,7 +8,7 @@ from support import TESTS, Net, assert_exact, calibrated, images, same_state, sq
 from torch import nn
 
 import bittrue as bt
-from bittrue.methods import recipe
+from bittrue.methods import range_tuning, recipe
 
 PER_TENSOR = {"*": {"per_channel": False}}
 
@@ -106,7 +106,7 @@ def test_more_effort_does_better_and_is_repeatable():
 
 def test_a_harmful_step_is_undone():
     model, data = plain(), smooth(8)
-    with mock.patch.object(recipe, "tuned_ranges", lambda q, *_: q.quantizers.ranges * 0.01):
+    with mock.patch.object(range_tuning, "tuned_ranges", lambda q, *_: q.quantizers.ranges * 0.01):
         qmodel = bt.quantize(model, data)
     step = next(s for s in qmodel.improvements if s.name == "tune_ranges")
     assert not step.kept and step.after < step.before and score(model, qmodel) > 30
@@ -126,7 +126,9 @@ def test_tuning_that_loses_narrowly_is_judged_with_float_weights(tuned_is_better
         return seen[True]
 
     with (
-        mock.patch.multiple(recipe, apply_statistics=too_wide, tuned_ranges=tune),
+        mock.patch.object(recipe, "apply_statistics", too_wide),
+        mock.patch("bittrue.methods.method.apply_statistics", too_wide),
+        mock.patch.object(range_tuning, "tuned_ranges", tune),
         # As if the weights' noise decided the score, and each step lost a little.
         mock.patch.object(recipe.Judge, "__call__", side_effect=itertools.count(30, -0.1)),
     ):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bittrue.execution import Values
-from bittrue.graph.float_run import FloatRun
+from bittrue.graph.float_run import FloatRun, as_captured
 from bittrue.graph.nodes import Node
 from bittrue.ir.program import Stage
 from bittrue.methods.isolation import Errors, Key
@@ -86,17 +86,17 @@ def weight_profile(errors: Errors, layer: Layer) -> Profile:
     return Profile(Histogram.of(steps), peaks, (kind.low, kind.high), 1.0)
 
 
-class _Recorder(FloatRun):
-    def __init__(self, errors: Errors, sample: Sample) -> None:
-        super().__init__(sample.graph, errors.qmodel.model, sample.inputs)
-        self.errors = errors
-        self.kept: dict[str, Tensor] = {}
+def _in_float(errors: Errors, sample: Sample) -> dict[str, Tensor]:
+    """By node, the values that each grid would have to hold."""
+    kept, sites = dict[str, Tensor](), errors.bound.activations
 
-    def result(self, node: Node, value: Any) -> Any:
-        if node.name in self.errors.sites:
-            key = self.errors.sites[node.name].grid or ""
-            self.kept[node.name] = self.errors.scaled(key, value)[0]
-        return value.to(node.dtype) if node.op == "state" else value
+    def keep(node: Node, value: Any) -> Any:
+        if node.name in sites:
+            kept[node.name] = errors.scaled(sites[node.name].grid or "", value)[0]
+        return as_captured(node, value)
+
+    FloatRun(sample.graph, errors.qmodel.model, sample.inputs, tap=keep).run()
+    return kept
 
 
 def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
@@ -107,13 +107,12 @@ def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
     }
     observers = {step.name: step for step in plan.steps if step.grid}
     for sample in samples:
-        recorder = _Recorder(errors, sample)
-        recorder.run()
+        recorded = _in_float(errors, sample)
         for key, planned in plan.grids.items():
-            if planned.observed in recorder.kept:
-                _absorb(found, errors, key, recorder.kept[planned.observed])
+            if planned.observed in recorded:
+                _absorb(found, errors, key, recorded[planned.observed])
 
-        def tap(stage: Stage, values: Values, kept: dict[str, Tensor] = recorder.kept) -> None:
+        def tap(stage: Stage, values: Values, kept: dict[str, Tensor] = recorded) -> None:
             if (step := observers.get(stage.name)) is None or step.output not in kept:
                 return
             if (planned := plan.grids[key := step.grid or ""]).observed == step.output:

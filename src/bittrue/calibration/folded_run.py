@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.graph.float_run import FloatRun
+from bittrue.graph.float_run import FloatRun, Tap, as_captured
 from bittrue.graph.nodes import Graph, Node
 from bittrue.lowering.integers import OneLayer
 from bittrue.model.simulation import Simulation
@@ -39,8 +39,10 @@ class Folding:
 
 
 class FoldedRun(FloatRun):
-    def __init__(self, folding: Folding, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        super().__init__(graph, folding.simulation.model, inputs, channels_last=True)
+    def __init__(
+        self, folding: Folding, graph: Graph, inputs: Sequence[Tensor], tap: Tap | None = None
+    ) -> None:
+        super().__init__(graph, folding.simulation.model, inputs, channels_last=True, tap=tap)
         self.folding, self.is_main = folding, graph is folding.simulation.graph
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
@@ -51,5 +53,4 @@ class FoldedRun(FloatRun):
             if name in folding.skipped:
                 return self.values[folding.skipped[name]]
             replaced |= folding.folded.get(name, {})
-        value = super().compute(node, **replaced)
-        return value.to(node.dtype) if node.op == "state" and value.dtype != node.dtype else value
+        return as_captured(node, super().compute(node, **replaced))

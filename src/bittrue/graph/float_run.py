@@ -63,14 +63,29 @@ class Constants:
         return self._values[name]
 
 
+# It is shown each node's result, and gives the value that the run goes on with.
+Tap = Callable[[Node, Any], Any]
+
+
+def as_captured(node: Node, value: Any) -> Any:
+    """A parameter in the type that the graph expects, whatever the model has been converted to."""
+    return value.to(node.dtype) if node.op == "state" else value
+
+
 class FloatRun:
-    """One pass over a graph. Calibration and training override `compute` and `result`."""
+    """One pass over a graph. To watch or replace values, give a `tap`."""
 
     def __init__(
-        self, graph: Graph, model: nn.Module, inputs: Sequence[Tensor], channels_last: bool = False
+        self,
+        graph: Graph,
+        model: nn.Module,
+        inputs: Sequence[Tensor],
+        channels_last: bool = False,
+        tap: Tap | None = None,
     ) -> None:
         """With `channels_last`, a CPU's convolutions take that layout, which is often faster."""
         self.graph, self.model, self.device = graph, model, inputs[0].device
+        self._tap = tap
         self._channels_last = channels_last and self.device.type == "cpu"
         self.values: dict[str, Any] = dict(zip(graph.inputs, inputs, strict=True))
 
@@ -86,7 +101,8 @@ class FloatRun:
 
     def advance(self, node: Node) -> None:
         value = self.values[node.name] if node.op == "input" else self.compute(node)
-        self.values[node.name] = self.result(node, value)
+        value = self.result(node, value)
+        self.values[node.name] = self._tap(node, value) if self._tap else value
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         if self._channels_last and node.op == "conv2d":

@@ -6,7 +6,7 @@ are; a ReLU6 keeps its meaning because its ceiling is rescaled with each channel
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from bittrue.calibration.ranges import (
     set_weight_clips,
 )
 from bittrue.errors import QuantizationError
-from bittrue.methods.samples import Sample, collect, undone_on_error
+from bittrue.methods.method import Method
+from bittrue.methods.samples import Sample, collect, thinned, undone_on_error
 from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.model.host import needs_float64
 from bittrue.model.quantized_model import QuantizedModel, unwrap
@@ -308,3 +309,33 @@ def _weight_noise(
         return ((harm * (peaks / 2 ** (layer.format.bits - 1)) ** 2).view(count, -1) * inputs).sum()
 
     return noise
+
+
+class Equalize(Method):
+    name = "equalize"
+
+    def applies(self) -> bool:
+        return any(not scaling.smoothed for scaling in self.qmodel.plan.scalings.values())
+
+    def _some(self, samples: list[Sample]) -> list[Sample]:
+        return samples if self.job.is_thorough else thinned(self.qmodel, samples, 3)
+
+    def run(self) -> None:
+        job, qmodel, before = self.job, self.qmodel, self.job.statistics
+        # With "auto", tuning has the last word on these ranges.
+        seen = self._some(job.samples) if job.range_method == "auto" else job.samples
+        job.statistics = now = equalize_on(qmodel, self._some(job.fitting), seen, job.progress)
+        # Only a share of the data was kept, so the tensors that did not change keep their own.
+        for key, grid in qmodel.plan.grids.items():
+            if grid.scaling is None:
+                now.histograms[key] = before.histograms[key]
+            elif len(seen) < len(job.samples) and (
+                found := qmodel.quantizers.factors(grid.scaling)
+            ):
+                low, high = scaled_range(before.channels[grid.scaling], *found)
+                now.histograms[key] = replace(now.histograms[key], low=low, high=high)
+        now.channels = before.channels
+        job.set_ranges()
+
+    def may_appeal(self) -> bool:
+        return not self.job.has_narrow_weights

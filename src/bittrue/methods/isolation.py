@@ -1,12 +1,12 @@
 """The float model with the quantization error of chosen tensors, and no other, added to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bittrue.graph.float_run import FloatRun
+from bittrue.graph.float_run import FloatRun, Tap
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import Ref, map_refs
 from bittrue.model.quantized_model import QuantizedModel
@@ -27,9 +27,7 @@ class Errors:
             qmodel.simulation.deployment(),
         )
         self.layers = {layer.step.name: layer for layer in qmodel.simulation.layers()}
-        self.corrected = {layer.step.last_folded: layer for layer in self.layers.values()}
-        steps = [s for s in self.plan.steps if s.grid and s.kind is not Kind.MOVE]
-        self.sites = {step.output: step for step in steps}
+        self.bound = qmodel.simulation.bound(qmodel.simulation.graph)
         self.keys: list[Key] = [("activation", key) for key in self.plan.grids]
         self.keys += [("weight", key) for key in self.plan.weights]
 
@@ -52,16 +50,27 @@ class Errors:
 
 
 class IsolatedRun(FloatRun):
-    """`amounts` multiplies each tensor's error: 1 quantizes it, and 0 only gives a gradient."""
+    """`amounts` multiplies each tensor's error: 1 quantizes it, and 0 only gives a gradient.
+
+    `at_grid` is given each grid's key and values, and returns those to go on with.
+    """
 
     def __init__(
-        self, errors: Errors, graph: Graph, inputs: Sequence[Tensor], amounts: Mapping[Key, Any]
+        self,
+        errors: Errors,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        amounts: Mapping[Key, Any],
+        tap: Tap | None = None,
+        at_grid: Callable[[str, Tensor], Tensor] | None = None,
     ) -> None:
-        super().__init__(graph, errors.qmodel.model, inputs)
-        self.errors, self.amounts = errors, amounts
+        super().__init__(graph, errors.qmodel.model, inputs, tap=tap)
+        self.errors, self.amounts, self._at_grid = errors, amounts, at_grid
+        self._sites = errors.bound.activations
 
     def disturbed(self, name: str, x: Tensor) -> Tensor:
-        key = self.errors.sites[name].grid or ""
+        key = self._sites[name].grid or ""
+        x = self._at_grid(key, x) if self._at_grid else x
         amount = self.amounts.get(("activation", key))
         return x if amount is None else x + amount * self.errors.of_activation(key, x)
 
@@ -76,26 +85,25 @@ class IsolatedRun(FloatRun):
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         def read(ref: Ref) -> Any:
-            site, value = self.errors.sites.get(ref.name), self.values[ref.name]
+            site, value = self._sites.get(ref.name), self.values[ref.name]
             enters = site and site.kind is Kind.QUANTIZE and node.op != "sym_size"
             return self.disturbed(ref.name, value) if enters else value
 
         replaced = map_refs(node.args, read) | self._weight(node.name)
-        for part, step in self.errors.plan.parts(
-            node.name, self.errors.qmodel.simulation.graph
-        ).items():
+        for part, step in self.errors.bound.loops.get(node.name, {}).items():
             if changed := self._weight(step.name):
                 replaced["weight" if part == "hidden" else part] = changed["weight"]
         value = super().compute(node, **replaced)
         return value.detach().to(node.dtype) if node.op == "state" else value
 
     def result(self, node: Node, value: Any) -> Any:
-        layer, quantizers = self.errors.corrected.get(node.name), self.errors.qmodel.quantizers
-        if layer and layer.step.has_bias and ("weight", layer.key) in self.amounts:
+        step, quantizers = self.errors.bound.biases.get(node.name), self.errors.qmodel.quantizers
+        if step and ("weight", step.weight) in self.amounts:
+            layer = self.errors.layers[step.name]
             offset = quantizers.bias_offset[quantizers.bias_spans[layer.step.name]]
             axis = layer.operator.channel_axis(layer.node)
             value = value + self.amounts["weight", layer.key] * along(offset, axis, value.dim())
-        site = self.errors.sites.get(node.name)
+        site = self._sites.get(node.name)
         return (
             self.disturbed(node.name, value) if site and site.kind is not Kind.QUANTIZE else value
         )

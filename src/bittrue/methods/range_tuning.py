@@ -7,7 +7,8 @@ from torch import Tensor
 from bittrue.calibration.observation import Statistics
 from bittrue.calibration.ranges import returned_grids
 from bittrue.methods.clipping import harms
-from bittrue.methods.halves import factors_from
+from bittrue.methods.halves import factors_from, smoothed_grids
+from bittrue.methods.method import Method
 from bittrue.methods.samples import Sample
 from bittrue.methods.sensitivity import by_channel, probe
 from bittrue.model.quantized_model import QuantizedModel
@@ -93,3 +94,38 @@ def tuned_ranges(
             best = harm.argmin()
             ranges[quantizers.grid_index[key]] = torch.stack([low[best], high[best]]).float()
     return ranges
+
+
+class TuneRanges(Method):
+    name = "tune_ranges"
+
+    def applies(self) -> bool:
+        return self.job.range_method == "auto" and not self.qmodel.simulation.graph.is_per_token
+
+    def tuned(self) -> Tensor:
+        if "ranges" not in (job := self.job).notes:
+            job.notes["ranges"] = tuned_ranges(
+                job.qmodel, job.fitting, job.statistics, job.progress
+            )
+        return job.notes["ranges"]
+
+    def run(self) -> None:
+        self.qmodel.quantizers.set_ranges(self.tuned().tolist())
+
+    def may_appeal(self) -> bool:
+        return True
+
+
+class LeaveRoom(TuneRanges):
+    """The same, for smoothed tensors only."""
+
+    name = "leave_room"
+    is_judged = False  # the judge's samples have set the smoothing too, so it cannot see the gain
+
+    def applies(self) -> bool:
+        return super().applies() and bool(smoothed_grids(self.qmodel))
+
+    def run(self) -> None:
+        quantizers = self.qmodel.quantizers
+        rows = [quantizers.grid_index[key] for key in smoothed_grids(self.qmodel)]
+        quantizers.ranges[rows] = self.tuned()[rows]

@@ -3,9 +3,8 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import torch.distributed as dist
@@ -18,32 +17,36 @@ from bittrue.calibration.ranges import (
     apply_statistics,
     check_options,
     observe,
-    scaled_range,
 )
 from bittrue.errors import QuantizationError, QuantizationWarning, check_choice, suggest
-from bittrue.methods.cross_layer_equalization import equalize_on
-from bittrue.methods.halves import smoothed_grids
+from bittrue.methods.cross_layer_equalization import Equalize
 from bittrue.methods.judging import Judge, warn_if_far
-from bittrue.methods.range_tuning import tuned_ranges
-from bittrue.methods.reconstruction import QUICK, THOROUGH, reconstruct
+from bittrue.methods.method import Job, Method
+from bittrue.methods.range_tuning import LeaveRoom, TuneRanges
+from bittrue.methods.reconstruction import AdaRound, CorrectBias, RoundWeights
 from bittrue.methods.samples import (
     Reservoir,
     Sample,
     restorer,
     snapshot,
     split,
-    thinned,
     undone_on_error,
 )
-from bittrue.methods.widening import grids_to_widen
+from bittrue.methods.widening import Widen
 from bittrue.model import batches
 from bittrue.model.host import with_float64
 from bittrue.model.preparation import prepare, require_float_model
 from bittrue.model.quantized_model import Improvement, QuantizedModel
-from bittrue.numerics.ranges import Method
+from bittrue.numerics import ranges
 from bittrue.training.guard import is_distributed
 
 Effort = Literal["fast", "default", "best"]
+_RANGES = Widen, Equalize, LeaveRoom, TuneRanges
+EFFORTS: dict[Effort, tuple[type[Method], ...]] = {
+    "fast": (),
+    "default": (*_RANGES, RoundWeights, CorrectBias),
+    "best": (*_RANGES, RoundWeights, AdaRound, CorrectBias),
+}
 _NARROW_LOSS_DB = 1.0
 
 
@@ -70,7 +73,7 @@ def quantize(
     *,
     effort: Effort = "default",
     example_inputs: Any = None,
-    method: Method = "auto",
+    method: ranges.Method = "auto",
     percentile: float = 99.99,
     on_nonfinite: OnNonfinite = "raise",
     distributed: bool = True,
@@ -136,19 +139,19 @@ def improve(
     samples: list[Sample],
     statistics: Statistics,
     effort: Effort,
-    method: Method = "auto",
+    method: ranges.Method = "auto",
     percentile: float = 99.99,
     progress: bool | None = None,
 ) -> None:
     """Try each method of this effort on a calibrated model."""
     fitting, held = _hold_back(qmodel, samples)
-    simulation, plan = qmodel.simulation, qmodel.plan
+    job = Job(qmodel, samples, fitting, statistics, effort == "best", method, percentile, progress)
     # Tokens that are scaled as they run leave no range to tune, and 8-bit weights little to gain.
-    by_token = simulation.graph.is_per_token
-    narrow = any(weight.format.bits < 8 for weight in plan.weights.values())
-    if effort == "fast" or not (plan.grids or by_token):
-        return
-    if by_token and effort == "default" and not narrow:
+    if qmodel.simulation.graph.is_per_token:
+        worth_it = job.is_thorough or job.has_narrow_weights
+    else:
+        worth_it = bool(qmodel.plan.grids)
+    if not (EFFORTS[effort] and worth_it):
         return
     if not held:
         warnings.warn(
@@ -160,78 +163,24 @@ def improve(
         return
     with undone_on_error(qmodel):
         judge = Judge(qmodel, held)
-        score, tried = judge(), []
+        score = judge()
+        for kind in EFFORTS[effort]:
+            if (each := kind(job)).applies():
+                job.tried.append(found := _attempt(each, judge, score))
+                score = found.after if found.kept else score
+        qmodel.improvements = tuple(job.tried)
 
-        def attempt(
-            name: str, change: Callable[[], None], appeal: Callable[[], float] | None = None
-        ) -> bool:
-            """A change that loses narrowly is still kept if it raises the score of `appeal`."""
-            nonlocal score
-            restore = restorer(qmodel)
-            change()
-            kept = (new := judge()) > score
-            if appeal and not kept and new > score - _NARROW_LOSS_DB:
-                redo, with_change = restorer(qmodel), appeal()
-                restore()
-                kept = with_change > appeal()
-                redo()
-            tried.append(Improvement(name, kept, score, new))
-            if kept:
-                score = new
-            else:
-                restore()
-            return kept
 
-        # The weights' noise, most of which rounding removes later, can hide what a change gains.
-        appeal = None if narrow else judge.with_float_weights
-
-        def widen() -> None:
-            simulation.widen(wide)
-            apply_statistics(qmodel, statistics, method, percentile)
-
-        if wide := [] if by_token else grids_to_widen(qmodel, fitting, progress):
-            attempt("widen", widen, appeal)
-
-        rescaled: list[Statistics] = []
-
-        def some(every: list[Sample]) -> list[Sample]:
-            return every if effort == "best" else thinned(qmodel, every, 3)
-
-        def equalize() -> None:
-            # With "auto", tuning has the last word on these ranges.
-            seen = some(samples) if method == "auto" else samples
-            rescaled.append(equalize_on(qmodel, some(fitting), seen, progress))
-            # Only a share of the data was kept, so the tensors that did not change keep their own.
-            for key, grid in qmodel.plan.grids.items():
-                if grid.scaling is None:
-                    rescaled[0].histograms[key] = statistics.histograms[key]
-                elif len(seen) < len(samples) and (
-                    factors := qmodel.quantizers.factors(grid.scaling)
-                ):
-                    low, high = scaled_range(statistics.channels[grid.scaling], *factors)
-                    rescaled[0].histograms[key] = replace(
-                        rescaled[0].histograms[key], low=low, high=high
-                    )
-            rescaled[0].channels = statistics.channels
-            apply_statistics(qmodel, rescaled[0], method, percentile)
-
-        scalable = any(not scaling.smoothed for scaling in qmodel.plan.scalings.values())
-        if scalable and attempt("equalize", equalize, appeal):
-            statistics = rescaled[0]
-        if method == "auto" and not by_token:
-            tuned, quantizers = (
-                tuned_ranges(qmodel, fitting, statistics, progress),
-                qmodel.quantizers,
-            )
-            # The judge's samples have set the smoothing too, so it cannot see what these gain.
-            if rows := [quantizers.grid_index[key] for key in smoothed_grids(qmodel)]:
-                quantizers.ranges[rows] = tuned[rows]
-                tried.append(Improvement("leave_room", True, score, score := judge()))
-            tune = partial(quantizers.set_ranges, tuned.tolist())
-            attempt("tune_ranges", tune, judge.with_float_weights)
-        rounded = attempt("round_weights", lambda: reconstruct(qmodel, fitting, QUICK, progress))
-        if effort == "best":
-            rounded |= attempt("adaround", lambda: reconstruct(qmodel, fitting, THOROUGH, progress))
-        if not rounded:  # rounding corrects the biases as it goes
-            attempt("correct_bias", lambda: reconstruct(qmodel, fitting, None, progress))
-        qmodel.improvements = tuple(tried)
+def _attempt(method: Method, judge: Judge, score: float) -> Improvement:
+    restore, statistics = restorer(method.qmodel), method.job.statistics
+    method.run()
+    kept = (new := judge()) > score or not method.is_judged
+    if not kept and new > score - _NARROW_LOSS_DB and method.may_appeal():
+        redo, with_change = restorer(method.qmodel), judge.with_float_weights()
+        restore()
+        kept = with_change > judge.with_float_weights()
+        redo()
+    if not kept:
+        restore()
+        method.job.statistics = statistics
+    return Improvement(method.name, kept, score, new)

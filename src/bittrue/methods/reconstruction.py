@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from bittrue.lowering import Lowering
 from bittrue.lowering.integers import OneLayer
 from bittrue.lowering.passes import ADD_STAGES
 from bittrue.methods.gptq import Curvature
+from bittrue.methods.method import Method
 from bittrue.methods.moments import Inputs, moments
 from bittrue.methods.samples import Sample, changed, collect, logits_alone, undone_on_error
 from bittrue.model.host import needs_float64
@@ -72,6 +73,28 @@ def _run(
     qmodel.simulation.require_calibration(name)
     with undone_on_error(qmodel):
         reconstruct(qmodel, collect(qmodel, data, progress), rounding, progress)
+
+
+class RoundWeights(Method):
+    name = "round_weights"
+    rounding: ClassVar[Rounding | None] = QUICK
+
+    def run(self) -> None:
+        reconstruct(self.qmodel, self.job.fitting, self.rounding, self.job.progress)
+
+
+class AdaRound(RoundWeights):
+    name, rounding = "adaround", THOROUGH
+
+
+class CorrectBias(RoundWeights):
+    name, rounding = "correct_bias", None
+
+    def applies(self) -> bool:
+        """Rounding corrects the biases as it goes."""
+        return not any(
+            x.kept and x.name in (RoundWeights.name, AdaRound.name) for x in self.job.tried
+        )
 
 
 class _Lowered:

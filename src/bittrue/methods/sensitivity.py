@@ -25,22 +25,14 @@ from bittrue.terminal import progress as progress_bar
 Visitor = Callable[[Sample, str, Tensor, Tensor], None]
 
 
-class _Probe(FoldedRun):
-    def __init__(
-        self, folding: Folding, sample: Sample, names: Collection[str], visit: Visitor
-    ) -> None:
-        super().__init__(folding, sample.graph, sample.inputs)
-        self.names, self.visit = names, partial(visit, sample)
-
-    def result(self, node: Node, value: Any) -> Any:
-        if node.op == "state":
-            return value.detach()
-        if node.name in self.names:
-            value = value if value.requires_grad else value.detach().requires_grad_()
-            # A hook that held `self` would keep every sample's activations alive, through outputs.
-            held, visit = [value.detach()], self.visit
-            value.register_hook(lambda g: visit(node.name, held.pop(), g.nan_to_num(0, 0, 0)))
-        return value
+def _watch(names: Collection[str], visit: Callable[..., None], node: Node, value: Any) -> Any:
+    if node.op == "state":
+        return value.detach()
+    if node.name in names:
+        value = value if value.requires_grad else value.detach().requires_grad_()
+        held = [value.detach()]  # which goes as soon as its gradient has been seen
+        value.register_hook(lambda grad: visit(node.name, held.pop(), grad.nan_to_num(0, 0, 0)))
+    return value
 
 
 def probe(
@@ -56,7 +48,10 @@ def probe(
         torch.enable_grad(),
     ):
         for sample in samples:
-            send_signs_back(sample, _Probe(folding, sample, names, visit).run(), sizes)
+            tap = partial(_watch, names, partial(visit, sample))
+            send_signs_back(
+                sample, FoldedRun(folding, sample.graph, sample.inputs, tap).run(), sizes
+            )
             advance()
 
 

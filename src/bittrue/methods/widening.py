@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bittrue.graph.nodes import Node
 from bittrue.methods.isolation import Errors, IsolatedRun
+from bittrue.methods.method import Method
 from bittrue.methods.samples import Sample
 from bittrue.methods.sensitivity import send_signs_back
 from bittrue.model.quantized_model import QuantizedModel
@@ -28,28 +29,30 @@ _LEAST_SHARE = 0.01
 _MOST_VALUES = 2**22  # in the largest tensors of the samples that are tried, together
 
 
-class _Measured(IsolatedRun):
-    """The float model, which notes what each grid's error would add to the outputs."""
+def _measured(errors: Errors, sample: Sample, harm: dict[str, float]) -> list[Any]:
+    """Float outputs, whose backward pass notes what each grid's error would add to them."""
+    layers = errors.layers.values()
+    smoothed = {x.step.name: x for x in layers if x.input_factors and x.node.op == "linear"}
+    inputs = {sample.graph[name].first.name for name in smoothed if name in sample.graph.nodes}
+    seen_inputs: dict[str, Tensor] = {}
 
-    def __init__(self, errors: Errors, sample: Sample, harm: dict[str, float]) -> None:
-        super().__init__(errors, sample.graph, sample.inputs, {})
-        self._harm = harm
-
-    def disturbed(self, name: str, x: Tensor) -> Tensor:
-        key = self.errors.sites[name].grid or ""
+    def at_grid(key: str, x: Tensor) -> Tensor:
         # A tensor of its own, since others may read `x` without rounding it.
         seen = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        seen.register_hook(partial(_note, self._harm, self.errors, key, [x.detach()]))
+        seen.register_hook(partial(_note, harm, errors, key, [x.detach()]))
         return seen
 
-    def compute(self, node: Node, /, **replaced: Any) -> Any:
+    def tap(node: Node, y: Any) -> Any:
         """Smoothing moves a grid's outliers into the weights, which a wide grid would spare."""
-        y, layer = super().compute(node, **replaced), self.errors.layers.get(node.name)
-        if layer and layer.input_factors and node.op == "linear" and y.requires_grad:
-            key = self.errors.plan.producers[layer.step.operands[0]].grid or ""
-            x = self.values[node.first.name].detach() - layer.input_factors[1]
-            y.register_hook(partial(_note_weight, self._harm, layer, key, [x]))
+        if (layer := smoothed.get(node.name)) and layer.input_factors and y.requires_grad:
+            key = errors.plan.producers[layer.step.operands[0]].grid or ""
+            x = seen_inputs[node.first.name] - layer.input_factors[1]
+            y.register_hook(partial(_note_weight, harm, layer, key, [x]))
+        if node.name in inputs:
+            seen_inputs[node.name] = y.detach()
         return y
+
+    return IsolatedRun(errors, sample.graph, sample.inputs, {}, tap, at_grid).run()
 
 
 def _note_weight(
@@ -117,7 +120,23 @@ def _harm(qmodel: QuantizedModel, samples: list[Sample], progress: bool | None) 
     harm: dict[str, float] = defaultdict(float)
     with progress_bar("Choosing widths", len(samples), progress) as advance, torch.enable_grad():
         for sample in samples:
-            send_signs_back(sample, _Measured(errors, sample, harm).run(), sizes)
+            send_signs_back(sample, _measured(errors, sample, harm), sizes)
             advance()
     count = sum(sample.rows for sample in samples) * max(len(sizes), 1)
     return defaultdict(float, {key: max(value, 0) / count for key, value in harm.items()})
+
+
+class Widen(Method):
+    name = "widen"
+
+    def applies(self) -> bool:
+        job, has_grids = self.job, not self.qmodel.simulation.graph.is_per_token
+        self._grids = grids_to_widen(self.qmodel, job.fitting, job.progress) if has_grids else []
+        return bool(self._grids)
+
+    def run(self) -> None:
+        self.qmodel.simulation.widen(self._grids)
+        self.job.set_ranges()
+
+    def may_appeal(self) -> bool:
+        return not self.job.has_narrow_weights

@@ -66,22 +66,18 @@ def unwatched(module: nn.Module) -> nn.Module:
     return view
 
 
-class _Replay(FloatRun):
-    """Takes the device's value of each tensor that has one, and computes the others from those."""
-
-    deployed: dict[str, Tensor]
-
-    def result(self, node: Node, value: Any) -> Any:
-        found = self.deployed.get(node.name)
-        return found if found is not None and found.shape == value.shape else value
-
-
 def deployed_events(simulation: Any, call: Call, tapped: Call) -> tuple[list[Any], list[Event]]:
     """The outputs of `eval()`, and what the watched modules take and give in it."""
     plan, graph = simulation.plan, simulation.graph_for(call)
     steps = {s.name: s for s in plan.steps if s.kind is not Kind.QUANTIZE}
-    replay = _Replay(simulation.graph_for(tapped), simulation.model, call.tensors)
-    replay.deployed = {}
+    deployed: dict[str, Tensor] = {}
+
+    def from_device(node: Node, value: Any) -> Any:
+        """The device's value of each tensor that has one. The others are computed from those."""
+        found = deployed.get(node.name)
+        return found if found is not None and found.shape == value.shape else value
+
+    replay = FloatRun(simulation.graph_for(tapped), simulation.model, call.tensors, tap=from_device)
 
     def tap(stage: Stage, values: Values) -> None:
         if (
@@ -94,7 +90,7 @@ def deployed_events(simulation: Any, call: Call, tapped: Call) -> tuple[list[Any
             if key and (factors := simulation.quantizers.factors(key)):
                 gain, shift = (plan.scalings[key].shaped(f, real.dim()) for f in factors)
                 real = real / gain + shift
-            replay.deployed[step.output] = real.clone()
+            deployed[step.output] = real.clone()
 
     outputs = simulation.interpreter(graph).run(call.tensors, tap)
     with torch.no_grad():

@@ -33,7 +33,7 @@ from bittrue.quantized.quantizers import Quantizers, RangeMode
 from bittrue.targets import Target
 from bittrue.training import delayed_checks
 from bittrue.training.guard import suit_ranges_to_batch_statistics, train_step
-from bittrue.training.run import TrainingRun, UnroundedRun
+from bittrue.training.run import TrainingRun
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ class QuantizedModel(nn.Module):
         parts = self.simulation.training_program(graph), self.model, self.quantizers, setup.settings
         if parts[0].written and self.quantizers.starts_training():
             with torch.no_grad():  # a checkpoint's second run would not save these tensors again
-                suit_ranges_to_batch_statistics(UnroundedRun(*parts, call.tensors))
+                suit_ranges_to_batch_statistics(TrainingRun(*parts, call.tensors))
         run = TrainingRun(*parts, call.tensors)
         reports = setup.reports if delayed_checks.defers(run.device) else None
         return graph, train_step(run, call.tensors, reports)

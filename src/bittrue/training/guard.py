@@ -17,7 +17,7 @@ from bittrue.graph.nodes import Graph, Node
 from bittrue.quantized.parameters import check_parameters
 from bittrue.training.delayed_checks import GradientGate, Reports
 from bittrue.training.program import TrainingProgram
-from bittrue.training.run import TrainingRun, UnroundedRun
+from bittrue.training.run import TrainingRun
 
 _FAR = 16  # times too narrow or too wide
 
@@ -26,36 +26,27 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-class _Search(FloatRun):
-    """Remembers, for each value that is not finite, the node where that began."""
-
-    def __init__(self, graph: Graph, model: nn.Module, inputs: Sequence[Tensor]) -> None:
-        super().__init__(graph, model, inputs)
-        self.origins: dict[str, tuple[str, str]] = {}
-
-    def result(self, node: Node, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_floating_point() and not value.isfinite().all():
-            what = "NaN" if value.isnan().any() else "infinity"
-            earlier = [self.origins[name] for name in node.inputs if name in self.origins]
-            # Minus infinity is how masks are written, so a NaN's own history comes first.
-            self.origins[node.name] = min(
-                earlier, key=lambda o: o[1] != "NaN", default=(node.name, what)
-            )
-        return value
-
-
 def explain_nonfinite(
     graph: Graph, model: nn.Module, inputs: Sequence[Tensor], noticed: str
 ) -> str:
     """Finish the sentence "This batch ...", given the node at which the trouble was noticed."""
-    search = _Search(graph, model, [tensor.detach() for tensor in inputs])
+    origins: dict[str, tuple[str, str]] = {}  # for each value that is not finite: where that began
+
+    def trace(node: Node, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_floating_point() and not value.isfinite().all():
+            own = node.name, "NaN" if value.isnan().any() else "infinity"
+            earlier = [origins[name] for name in node.inputs if name in origins]
+            # Minus infinity is how masks are written, so a NaN's own history comes first.
+            origins[node.name] = min(earlier, key=lambda origin: origin[1] != "NaN", default=own)
+        return value
+
     with torch.no_grad():
-        search.run()
-    name, what = search.origins.get(noticed, (noticed, "NaN or infinity"))
+        FloatRun(graph, model, [tensor.detach() for tensor in inputs], tap=trace).run()
+    name, what = origins.get(noticed, (noticed, "NaN or infinity"))
     if name not in graph.inputs:
         return f"makes {name!r} produce {what} (its input is finite)"
     readers = [node.name for node in graph.users[name]]
-    layer = next((n.name for n in graph if n.name in search.origins and "weight" in n.args), None)
+    layer = next((n.name for n in graph if n.name in origins and "weight" in n.args), None)
     first = layer or next(iter(readers), None)
     return f"has {what} in the input {name!r}" + (
         f", which reaches {first!r} first" if first else ""
@@ -145,13 +136,13 @@ def _follow(run: TrainingRun, sound: Tensor | bool) -> None:
 
 
 @torch.no_grad()
-def suit_ranges_to_batch_statistics(run: UnroundedRun) -> None:
+def suit_ranges_to_batch_statistics(run: TrainingRun) -> None:
     """Mend ranges that were calibrated on running statistics far from the batches' own.
 
     Left so, as at a random start, each layer clips nearly everything, batch norm amplifies the
     rest, and gradients vanish or explode.
     """
-    statistics = _Statistics(run.model, run.program.written)
+    statistics, run.rounds = _Statistics(run.model, run.program.written), False
     try:
         with torch.random.fork_rng([run.device] if run.device.type == "cuda" else []):
             run.run()

@@ -87,6 +87,8 @@ class TrainingRun(FloatRun):
         self.tables = level_table(levels, bounds).unbind(0)
         self.reach: list[tuple[int, Tensor]] = []  # per site, in the order of execution
         self.weight_reach: list[Tensor] = []
+        # Without it, the run finds how far each activation reaches with no range in its way.
+        self.rounds = True
         self.before_node: Callable[[Node], None] | None = None
         self._entered: dict[str, Tensor] = {}
         self._norms: dict[str, fused_norm.Norm] = {}  # by the site that will apply each
@@ -252,6 +254,12 @@ class TrainingRun(FloatRun):
         return cell.run(*(args[key] for key in ("gates", "h", "c", "live", "reverse")))
 
     def _snap(self, name: str, x: Tensor) -> Tensor:
+        if self.rounds:
+            return self._snapped(name, x)
+        self._snapped(name, x.clone())
+        return x.clamp(*self.program.sites[name][1].bounds)
+
+    def _snapped(self, name: str, x: Tensor) -> Tensor:
         index, step = self.program.sites[name]
         planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
         factors, codes = None, None
@@ -305,11 +313,3 @@ class TrainingRun(FloatRun):
             rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
             total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
         return total
-
-
-class UnroundedRun(TrainingRun):
-    """Finds how far each activation reaches when no range before it is in the way."""
-
-    def _snap(self, name: str, x: Tensor) -> Tensor:
-        super()._snap(name, x.clone())
-        return x.clamp(*self.program.sites[name][1].bounds)

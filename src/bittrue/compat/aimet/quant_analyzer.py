@@ -19,7 +19,7 @@ from bittrue.compat.unknown_names import Foreign, lacking
 from bittrue.files import PathLike, all_or_nothing, as_path, write_json
 from bittrue.graph.nodes import Node
 from bittrue.methods.isolation import Errors, IsolatedRun, Key
-from bittrue.methods.samples import collect
+from bittrue.methods.samples import Sample, collect
 
 __getattr__ = lacking(__name__)
 _NAME = "QuantAnalyzer"
@@ -34,18 +34,17 @@ class CallbackFunc:
         return self.func(model, self.func_callback_args)
 
 
-class _Kept(IsolatedRun):
-    """Keeps every rounded tensor, by its step."""
+def _rounded(errors: Errors, sample: Sample, amounts: dict[Key, float]) -> dict[str, Tensor]:
+    """Every tensor that takes a grid, by its step."""
+    kept: dict[str, Tensor] = {}
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.kept: dict[str, Tensor] = {}
-
-    def result(self, node: Node, value: Any) -> Any:
-        value = super().result(node, value)
-        if (site := self.errors.sites.get(node.name)) and site.operands:
-            self.kept[site.name] = value
+    def keep(node: Node, value: Any) -> Any:
+        if (site := errors.bound.activations.get(node.name)) and site.operands:
+            kept[site.name] = value
         return value
+
+    IsolatedRun(errors, sample.graph, sample.inputs, amounts, keep).run()
+    return kept
 
 
 def _layers(sim: QuantizationSimModel) -> dict[str, set[Key]]:
@@ -198,13 +197,11 @@ class QuantAnalyzer(Foreign):
         )
         for sample in collect(sim.model.qmodel, self._batches, None):
             exact, rounded = (
-                _Kept(errors, sample.graph, sample.inputs, amounts)
+                _rounded(errors, sample, amounts)
                 for amounts in ({}, dict.fromkeys(errors.keys, 1.0))
             )
-            exact.run()
-            rounded.run()
-            for name, y in exact.kept.items():
-                sums[name] += float((rounded.kept[name] - y).square().sum(dtype=torch.float32))
+            for name, y in exact.items():
+                sums[name] += float((rounded[name] - y).square().sum(dtype=torch.float32))
                 counts[name] += y.numel()
         losses = {name: total / max(counts[name], 1) for name, total in sums.items()}
         write_json(as_path(results_dir) / "per_layer_mse_loss.json", losses)
