@@ -16,6 +16,7 @@ from bittrue.model.quantized_model import QuantizedModel
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
 from bittrue.planning.plan import approximated
+from bittrue.planning.reasons import Reason
 from bittrue.targets import Target
 from bittrue.terminal import table
 
@@ -98,7 +99,7 @@ def _fix(step: Step, graph: Graph, target: Target) -> str | None:
         return "Nothing, if the device has a table for it. Otherwise use ReLU or ReLU6."
     if step.kind is not Kind.FLOAT or step.output in graph.probes:
         return None
-    moves = role is Role.MOVE and not step.rule.startswith("the target")
+    moves = role is Role.MOVE and not step.reason.is_the_targets
     if moves or node.op == "cat" or not (node.is_float or role is Role.RECURRENT):
         return None
     if not any(graph[name].dtype is None or graph[name].is_float for name in node.inputs):
@@ -107,14 +108,14 @@ def _fix(step: Step, graph: Graph, target: Target) -> str | None:
         return None
     if step.index_bits:
         return "Nothing: it gives the same bits on every CPU."
-    if step.rule.startswith("the override"):
+    if step.reason is Reason.OVERRIDE:
         return "Remove that override."
-    follows = step.rule.startswith(("its input is float", "it is in a float stretch"))
+    follows = step.reason in (Reason.FLOAT_INPUT, Reason.FLOAT_STRETCH)
     if follows and target.abilities.compiled:  # the chip could run it; the finding is its neighbour
         return None
-    if step.rule.startswith(("its input is float", "next to")):
+    if step.reason in (Reason.FLOAT_INPUT, Reason.BESIDE_SENSITIVE):
         return "It follows the float layers beside it; change those."
-    if step.rule.startswith("the target"):
+    if step.reason.is_the_targets:
         return f"Replace {node.op} with an operation in the target's integer_ops."
     return "Replace it, move it out of the model, or let the CPU run it."
 

@@ -1,7 +1,7 @@
 """What a file format offers to `export` and `verify`."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
@@ -28,11 +28,13 @@ Io = Literal["float", "integer"]
 Function = TypeVar("Function")
 
 
-def registering(table: dict[str, Function], names: str) -> Callable[[Function], Function]:
-    """A decorator that enters a function under each of the names, which spaces separate."""
+def registering(
+    table: dict[str, Function], names: str | Set[str]
+) -> Callable[[Function], Function]:
+    """A decorator that enters a function under each name of a group, or of a string."""
 
     def register(function: Function) -> Function:
-        table.update(dict.fromkeys(names.split(), function))
+        table.update(dict.fromkeys(names.split() if isinstance(names, str) else names, function))
         return function
 
     return register

@@ -34,6 +34,7 @@ from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.model.sources import inherited_metadata, source_files
 from bittrue.operators import Role
 from bittrue.planning import Kind
+from bittrue.planning.reasons import Reason
 from bittrue.planning.regions import only_returned
 from bittrue.quantized.constraints import narrow_biases
 from bittrue.targets import Target
@@ -342,7 +343,7 @@ def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
         if step.kind is not Kind.FLOAT or (graph.spelling and step.name in graph.known):
             continue
         node, role = graph[step.name], step.operator(graph).role
-        follows = role is Role.MOVE and step.rule == "its input is float"
+        follows = role is Role.MOVE and step.reason is Reason.FLOAT_INPUT
         if (node.is_float or role is Role.RECURRENT) and not follows:
             raise QuantizationError(
                 f"The target {qmodel.target.name!r} computes integers only, and {node.place} stays "

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from bittrue.ir.composites import HELD
+from bittrue.ir.groups import RESHAPES, TRANSPOSES
 from bittrue.ir.recurrence import PARTS, RECUR
 from bittrue.ir.values import AtenCall, Ref, last_reads, refs_in
 
@@ -25,7 +26,7 @@ class Node(AtenCall):
 
 @dataclass(frozen=True)
 class Spelling:
-    """How a transformer's parts are written for a device. See `capture.transformers`."""
+    """How a transformer's parts are written for a device. See `graph.transformers`."""
 
     parameters: frozenset[str]  # the paths of the model's, as against its buffers
     integers_only: bool = False  # masks are true or false, and constants take grids
@@ -33,6 +34,7 @@ class Spelling:
     wide_softmax: bool = False
     language: bool = False  # it predicts the next token
     per_token: bool = False  # linear layers and attention scale their inputs as they run
+    transposes: frozenset[str] = TRANSPOSES  # that are seen through; a stored plan may know fewer
 
 
 def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
@@ -101,6 +103,11 @@ class Graph:
     @property
     def is_per_token(self) -> bool:
         return bool(self.spelling and self.spelling.per_token)
+
+    @cached_property
+    def rearrangements(self) -> frozenset[str]:
+        """The operators that only reshape or transpose."""
+        return RESHAPES | (self.spelling.transposes if self.spelling else TRANSPOSES)
 
     @property
     def captured(self) -> "Graph":

@@ -8,6 +8,7 @@ import torch
 from bittrue import torch_private
 from bittrue.errors import QuantizationError
 from bittrue.graph.nodes import Node
+from bittrue.ir.groups import RESHAPES
 from bittrue.ir.recurrence import PARTS, RECUR
 from bittrue.ir.values import END, Ref
 
@@ -30,7 +31,6 @@ _RENAMED = {
     "divide": "div",
     "clip": "clamp",
 }
-RESHAPES = {"reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 CUMULATIVE = -7919.0  # stands for a momentum of one over the number of batches so far
 
 
@@ -274,7 +274,7 @@ def write_back(b: Builder, view: Node, base: Ref, new: Ref, cause: Node) -> Ref:
     rest = {key: value for key, value in view.args.items() if key != "self"}
     if view.op in ("slice", "select"):
         return b.derive(like, f"{view.op}_scatter", self=base, src=new, **rest)
-    if view.op in RESHAPES:
+    if view.op in RESHAPES or view.op == "reshape_as":
         return b.derive(like, "reshape", self=new, shape=b.sizes(base))
     if view.op in ("transpose", "t", "detach"):
         return b.derive(like, f"{view.op}.{view.overload}", self=new, **rest)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from bittrue.ir import ops
-from bittrue.ir.layout import TRANSPOSES, Laid, plain
+from bittrue.ir.groups import TRANSPOSES
+from bittrue.ir.layout import Laid, plain
 from bittrue.ir.program import Program
 from bittrue.ir.values import Value
 
@@ -22,7 +23,7 @@ def has_channels_first(program: Program, end: Value) -> bool:
         if _is_on_images(op):
             return axes[known] == 1
         for x in (x for x in far if x.rank == 4):
-            if op.aten and op.call.op in TRANSPOSES.split():
+            if op.aten and op.call.op in TRANSPOSES:
                 places = Laid(op.inputs[0].example, plain(4)).order_after(op.call)
                 axes[x] = places[axes[known]] if inward else places.index(axes[known])
             elif not (op.aten and op.call.op == "reshape") or x.example == known.example:

@@ -13,7 +13,6 @@ from bittrue.ir.values import AtenCall
 Order = tuple[int, ...]
 NHWC: Order = (0, 2, 3, 1)
 NCHW: Order = (0, 3, 1, 2)  # the transpose that undoes it
-TRANSPOSES = "permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT"
 
 
 def plain(rank: int) -> Order:

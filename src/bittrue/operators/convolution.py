@@ -11,6 +11,7 @@ from bittrue.graph.float_run import Constants
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.ir.geometry import Convolution, padded, swapped_channels
+from bittrue.ir.groups import CONVOLUTIONS
 from bittrue.ir.values import Ref
 from bittrue.operators.base import Maker
 from bittrue.operators.weighted import Weighted
@@ -53,7 +54,7 @@ class _Convolution(Weighted):
 
 
 class Conv(_Convolution):
-    names = ("conv1d", "conv2d", "conv3d")
+    names = tuple(sorted(CONVOLUTIONS))
     kernel = "conv"
 
     def apply(self, node: Node, x: Tensor, weight: Tensor) -> Tensor:

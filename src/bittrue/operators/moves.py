@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from bittrue.graph.nodes import Graph, Node
+from bittrue.ir.groups import RESHAPES, TRANSPOSES
 from bittrue.operators.base import Operator, Role
 
 
@@ -20,7 +21,7 @@ class Move(Operator):
 
 
 class Reshape(Move):
-    names = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+    names = tuple(sorted(RESHAPES))
     move = "reshape"
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
@@ -28,17 +29,7 @@ class Reshape(Move):
 
 
 class Transpose(Move):
-    names = (
-        "permute",
-        "transpose",
-        "t",
-        "movedim",
-        "moveaxis",
-        "swapaxes",
-        "swapdims",
-        "numpy_T",
-        "mT",
-    )
+    names = tuple(sorted(TRANSPOSES))
     move = "transpose"
 
 

@@ -8,6 +8,7 @@ from bittrue.operators.base import Affine
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.planning import regions, sums, support
 from bittrue.planning.draft import Draft
+from bittrue.planning.reasons import Reason
 from bittrue.planning.support import Obstacle
 
 _UNEVEN = Obstacle(
@@ -50,7 +51,7 @@ def reads_bytes(draft: Draft, node: Node) -> bool:
 def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:
     graph, target = draft.graph, draft.target
     if glob := draft.choices[node.name].float_by:
-        return Obstacle(f"the override {glob!r}")
+        return Obstacle(repr(glob), reason=Reason.OVERRIDE)
     if node.name in draft.options.left_float:
         return _UNEVEN if node.op == "cat" else _TOO_LARGE
     if graph.spelling and node.name in graph.known and operator.role is not Role.LOOKUP:
@@ -71,40 +72,39 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
         return Obstacle("an operand is not a float32 tensor")
     if lacking := support.missing(target, node, graph, operator):
         return lacking
-    if reason := _refusal(draft, node, operator, operands):
-        return Obstacle(reason)
+    if refused := _refusal(draft, node, operator, operands):
+        return refused
     if beyond := support.beyond_limits(target, node, graph, operator):
         return beyond
     if large := sums.overflowing(draft, node, operator, operands):
         return large
-    reason = _why_not_here(draft, node, operator.role, operands)
-    return Obstacle(reason) if reason else None
+    return _why_not_here(draft, node, operator.role, operands)
 
 
-def _refusal(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> str | None:
+def _refusal(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:
     graph = draft.graph
     if operator is not CHANNEL_AFFINE:
         if operator.affine(node, graph) and (
             operator.role is Role.WEIGHTED or not draft.target.abilities.exact_scalars
         ):
-            return "it is in a float stretch"
+            return Obstacle(reason=Reason.FLOAT_STRETCH)
         if reason := operator.refusal(node, graph):
-            return reason
+            return Obstacle(reason)
     if any(name in graph.constants for name in operands):
-        return "its constant operand keeps full precision"
+        return Obstacle("its constant operand keeps full precision")
     return None
 
 
-def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> str | None:
+def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> Obstacle | None:
     """Why an operation that could run in integers is better off without, where it stands."""
     if role in (Role.WEIGHTED, Role.LOOKUP) or node.name in draft.transformer.products:
         return None
     if draft.transformer.index_bits(node, 8) and draft.format(node.name).bits > 8:
-        return "a wide grid has too many codes for a table"
+        return Obstacle("a wide grid has too many codes for a table")
     if role is not Role.ARITHMETIC and not draft.available(operands[0]):
-        return "its input is float"
+        return Obstacle(reason=Reason.FLOAT_INPUT)
     if role in (Role.MOVE, Role.CLAMP):
         return None
     if node.name in draft.floating or node.name in draft.feeding_sensitive:
-        return "next to a softmax, layer norm or mask"
-    return None if draft.suits_integers(node, operands) else "its input is float"
+        return Obstacle(reason=Reason.BESIDE_SENSITIVE)
+    return None if draft.suits_integers(node, operands) else Obstacle(reason=Reason.FLOAT_INPUT)

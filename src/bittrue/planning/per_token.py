@@ -13,6 +13,8 @@ from bittrue.operators.weighted import Weighted
 from bittrue.planning.draft import Draft
 from bittrue.planning.eligibility import why_float
 from bittrue.planning.plan import Kind, Plan, ScalingPlan, Step
+from bittrue.planning.reasons import Reason
+from bittrue.planning.support import Obstacle
 
 
 def per_token_step(draft: Draft, node: Node) -> Step | None:
@@ -39,7 +41,7 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
     # A fixed grid would do its input more harm than wide weights do good.
     if choice.weight_bits == "float":
         draft.note_weight(node, operator, None)
-        return replace(step, kind=Kind.FLOAT, rule="the override leaves its weight in float")
+        return Obstacle("leaves its weight in float", reason=Reason.OVERRIDE).step(node)
     if choice.weight_bits > 8 or not draft.unrounded.isdisjoint(operands):
         rule = "computed in float: its weight is wide, or its input is to stay float"
         return replace(step, kind=Kind.EMULATED, rule=rule, weight=draft.weight(node, operator, ()))
@@ -98,5 +100,5 @@ def float_layers(plan: Plan, graph: Graph) -> list[str]:
         return node.name in graph.constants and any(is_stack(graph[n]) for n in node.inputs)
 
     floats = (s for s in plan.steps if s.kind is Kind.FLOAT and graph.is_language)
-    unasked = (graph[s.name] for s in floats if not s.rule.startswith("the override"))
+    unasked = (graph[s.name] for s in floats if s.reason is not Reason.OVERRIDE)
     return [node.name for node in unasked if any(is_stack(graph[name]) for name in node.inputs)]

@@ -13,6 +13,7 @@ from bittrue.numerics.formats import UNBOUNDED, Bounds, Format
 from bittrue.operators import Operator, operator_for
 from bittrue.operators.approximations import Approximation, approximation
 from bittrue.operators.convolution import CHANNEL_AFFINE
+from bittrue.planning.reasons import Reason
 from bittrue.targets.abilities import ABILITIES, Abilities, Form
 from bittrue.targets.target import ArithmeticName, BiasOverflow, Shifts, Transformers
 from bittrue.terminal import table
@@ -48,6 +49,7 @@ class Step:
     writes_scaled: str | None = None  # the one that it applies to its result
     within: str | None = None  # the recurrence that does this step's work
     activation: str | None = None  # a function other than a clamp, applied before any rounding
+    reason: Reason = Reason.OTHER  # of a float step, whose `rule` is that reason's sentence
     fix: str = ""  # what would let a float step run in integers
     index_bits: int = 0  # set if a float step takes its formula from `ir.exact`
     token_bits: int = 0  # set for a linear layer that puts each token on a grid of its own

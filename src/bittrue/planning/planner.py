@@ -16,7 +16,9 @@ from bittrue.planning.options import WEIGHT_KEYS, Options
 from bittrue.planning.partly_float import is_partly_float, partly_float_step
 from bittrue.planning.per_token import per_token_step
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, Step
+from bittrue.planning.reasons import Reason
 from bittrue.planning.refining import refine
+from bittrue.planning.support import Obstacle
 from bittrue.planning.transformers import EXACT
 from bittrue.planning.weight_ranges import narrowed
 from bittrue.targets import Target
@@ -64,7 +66,7 @@ def _decide(draft: Draft, node: Node) -> Step:
             draft.note_weight(node, operator, None)
         if not draft.choices[node.name].float_by and (bits := _index_bits(draft, node)):
             return Step(node.name, Kind.FLOAT, node.name, EXACT, index_bits=bits)
-        return Step(node.name, Kind.FLOAT, node.name, obstacle.reason, fix=obstacle.fix)
+        return obstacle.step(node)
     if is_partly_float(draft, node, operator, operands):
         return partly_float_step(draft, node, operator, operands)
     if operator.role is Role.LOOKUP:
@@ -105,17 +107,17 @@ def _recurrence(draft: Draft, node: Node) -> Step:
     weights = [node.args[key] for key in ("weight", "bias", "projection")]
     partly = [n for n in (node.name, *probes) if "float" in vars(draft.choices[n]).values()]
     if globs:
-        reason = f"the override {globs[0]!r}"
+        obstacle = Obstacle(repr(globs[0]), reason=Reason.OVERRIDE)
     elif partly:
-        reason = f"{partly[0]} is to stay float"
+        obstacle = Obstacle(f"{partly[0]} is to stay float")
     elif "recurrent" not in draft.target.integer_ops or "linear" not in draft.target.integer_ops:
-        reason = "the target has no integer recurrent"
+        obstacle = Obstacle("recurrent", reason=Reason.NO_KERNEL)
     elif not graph.is_constant(weights):
-        reason = "its weight depends on the input"
+        obstacle = Obstacle("its weight depends on the input")
     else:
         draft.loops.add(node.name)
         return Step(node.name, Kind.RECURRENT, node.name, Role.RECURRENT.value)
-    return Step(node.name, Kind.FLOAT, node.name, reason)
+    return obstacle.step(node)
 
 
 def _joins(draft: Draft, operands: list[str]) -> bool:

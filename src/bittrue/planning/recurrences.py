@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from bittrue.graph.nodes import Graph
 from bittrue.planning.plan import Kind, Plan
+from bittrue.planning.reasons import Reason
 
 
 def attach_probes(plan: Plan, graph: Graph) -> Plan:
@@ -31,6 +32,6 @@ def attach_probes(plan: Plan, graph: Graph) -> Plan:
             step = replace(step, within=within)
         elif within and step.kind is Kind.FLOAT:
             stays = "; the option cell_bits puts it on a grid" * (part == "cell")
-            step = replace(step, rule=f"a state of {within}{stays}")
+            step = replace(step, rule=f"a state of {within}{stays}", reason=Reason.OTHER)
         steps.append(step)
     return replace(plan, steps=tuple(steps), grids=grids, unlisted=tuple(unlisted))

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bittrue.numerics.formats import Format
 from bittrue.planning.plan import GridPlan, Hardware, Kind, Plan, ScalingPlan, Step, WeightPlan
+from bittrue.planning.reasons import Reason
 from bittrue.targets.abilities import Form
 from bittrue.targets.target import ArithmeticName, BiasOverflow, Shifts, Transformers
 
@@ -59,9 +60,17 @@ class _Step(_Stored):
     writes_scaled: str | None = None
     within: str | None = None
     activation: str | None = None
+    reason: Reason = Reason.OTHER
     fix: str = ""
     index_bits: int = 0
     token_bits: int = 0
+
+    @model_validator(mode="after")
+    def _with_reason(self) -> Self:
+        """Files before version 8 have only the sentence. This one decides whether they export."""
+        if "reason" not in self.model_fields_set and self.rule == "its input is float":
+            self.reason = Reason.FLOAT_INPUT
+        return self
 
 
 class _Grid(_Stored):

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from bittrue.graph.nodes import Graph, Node
 from bittrue.operators import Operator, Role, operator_for
+from bittrue.planning.plan import Kind, Step
+from bittrue.planning.reasons import Reason
 from bittrue.targets import Target
 
 _STAND_INS = {
@@ -17,8 +19,13 @@ _STAND_INS = {
 
 @dataclass(frozen=True)
 class Obstacle:
-    reason: str
+    detail: str = ""
     fix: str = ""
+    reason: Reason = Reason.OTHER
+
+    def step(self, node: Node) -> Step:
+        rule = self.reason.sentence(self.detail)
+        return Step(node.name, Kind.FLOAT, node.name, rule, reason=self.reason, fix=self.fix)
 
 
 def _listed(family: str, names: tuple[str, ...]) -> bool:
@@ -50,7 +57,7 @@ def missing(target: Target, node: Node, graph: Graph, operator: Operator) -> Obs
     elif operator.role is Role.MOVE and operator.kernel is None:
         fix = f"Move {node.op} to the start or the end of the model, or let the CPU run it."
     name = node.op if operator.role is Role.MOVE and operator.kernel is None else family
-    return Obstacle(f"the target has no integer {name}", fix)
+    return Obstacle(name, fix, Reason.NO_KERNEL)
 
 
 def beyond_limits(target: Target, node: Node, graph: Graph, operator: Operator) -> Obstacle | None:
@@ -61,8 +68,10 @@ def beyond_limits(target: Target, node: Node, graph: Graph, operator: Operator) 
     facts = {"rank": node.rank} | operator.facts(node, graph, target.channel_parallel)
     for limit in limits:
         if found := limit.violation(facts):
-            reason = f"the target's {family.replace('_', ' ')} needs {found}"
-            return Obstacle(reason, limit.fix or "Change the layer to meet that limit.")
+            needs = f"{family.replace('_', ' ')} needs {found}"
+            return Obstacle(
+                needs, limit.fix or "Change the layer to meet that limit.", Reason.BEYOND_LIMIT
+            )
     return None
 
 

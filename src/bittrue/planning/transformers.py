@@ -5,9 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from bittrue.graph.nodes import Graph, Node
-from bittrue.graph.rewrites import RESHAPES
 from bittrue.graph.transformers.attention import PRODUCTS, is_attention
-from bittrue.graph.transformers.editor import TRANSPOSES
 from bittrue.ir import exact
 from bittrue.ir.composites import RSQRT, SOFTMAX
 from bittrue.ir.values import map_refs
@@ -52,7 +50,7 @@ class Transformer:
                 continue
             found.products.add(node.name)
             for name in node.inputs:
-                while graph.only_user(name) and graph[name].op in RESHAPES | TRANSPOSES:
+                while graph.only_user(name) and graph[name].op in graph.rearrangements:
                     name = graph[name].first.name
                 found.projections.update([name] * bool(graph.only_user(name)))
         return found
@@ -99,7 +97,7 @@ def _positions(graph: Graph) -> set[str]:
 
 def gives_scores(node: Node, graph: Graph) -> bool:
     while (user := graph.only_user(node.name)) and user.op != SOFTMAX:
-        if not (operator_for(user).elementwise or user.op in RESHAPES | TRANSPOSES):
+        if not (operator_for(user).elementwise or user.op in graph.rearrangements):
             return False
         node = user
     return user is not None

@@ -14,7 +14,8 @@ from bittrue.backends.litert.writer import MOST_JOINED, Held, Writer
 from bittrue.backends.protocol import registering
 from bittrue.errors import Unwritable
 from bittrue.ir import geometry
-from bittrue.ir.layout import NHWC, TRANSPOSES, plain
+from bittrue.ir.groups import RESHAPES, TRANSPOSES
+from bittrue.ir.layout import NHWC, plain
 from bittrue.ir.types import Grid
 from bittrue.ir.values import AtenCall, Value
 
@@ -25,7 +26,6 @@ _RENAMED = {
     "sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "amax": "REDUCE_MAX", "amin": "REDUCE_MIN",
     "rsub": "SUB", "true_divide": "DIV",
 }  # fmt: skip
-_RESHAPES = "reshape flatten unflatten squeeze unsqueeze"
 _PICKS = (
     "slice select narrow flip repeat tile index index_select gather repeat_interleave unfold "
     "expand broadcast_to roll channel_shuffle upsample_nearest1d upsample_nearest3d "
@@ -36,7 +36,7 @@ _PICKS = (
 def translate(e: Writer, call: AtenCall) -> Held:
     if found := logic.translate(e, call):
         return found
-    any_type = call.op in ("argmax", "argmin", *f"{_PICKS} {_RESHAPES} {TRANSPOSES}".split())
+    any_type = call.op in ("argmax", "argmin", *_PICKS.split(), *RESHAPES, *TRANSPOSES)
     if call.op not in _TRANSLATIONS or not (call.is_float or any_type):
         raise Unwritable(f"the operation {call.op.removeprefix('bittrue::')}")
     return _TRANSLATIONS[call.op](e, call)
@@ -194,7 +194,7 @@ def _pool(e: Writer, call: AtenCall) -> Held:
     return layers.pooled(e, kind, x, window, call.example)
 
 
-@translates(_RESHAPES)
+@translates(RESHAPES)
 def _reshape(e: Writer, call: AtenCall) -> Held:
     return e.reshaped(e.read(call.first), call.example)
 

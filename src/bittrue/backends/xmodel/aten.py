@@ -24,7 +24,8 @@ from bittrue.ir.geometry import (
     reduced_axes,
     swapped_channels,
 )
-from bittrue.ir.layout import NHWC, TRANSPOSES, plain
+from bittrue.ir.groups import TRANSPOSES
+from bittrue.ir.layout import NHWC, plain
 from bittrue.ir.values import AtenCall, Value
 from bittrue.numerics.formats import Bounds
 

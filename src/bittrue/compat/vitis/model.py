@@ -48,7 +48,7 @@ def store(qmodel: bt.QuantizedModel, folder: Path, finetuned: bool = False) -> N
     for row in qmodel.plan:
         if row.format and row.kind != "bias" and (found := qmodel.encodings.get(row.name)):
             steps = [-round(math.log2(s)) if row.format.power_of_two else s for s in found.scale]
-            side = "input" if row.rule == "model input" else "output"
+            side = "input" if row.name in qmodel.simulation.graph.inputs else "output"
             section = info["param" if row.kind == "weight" else side]
             section[row.name] = [[found.bits, step] for step in steps]
     for op in qmodel.program:

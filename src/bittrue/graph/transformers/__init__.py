@@ -12,7 +12,7 @@ def respelled(graph: Graph, spelling: Spelling | None) -> Graph:
     """The same function. A graph with no attention and no layer norm is returned as it is."""
     if spelling is None:
         return graph
-    new = edited(graph, norms.recognize)
+    new = edited(replace(graph, spelling=spelling), norms.recognize)
     new = edited(new, attention.products_as_matmul)
     if not any(norms.is_norm(node) or attention.is_attention(node, new) for node in new):
         return graph
@@ -26,4 +26,4 @@ def respelled(graph: Graph, spelling: Spelling | None) -> Graph:
         new = edited(new, functions.as_sums_and_products)
         new = edited(new, lambda e, node: norms.take_apart(e, node, spelling.whole_norms))
         new = edited(new, constants.hold)
-    return replace(new, spelling=spelling, original=graph)
+    return replace(new, original=graph)

@@ -6,21 +6,19 @@ from dataclasses import replace
 import torch
 
 from bittrue.graph.nodes import Graph, Node
-from bittrue.graph.rewrites import RESHAPES
-from bittrue.graph.transformers.editor import TRANSPOSES, Editor
+from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.values import Ref
 
 _FUSED = "scaled_dot_product_attention"
 _SOFTMAXES = ("softmax", "_softmax")
 PRODUCTS = ("matmul", "bmm", "mm")
-_ON_THE_WAY = {*RESHAPES, *TRANSPOSES, "dropout", "to"}
 
 
 def softmax_of(product: Node, graph: Graph) -> Node:
     """What gives its first factor. That is a softmax if the product ends an attention."""
     source = graph[product.first]
-    while source.op in _ON_THE_WAY:
+    while source.op in graph.rearrangements or source.op in ("dropout", "to"):
         source = graph[source.first]
     return source
 
@@ -133,7 +131,7 @@ def _scaled(e: Editor, x: Ref, product: Node, scale: float) -> Ref:
         if e[source].op == "linear" and reader and product.inputs.count(x.name) < 2:
             e.between(source, reader, lambda: e.binary("scaled", "mul", source, scale))  # noqa: B023
             return x
-        if e[source].op not in RESHAPES | TRANSPOSES:
+        if e[source].op not in e.graph.rearrangements:
             break
         source, reader = e[source].first, e[source]
     return e.binary("queries_scaled", "mul", x, scale)

@@ -12,7 +12,6 @@ from bittrue.ir.values import Ref, map_refs
 # For each axis: its size or symbol, and the example's size.
 Shape = list[tuple[int | str, int]]
 ONE = 1, 1
-TRANSPOSES = {"permute", "transpose", "t", "mT", "swapaxes", "movedim"}
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -4,8 +4,9 @@ import torch
 
 from bittrue.graph.nodes import Graph, Node
 from bittrue.graph.transformers.attention import PRODUCTS, is_attention, softmax_of
-from bittrue.graph.transformers.editor import TRANSPOSES, Editor
+from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import HELD, MIX, SCORES
+from bittrue.ir.groups import RESHAPES
 from bittrue.ir.values import Ref
 
 
@@ -42,7 +43,7 @@ def as_kept(e: Editor, node: Node, products: dict[str, str]) -> None:
 def _as_rows(e: Editor, columns: Ref) -> Ref:
     rank = e[columns].rank
     order = [*range(rank - 2), rank - 1, rank - 2]
-    if (move := e.maker(columns, *TRANSPOSES)) is not None:
+    if (move := e.maker(columns, *e.graph.rearrangements - RESHAPES)) is not None:
         probe = torch.empty(tuple(range(2, rank + 2)), device="meta")
         if [size - 2 for size in move.of(probe).shape] == order:
             return move.first

@@ -6,17 +6,16 @@ from typing import Any
 import torch
 
 from bittrue.graph.nodes import Graph, Node
-from bittrue.graph.rewrites import RESHAPES
 from bittrue.graph.transformers.attention import softmax
-from bittrue.graph.transformers.editor import TRANSPOSES, Editor
+from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.values import Ref
 
 MASKED = -100.0  # a term this low leaves nothing of a score
-_MOVES = {*RESHAPES, *TRANSPOSES, "expand", "slice", "select", "repeat"}
+_PICKS = ("expand", "slice", "select", "repeat")
 _SCALINGS = ("add", "sub", "rsub", "mul", "div", "neg")
 _CHOICES = ("where", "masked_fill")
-_PASSED_ON = {*_MOVES, *_SCALINGS, *_CHOICES, "to", "triu", "tril", "cat", "pad"}
+_PASSED_ON = {*_SCALINGS, *_CHOICES, "to", "triu", "tril", "cat", "pad"}
 # What is added to the scores, and where they count. None stands for nothing, and for everywhere.
 Parts = tuple[Ref | None, Ref | None]
 
@@ -40,7 +39,8 @@ class Separator:
             elif node.op in _CHOICES or not floats:
                 suspect = node.rank > 0
             else:
-                suspect = node.op in _PASSED_ON and not self._suspects.isdisjoint(floats)
+                passes_on = node.op in _PASSED_ON or _moves(node, graph)
+                suspect = passes_on and not self._suspects.isdisjoint(floats)
             self._suspects.update([node.name] * (suspect and node.is_float))
 
     def __call__(self, e: Editor, node: Node) -> None:
@@ -72,12 +72,16 @@ class Separator:
             for holds, (kept, fill) in zip((True, False), (sides, sides[::-1]), strict=True):
                 if isinstance(kept, Ref) and (e.number(fill) or 0) <= MASKED:
                     return _joined(e, self._split(e, kept), (None, _truth(e, condition, holds)))
-        if node.op in _MOVES:
+        if _moves(node, e.graph):
             value, keep = self._split(e, node.first)
             if all(part is None or e[part].shape == e[node.first].shape for part in (value, keep)):
                 return value and _moved(e, node, value), keep and _moved(e, node, keep)
         keep = _logical(e, e.add("keep", "gt.Scalar", e.shape(x), self=x, other=MASKED))
         return e.binary("rest", "mul", _clamped(e, x), keep), keep
+
+
+def _moves(node: Node, graph: Graph) -> bool:
+    return node.op in _PICKS or node.op in graph.rearrangements
 
 
 def _clamped(e: Editor, x: Ref) -> Ref:
@@ -123,12 +127,12 @@ def _two_valued(e: Editor, x: Ref) -> _TwoValued | None:
     if choice := _choice(node):
         chosen, other = map(e.number, choice[1:])
         return None if chosen is None or other is None else _TwoValued(choice[0], chosen, other)
-    if node.op not in (*_SCALINGS, *_MOVES, "to"):
+    if not (node.op in (*_SCALINGS, "to") or _moves(node, e.graph)):
         return _TwoValued(x, 1, 0)
     others = [value for value in node.args.values() if isinstance(value, Ref)][1:]
     if (node.op in _SCALINGS and others) or (found := _two_valued(e, node.first)) is None:
         return None
-    if node.op in _MOVES:
+    if _moves(node, e.graph):
         whole = e[found.condition].shape == e[node.first].shape
         return replace(found, condition=_moved(e, node, found.condition)) if whole else None
     values = node.of(torch.tensor([found.chosen, found.other], dtype=torch.float32, device="cpu"))

@@ -13,6 +13,7 @@ from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationWarning
 from bittrue.graph.transformers import respelled
 from bittrue.model.identity import check_state, facts_in, identity_module, left_float_in
+from bittrue.model.migrations.transposes import with_transposes_unseen
 from bittrue.model.simulation import Simulation
 from bittrue.planning import Options, make_plan
 from bittrue.quantized.quantizers import Quantizers
@@ -38,7 +39,7 @@ def earlier_forms(
     for found in (make() for make in captures):
         if found.graph.spelling != spelling:
             found = replace(found, graph=respelled(found.graph.captured, spelling))
-        yield found, target, options
+        yield from ((each, target, options) for each in (found, *with_transposes_unseen(found)))
         if target.lift_1d != "never" or target.uint8_inputs:  # such layers once stayed float
             plain = target.model_copy(update={"lift_1d": "never", "uint8_inputs": False})
             yield replace(found, graph=respelled(found.graph.captured, spelling)), plain, options

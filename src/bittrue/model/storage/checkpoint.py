@@ -22,6 +22,7 @@ from bittrue.files import PathLike, all_or_nothing, as_path, staged
 from bittrue.files.ownership import CHECKPOINT_KEY, RECORD_KEY, TARGET_KEY
 from bittrue.graph.nodes import Graph
 from bittrue.model.identity import check_state
+from bittrue.model.migrations.transposes import with_transposes_unseen
 from bittrue.model.preparation import capture_copy, device_of, require_float_model
 from bittrue.model.quantized_model import Improvement, QuantizedModel, unwrap
 from bittrue.model.sharding import whole_state
@@ -188,7 +189,9 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     axes = [entry.dynamic for entry in header.inputs]
     target = Target.from_data(header.target, place)
     owner, captured = capture_copy(model, example, axes, target, thorough=False)
-    ours, theirs = _operations(captured.graph), header.operations
+    forms, theirs = (captured, *with_transposes_unseen(captured)), header.operations
+    captured = next((each for each in forms if _operations(each.graph) == theirs), captured)
+    ours = _operations(captured.graph)
     for name in (*theirs, *ours):
         if ours.get(name) != theirs.get(name):
             raise QuantizationError(

@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bittrue.ir.groups import RESHAPES, TRANSPOSES
 from bittrue.ir.values import AtenCall, Value, map_refs, refs_in
 
 Args = dict[str, Any]
 _FORMS: dict[str, Callable[[AtenCall, Args], Any]] = {}
 # These act on the real and the imaginary parts alike.
 _LINEAR = (
-    "reshape flatten unflatten squeeze unsqueeze permute transpose t mT movedim swapaxes slice "
+    f"{' '.join(RESHAPES | TRANSPOSES)} slice "
     "select narrow cat expand repeat flip roll index index_select gather unfold sum mean cumsum "
     "neg clone detach slice_scatter select_scatter fft_fftshift fft_ifftshift"
 )

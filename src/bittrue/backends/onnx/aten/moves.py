@@ -6,6 +6,7 @@ import torch
 
 from bittrue.backends.onnx.aten.table import translates
 from bittrue.backends.onnx.writer import Writer
+from bittrue.ir.groups import TRANSPOSES
 from bittrue.ir.values import END, AtenCall, Value
 
 
@@ -20,7 +21,7 @@ def _reshape(e: Writer, call: AtenCall) -> ir.Value | None:
     return None if dynamic > 1 and call.op == "unflatten" else e.reshape_like(x, call)
 
 
-@translates("permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT")
+@translates(TRANSPOSES)
 def _transpose(e: Writer, call: AtenCall) -> ir.Value:
     probe = torch.empty(tuple(range(2, call.rank + 2)), device="meta")
     order = [size - 2 for size in call.of(probe).shape]

@@ -1,6 +1,6 @@
 """Which function writes which ATen operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from bittrue.backends.onnx.writer import Writer
@@ -13,7 +13,8 @@ TRANSLATIONS: dict[str, Translation] = {}
 INERT: set[str] = set()  # ONNX Runtime never turns these into integer kernels on its own initiative
 
 
-def translates(names: str, inert: bool = False) -> Callable[[Translation], Translation]:
-    """`names` are separated by spaces."""
-    INERT.update(names.split() * inert)
+def translates(names: str | Set[str], inert: bool = False) -> Callable[[Translation], Translation]:
+    """`names` are a group, or are separated by spaces."""
+    names = set(names.split()) if isinstance(names, str) else names
+    INERT.update(names if inert else ())
     return registering(TRANSLATIONS, names)
