@@ -110,7 +110,7 @@ CELLS = [
 ]
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize(("name", "target", "bits"), CELLS)
 def test_both_modes_are_as_near_to_float(name, target, bits):
     expected, trained, deployed = both_modes(name, target, bits)
