@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from support import Lambda, Net, calibrated, images, verified
+from support import Lambda, Net, calibrated, images, is_near, verified
 from torch import nn
 
 import bittrue as bt
@@ -37,7 +37,7 @@ def load(folder, changes):
 def formats(model, target):
     qmodel = calibrated(model, target=target)
     result = verified(qmodel, images())
-    assert result.exact or result.float_rounding_only, result
+    assert is_near(result, in_float=True), result
     return {row.name: row.format and str(row.format) for row in qmodel.plan}
 
 
@@ -80,7 +80,7 @@ def test_nothing_is_rounded_inside_a_supergroup(tmp_path, chain):
     for groups in ([], [{"op_list": chain}]):
         qmodel = calibrated(model, target=load(tmp_path, {"supergroups": groups}))
         result = verified(qmodel, images())
-        assert result.exact or result.float_rounding_only, result
+        assert is_near(result, in_float=True), result
         counts.append(len(qmodel.plan.grids))
     assert counts == [7, 6]
 
@@ -109,3 +109,9 @@ def test_a_wrong_file_names_the_key(tmp_path, changes, message):
 def test_every_onnx_operator_is_a_known_name():
     listed = (Path(bt.__file__).parent / "targets/data/aimet-operators.txt").read_text().split()
     assert {each.name for each in onnx.defs.get_all_schemas() if not each.domain} <= set(listed)
+
+
+def test_a_softmax_between_two_grids_is_the_true_one():
+    qmodel = calibrated(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softmax(1)), target="aimet")
+    result = verified(qmodel, images())
+    assert is_near(result, 1, in_float=True) and result.equal > 0.999 * result.values, result

@@ -342,6 +342,13 @@ def _(op: ops.Concat, e: Fused) -> ir.Value:
 
 
 @form_of.register
+def _(op: ops.Softmax, e: Fused) -> ir.Value:
+    """The runtime's integer kernel is often a step off the true result."""
+    e.shielded = True
+    return e.finish(e.result(op), op)
+
+
+@form_of.register
 def _(op: ops.AveragePool, e: Fused) -> ir.Value:
     if not op.window.outer or (x := op.inputs[0]).grid.storage_bits > 8:
         return e.finish(e.result(op), op)
