@@ -116,6 +116,8 @@ class ImitatedDevice(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in ("numpy", "__array__") and not kwargs.get("force"):
             self._note(self.refused, "numpy")
+        if self.device.type == "mps" and name in ("frexp", "segment_reduce"):
+            self._note(self.refused, f"no kernel for {name}")
         if name in _TO_PYTHON:
             self._note(self.blocking, name)
         at_home = [x for x in read if not is_on_device(x)]

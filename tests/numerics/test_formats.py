@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bittrue.ir.types import grid_of
 from bittrue.numerics.formats import Format
-from bittrue.numerics.levels import fit
+from bittrue.numerics.levels import fit, next_power_of_two
 
 formats = st.builds(
     Format,
@@ -49,3 +49,9 @@ def test_known_asymmetric_codes():
 @pytest.mark.parametrize(("low", "expected"), [(0.0, [0, 255]), (-1.0, [-128, 127])])
 def test_unsigned_turns_signed_only_for_negative_values(low, expected):
     assert levels(low, 1.0, Format(scheme="unsigned"))[1:] == expected
+
+
+@given(st.floats(2.0**-100, 2.0**100, width=32), st.sampled_from([torch.float32, torch.float64]))
+def test_the_next_power_of_two(x, dtype):
+    power = float(next_power_of_two(torch.tensor(x, dtype=dtype)))
+    assert math.frexp(power)[0] == 0.5 and power / 2 < x <= power

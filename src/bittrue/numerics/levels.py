@@ -42,14 +42,22 @@ def fit(low: Tensor, high: Tensor, fmt: Format, min_scale: Tensor | float = MIN_
     if fmt.max_position is not None:
         scale = scale.clamp(min=2.0**-fmt.max_position)
     if fmt.power_of_two:
-        # Division is exact here, which a GPU's pow() need not be.
-        mantissa = torch.frexp(scale.detach()).mantissa
-        power = scale.detach() / mantissa.where(mantissa != 0.5, 1.0)
+        power = next_power_of_two(scale.detach())
         scale = straight_through(power, scale * (power / scale.detach()))
     if fmt.scheme == "asymmetric":
         first = straight_through((low / scale).round(), low / scale).clamp(min=-steps)
         last = first + steps
     return Levels(scale, first, last)
+
+
+def next_power_of_two(x: Tensor) -> Tensor:
+    """Of positive normal numbers, by their bits. A GPU's pow() may be inexact; MPS has no frexp."""
+    whole, mantissa = (
+        (torch.int64, 2**52 - 1) if x.dtype == torch.float64 else (torch.int32, 2**23 - 1)
+    )
+    wide = x if x.dtype == torch.float64 else x.float()
+    power = ((wide.view(whole) + mantissa) & ~mantissa).view(wide.dtype)
+    return x.where(x.isnan(), power.to(x.dtype))
 
 
 def as_float32(value: float) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bittrue.ir import ops
 from bittrue.numerics.formats import MIN_SCALE
-from bittrue.numerics.levels import Levels
+from bittrue.numerics.levels import Levels, next_power_of_two
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.planning import Plan
 from bittrue.quantized.channels import Channels
@@ -22,11 +22,6 @@ def _largest_bias(signed_input: Tensor) -> Tensor:
     return _PEAK * torch.where(signed_input, 64.0, 128.0)
 
 
-def _next_power_of_two(x: Tensor) -> Tensor:
-    mantissa = torch.frexp(x).mantissa
-    return x / mantissa.where(mantissa != 0.5, 1.0)
-
-
 def narrow_bias(steps: Tensor, signed_input: Tensor, most: Callable[[Tensor], Tensor]) -> Tensor:
     """A bias in accumulator steps, as an int8 times a power of two. It saturates.
 
@@ -36,7 +31,7 @@ def narrow_bias(steps: Tensor, signed_input: Tensor, most: Callable[[Tensor], Te
     steps = steps.clamp(-limit, limit)
     needed = most(steps.abs()) / torch.full_like(steps, _PEAK + 0.49)
     codes = round_to_integer(
-        steps / (factor := _next_power_of_two(needed.clamp(min=1))), "half_away"
+        steps / (factor := next_power_of_two(needed.clamp(min=1))), "half_away"
     )
     # The importer's range is the next power of two, which it cannot itself represent.
     for _ in range(2):
@@ -70,7 +65,7 @@ class NarrowBiases(Constraint):
             return grids.scale
         scale = weight_scales(None, clipped=False).where(weights.peak != 0, torch.inf)
         needed = weights.bias.float().abs() / scale / _largest_bias(self._signed(grids))
-        finest = _next_power_of_two(needed.clamp(min=MIN_SCALE)).where(self._gives_way, 0.0)
+        finest = next_power_of_two(needed.clamp(min=MIN_SCALE)).where(self._gives_way, 0.0)
         rows = self.channels.source % len(grids.scale)
         return grids.scale.scatter_reduce(0, rows, finest, "amax")
 
@@ -99,5 +94,5 @@ def loses_bias_in_clip_form(op: ops.Weighted) -> bool:
     peak = op.weight.codes.float().abs().max()
     if op.bias is None or not peak:
         return False
-    finer = (_PEAK + 1) / _next_power_of_two(peak + (op.weight.codes.max() == peak) / 2)
+    finer = (_PEAK + 1) / next_power_of_two(peak + (op.weight.codes.max() == peak) / 2)
     return bool(op.bias.abs().max() * finer > _largest_bias(torch.tensor(op.inputs[0].grid.signed)))
