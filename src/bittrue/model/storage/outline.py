@@ -9,6 +9,7 @@ import torch
 from pydantic import ConfigDict
 from torch import Tensor, nn
 
+from bittrue import torch_private
 from bittrue.graph.float_run import Constants
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.values import Ref, as_pairs, map_refs
@@ -59,7 +60,9 @@ class Outline:
 
 
 def outline(graph: Graph, model: nn.Module, device: torch.device) -> Outline:
-    graph, stored = graph.captured, model.state_dict().keys()
+    graph, stored = graph.captured, dict[str, Any]()
+    for path, module in model.named_modules(remove_duplicate=False):  # state_dict() would shard
+        torch_private.save_own_state(module, stored, f"{path}." if path else "")
     values, learned = Constants(graph, model, device), set[str]()
     for node in graph:
         is_stored = node.op == "state" and node.args["path"] in stored
