@@ -199,7 +199,7 @@ def test_second_order_rounding_gains_on_other_text(llama):
     assert ratios[1] > ratios[0] + 0.5
     deployment = rounded.simulation.deployment()
     for layer in rounded.simulation.layers()[1:-1]:  # offsets of few bits still hit the grid
-        assert sqnr(layer.adjusted, deployment.weight_of(layer.step.name).real) > 60
+        assert sqnr(layer.rounded_from(), deployment.weight_of(layer.step.name).real) > 60
 
 
 @pytest.mark.slow

@@ -102,7 +102,10 @@ def test_rounding_keeps_to_the_blocks(effort):
     assert sqnr(model(data[0]), rounded(data[0])) > sqnr(model(data[0]), plain(data[0])) + 1
     for layer in rounded.simulation.layers():
         assert (
-            sqnr(layer.adjusted, rounded.simulation.deployment().weight_of(layer.step.name).real)
+            sqnr(
+                layer.rounded_from(),
+                rounded.simulation.deployment().weight_of(layer.step.name).real,
+            )
             > 80
         )
 

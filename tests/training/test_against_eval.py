@@ -89,7 +89,8 @@ def flat(outputs):
 def both_modes(name, target, bits):
     """The float outputs, those of `train()` and those of `eval()`."""
     torch.manual_seed(0)
-    model, data, x = NETS[name]().eval(), images(4, 8), images(1, 256)[0]
+    model, data = NETS[name]().eval(), images(4, 8)
+    (x,) = images(1, 2048 if target in ROUND_ONCE else 256)
     allowed = bt.Target.load(target)
     widths = {
         "weight_bits": bits if bits in allowed.weights.bits else None,

@@ -11,6 +11,7 @@ from support import (
     Net,
     calibrated,
     images,
+    is_near,
     same_state,
     sqnr,
     state_of,
@@ -83,7 +84,7 @@ def test_eval_gives_the_same_bits_on_both_devices(target, name):
         assert torch.equal(on_cpu(data[0]), y)
     if on_gpu.target.abilities.suffix == ".onnx":  # the other runtimes may not be installed
         result = verified(on_gpu, data[:1])
-        assert result.exact or result.rounding_only, result
+        assert is_near(result), result
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _LEAST_QUERY = 2**8
 
 class Steps(exact.Steps, Protocol):
     def turned(self, x: Any, size: int) -> Any:
-        """`numerics.rotation.summed`, of whole numbers."""
+        """`hadamard_rotation.summed`, of whole numbers."""
 
     def by_weight(self, x: Any, grid: Grid, weight: Weight, unit: Tensor) -> Any:
         """The exact sums of the codes of `x` times the weight's, as float32, times `unit`.

@@ -215,6 +215,7 @@ class QuantizedModel(nn.Module):
     def _train(self, call: Call) -> tuple[Graph, list[Any]]:
         setup = self._setup
         graph = setup.variants.for_training(self.model, call)
+        hooks.refuse_backward_hooks(self.model)
         parts = self.simulation.training_program(graph), self.model, self.quantizers, setup.settings
         if parts[0].written and self.quantizers.starts_training():
             with torch.no_grad():  # a checkpoint's second run would not save these tensors again

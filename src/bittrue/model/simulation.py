@@ -25,7 +25,6 @@ from bittrue.lowering.passes import for_eval
 from bittrue.model import batches
 from bittrue.model.around import entry_of
 from bittrue.model.edits import Edits
-from bittrue.model.hooks import refuse_backward_hooks
 from bittrue.model.identity import identity_module
 from bittrue.model.sharding import require_whole
 from bittrue.model.variants import Variants
@@ -217,7 +216,6 @@ class Simulation:
 
     def training_program(self, graph: Graph) -> TrainingProgram:
         if (key := ("training", id(graph), self.device)) not in self.setup.cache:
-            refuse_backward_hooks(self.model)
             self.setup.cache[key] = TrainingProgram(self.bound(graph), self.quantizers)
         return self.setup.cache[key]
 

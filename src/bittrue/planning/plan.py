@@ -129,7 +129,7 @@ class WeightPlan:
     format: Format
     step: str  # the first layer that uses it
     paired: bool = False  # calibration leaves room for it to be stored signed: see numerics.pairs
-    rotation: int = 1  # how many of its inputs may be turned together: see numerics.rotation
+    rotation: int = 1  # how many of its inputs may be turned together: see hadamard_rotation
     pruned: bool = False  # set by calibration. It is then not turned, which would fill its zeros
 
     @property

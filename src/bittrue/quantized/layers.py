@@ -62,7 +62,8 @@ class Layer:
     @property
     def reads_shifted(self) -> bool:
         """Whether its input may be held with a shift, which its bias undoes."""
-        return bool((key := self.step.reads_scaled) and self.plan.scalings[key].shiftable)
+        scaling = self.plan.scalings.get(self.step.reads_scaled or "")
+        return bool(scaling and (scaling.shiftable or scaling.smoothed))
 
     @cached_property
     def raw(self) -> Tensor:

@@ -62,6 +62,14 @@ class TrainingProgram:
             for name in step.operands
             if plan.grids[plan.producers[name].grid or ""].format.bits <= 8
         }
+        # A batch's statistics move these by many of their fine steps, so the running ones cannot
+        # say which way they will be rounded.
+        self.unsettled_biases = {
+            step.name
+            for step in bound.biases.values()
+            if step.operands and plan.bias_bits(step) == 32
+            if any(name in graph.nodes and graph[name].args.get("training") for name in step.folded)
+        }
         # The quantizer clamps anyway, so a fused ReLU need not run.
         self.fused = {step.output for step in present if step.clamps}
         self.overwritable = {step.output for step in present if _is_disposable(step, graph)}

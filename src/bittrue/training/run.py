@@ -191,7 +191,7 @@ class TrainingRun(FloatRun):
             )
         else:
             args["weight"] = self._weight(layer, weight)
-        if layer.input_factors and layer.reads_shifted:
+        if layer.input_factors and layer.reads_shifted and "bias" in args:
             # The deployed bias undoes the input's shift with the unrounded weight.
             error = layer.operator.canonical(layer.node, (weight - args["weight"]).detach().float())
             missed = (error * layer.by_input_channel(layer.input_factors[1])).flatten(1).sum(1)
@@ -215,9 +215,11 @@ class TrainingRun(FloatRun):
 
     def _bias_change(self, step: Step) -> Tensor:
         """What bias correction and rounding add to a layer's result."""
+        offset = self.quantizers.bias_offset[self.quantizers.bias_spans[step.name]]
+        if step.name in self.program.unsettled_biases:
+            return offset.clone()
         error = self._bias_errors[self.program.resolver.channels.spans[step.name]]
         factors = self.layers[step.name].output_factors
-        offset = self.quantizers.bias_offset[self.quantizers.bias_spans[step.name]]
         return offset + (error / factors[0] if factors else error)
 
     def _corrected(self, step: Step, bias: Tensor | None, node: Node) -> Tensor:

@@ -101,7 +101,7 @@ class Traced:
 
 
 def turned(x: Traced, like: Value, size: int) -> Traced:
-    """`numerics.rotation.summed`, of a tensor that has the shape of `like`."""
+    """`hadamard_rotation.summed`, of a tensor that has the shape of `like`."""
     leading, width = [0] * (like.rank - 1), int(like.sizes[-1])
     return (x.reshape([*leading, width // size, size]) @ signs(size)).reshape([*leading, width])
 
