@@ -94,6 +94,12 @@ def verified(qmodel, data):
         return result
 
 
+def is_near(result, steps=2, in_float=False):
+    """Exact, or shown to differ by rounding alone, and then by at most so many steps."""
+    rounding = result.float_rounding_only if in_float else result.rounding_only
+    return result.exact or (rounding and result.max_steps <= steps)
+
+
 def assert_exact(qmodel, data, float_ops=()):
     result = verified(qmodel, data)
     assert result.exact, result

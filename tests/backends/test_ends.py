@@ -5,7 +5,7 @@ import json
 import onnx
 import pytest
 import torch
-from support import Lambda, calibrated, images, run_file, sqnr
+from support import Lambda, calibrated, images, is_near, run_file, sqnr
 from torch import nn
 
 import bittrue as bt
@@ -30,9 +30,7 @@ def test_ends(tmp_path, target, io, last):
         y = y.permute(0, 3, 1, 2) if last and y.dim() == 4 else y
         assert torch.equal(y, expected) or (target != "onnxruntime" and y.shape == expected.shape)
     result = bt.verify(qmodel, path, data)
-    assert (
-        result.exact or (target != "onnxruntime" and result.rounding_only)
-    ) and not result.float_ops
+    assert (result.exact or (target != "onnxruntime" and is_near(result))) and not result.float_ops
     assert file.graph.input[0].name == "image"
 
 
@@ -52,5 +50,5 @@ def test_a_model_of_bytes_is_integer_from_its_input_on(tmp_path, target, suffix)
     data = list(torch.randint(256, (4, 2, 3, 8, 8), dtype=torch.uint8))
     qmodel = calibrated(model, data, target=target)
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / f"m.{suffix}"), data)
-    assert (result.exact or result.rounding_only) and not result.float_ops, result
+    assert is_near(result) and not result.float_ops, result
     assert sqnr(model(data[0]), qmodel(data[0])) > 25

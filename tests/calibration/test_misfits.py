@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from language_cases import language_model, texts
-from support import Lambda, calibrated, images, run_file, sqnr, train_steps
+from support import Lambda, calibrated, images, is_near, run_file, sqnr, train_steps
 from torch import nn
 from torch.nn.utils import prune
 
@@ -158,4 +158,4 @@ def test_a_factor_that_float32_rounds_down(factor, side, tmp_path):
     data = images(side=side)
     qmodel = calibrated(model, data)
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data)
-    assert result.exact or result.float_rounding_only
+    assert is_near(result, in_float=True)

@@ -12,6 +12,7 @@ from support import (
     assert_exact,
     calibrated,
     images,
+    is_near,
     same_state,
     sqnr,
     state_of,
@@ -112,7 +113,7 @@ def test_writes_to_slices():
     qmodel = calibrated(model)
     assert_faithful(model, qmodel, images()[0], 20)
     result = verified(qmodel, images())
-    assert result.exact or result.float_rounding_only
+    assert is_near(result, in_float=True)
 
 
 def test_no_grad_inside_forward_stops_gradients():

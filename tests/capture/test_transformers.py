@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support import Lambda, calibrated, run_file, sqnr, verified
+from support import Lambda, calibrated, is_near, run_file, sqnr, verified
 from torch import nn
 
 import bittrue as bt
@@ -28,7 +28,7 @@ def test_a_hugging_face_model_works_as_it_is(attention):
     assert sqnr(expected.logits, actual.logits) > 20
     assert actual.loss.item() == pytest.approx(expected.loss.item(), abs=0.01)
     result = verified(qmodel, [batch, sentences(4)])
-    assert (result.exact or result.float_rounding_only) and "Gemm" not in result.float_ops
+    assert is_near(result, in_float=True) and "Gemm" not in result.float_ops
     qmodel.train()(**batch).loss.backward()
     assert all(p.grad.isfinite().all() for p in qmodel.parameters())
 

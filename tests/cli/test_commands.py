@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import torchvision
 import transformers
 from language_cases import TINY, WORDS, language_model
 from scipy.io import wavfile
-from support import Lambda, run_file, run_python
+from support import Lambda, is_near, run_file, run_python
 from transformer_cases import SIZES, TEXT
 
 COMMON = "net.py:build --weights weights.pt --size 8 --mean 0 --data data"
@@ -216,7 +217,7 @@ def test_help_does_not_import_torch():
 def test_a_vendors_target(run, tmp_path, target):
     code, out, _ = run(f"quantize {COMMON} --effort fast --target {target} --json")
     result = json.loads(out)
-    assert code == 0 and (result["exact"] or result["rounding_only"]) and result["accuracy"] > 0.9
+    assert code == 0 and is_near(SimpleNamespace(**result)) and result["accuracy"] > 0.9
     assert len(list((tmp_path / "out").glob("model.*"))) == 2 + (target != "tidl-am68a")  # xmodel
     assert result["milliseconds"] is None
     assert sorted(result["files"].values()) == sorted(map(str, Path("out").iterdir()))

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import images, verified
+from support import images, is_near, verified
 from torch import nn
 
 import bittrue as bt
@@ -151,7 +151,7 @@ def test_min_max_encodings_agree(tmp_path, config, widths):
             assert mine["offset"] == entry["offset"], key
     assert not found
     result = verified(ours.model, data)
-    assert result.exact or result.float_rounding_only, result
+    assert is_near(result, in_float=True), result
 
 
 @pytest.mark.parametrize("make", [Modular, lambda: Modular(norm=True), Functional])

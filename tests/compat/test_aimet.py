@@ -6,7 +6,17 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Net, images, run_file, same_state, sqnr, state_of, train_steps, verified
+from support import (
+    Net,
+    images,
+    is_near,
+    run_file,
+    same_state,
+    sqnr,
+    state_of,
+    train_steps,
+    verified,
+)
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
@@ -164,7 +174,7 @@ def test_disabling_leaves_the_other_quantizers_on(off):
     for y in (m(x), m.train()(x)):
         assert sqnr(expected, y) > sqnr(expected, before) + 4
     result = verified(m.eval(), [x])
-    assert result.exact or result.float_rounding_only, result
+    assert is_near(result, in_float=True), result
     for key in off.split():
         quantizers[key].enabled = True
     assert torch.equal(m(x), before)

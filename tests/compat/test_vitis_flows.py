@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import Lambda, Net, images, sqnr
+from support import Lambda, Net, images, is_near, sqnr
 from torch import nn
 
 import bittrue as bt
@@ -57,7 +57,7 @@ def test_deploy(tmp_path, fmt):
     else:
         assert result.suffix == f".{fmt}"
         verdict = bt.verify(quantizer.quant_model, result, data)
-        assert verdict.exact or (fmt == "onnx" and verdict.rounding_only)
+        assert verdict.exact or (fmt == "onnx" and is_near(verdict, 8))
 
 
 def test_the_keywords_of_the_onnx_export(tmp_path):

@@ -14,7 +14,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import parser
-from support import Lambda, images
+from support import Lambda, images, is_near
 from torch import nn
 
 import bittrue as bt
@@ -189,7 +189,7 @@ def test_a_gru_that_resets_first_is_unrolled(tmp_path):
     qmodel = bt.quantize(model, data, effort="fast")
     assert (qmodel(data[0]) - model(data[0])).abs().max() < 0.03
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), data)
-    assert result.exact or result.float_rounding_only
+    assert is_near(result, in_float=True)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Lambda, calibrated, images
+from support import Lambda, calibrated, images, is_near
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -142,7 +142,7 @@ def test_torchvisions_detectors_work_unmodified(name, tmp_path):
         y.name for y in ort.InferenceSession(path).get_outputs()
     }
     result = bt.verify(qmodel, path, [data[0], data[1][0]])
-    assert result.exact or (name == "fcos" and result.float_rounding_only)  # of its group norms
+    assert result.exact or (name == "fcos" and is_near(result, in_float=True))  # of its group norms
     (losses := qmodel.train()(*data[1]))
     assert losses.keys() == expected.keys()
     assert sum(losses.values()).item() == pytest.approx(sum(expected.values()).item(), rel=0.15)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import Lambda, calibrated, sqnr, verified
+from support import Lambda, calibrated, is_near, sqnr, verified
 from torch import nn
 
 few = settings(max_examples=12)
@@ -26,7 +26,7 @@ def check(model, *shapes, float_ops=(), exact=True, least=22, **options):
         assume(False)
     qmodel = calibrated(model, [data], example_inputs=data, method="minmax", **options)
     result = verified(qmodel, [data, batch(1), batch(3)])
-    assert result.exact or (not exact and result.float_rounding_only), result
+    assert result.exact or (not exact and is_near(result, in_float=True)), result
     assert float_ops is None or set(result.float_ops) <= set(float_ops), result
     assert sqnr(expected, qmodel(*data)) > least
     qmodel.training = True

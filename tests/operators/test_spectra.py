@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Lambda, calibrated, run_file, sqnr
+from support import Lambda, calibrated, is_near, run_file, sqnr
 from torch import nn
 
 import bittrue as bt
@@ -52,7 +52,7 @@ def test_the_file_follows_the_float_model(tmp_path, name):
     expected = torch.view_as_real(expected) if expected.is_complex() else expected
     assert y.shape == expected.shape and sqnr(expected, y) > 25
     result = bt.verify(qmodel, path, [x])
-    assert result.exact or result.rounding_only, result
+    assert is_near(result), result
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_a_complex_input_is_given_as_pairs(tmp_path):
     assert sqnr(torch.view_as_real(model(data[0])), y) > 25
     assert bt.analyze(qmodel, data).verdict.sqnr > 25
     result = bt.verify(qmodel, path, data)
-    assert result.exact or result.rounding_only, result
+    assert is_near(result), result
 
 
 def test_an_operation_without_a_real_form_is_named(tmp_path):

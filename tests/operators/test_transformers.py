@@ -8,7 +8,7 @@ import other_cpus
 import pytest
 import torch
 import transformers as hf
-from support import Lambda, calibrated, run_file, run_file_on, sqnr
+from support import Lambda, calibrated, is_near, run_file, run_file_on, sqnr
 from torch import nn
 from transformer_cases import LENGTH, SIZES, TEXT, first, tokens
 
@@ -123,7 +123,7 @@ def test_an_override_keeps_a_part_in_float(target, glob, tmp_path):
     qmodel, batch = near_float("bert", 20, target=target, overrides={glob: "float"})
     path = bt.export(qmodel, tmp_path / f"m{qmodel.target.abilities.suffix}")
     result = bt.verify(qmodel, path, [batch])
-    assert result.exact or result.float_rounding_only, result
+    assert is_near(result, in_float=True), result
     assert set(result.float_ops) - SAME_BITS
 
 
@@ -155,7 +155,9 @@ def test_the_htp_runs_all_of_it(name, bits, tmp_path):
     path = bt.export(qmodel, tmp_path / "m.onnx")
     result = bt.verify(qmodel, path, [batch], runtime="qnn-htp")
     assert result.runtime == "qnn-htp" and not result.float_ops, result
-    assert result.exact or (result.rounding_only and f"{bits}-bit " in result.cause), result
+    assert result.exact or (
+        is_near(result, 16 if bits == 8 else 256) and f"{bits}-bit " in result.cause
+    ), result
     floats = [x for x in onnx.load(path).graph.initializer if x.data_type == onnx.TensorProto.FLOAT]
     assert all(len(x.dims) < 2 for x in floats)  # the embedding too is integer
     for form in ("float",) if bits == 8 else ():

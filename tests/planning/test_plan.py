@@ -1,6 +1,17 @@
 import pytest
 import torch
-from support import TESTS, Lambda, Net, assert_exact, calibrated, images, run_file, sqnr, verified
+from support import (
+    TESTS,
+    Lambda,
+    Net,
+    assert_exact,
+    calibrated,
+    images,
+    is_near,
+    run_file,
+    sqnr,
+    verified,
+)
 from torch import nn
 
 import bittrue as bt
@@ -29,7 +40,7 @@ def test_the_last_override_wins():
 @pytest.mark.parametrize("name", ["conv1", "conv2", "fc", "*"])
 def test_a_float_layer_really_runs_in_float(name):
     result = verified(calibrated(overrides={name: "float"}), images())
-    assert result.exact or result.float_rounding_only
+    assert is_near(result, in_float=True)
     assert {"Conv", "Gemm"} & set(result.float_ops)
 
 

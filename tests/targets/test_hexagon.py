@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from edge_models import Decoder, Mobile, block
 from language_cases import language_model, texts
-from support import Lambda, Net, calibrated, images, sqnr
+from support import Lambda, Net, calibrated, images, is_near, sqnr
 from torch import nn
 from torch.utils._pytree import tree_leaves as leaves
 
@@ -130,7 +130,7 @@ def test_eval_equals_the_emulator(tmp_path, name, weight_bits, target):
     # A few values in 100,000 differ, where the emulator's float arithmetic rounds its own way.
     share = 0.997 if name == "read with and without relu" else 0.9999
     assert result.equal >= share * result.values and result.max_steps <= 1, result
-    assert (result.exact or result.rounding_only) and not result.float_ops, result
+    assert is_near(result) and not result.float_ops, result
 
 
 @emulator
@@ -161,8 +161,8 @@ CLOSE = {
 def test_other_kernels_stay_within_a_step(tmp_path, name):
     make, options, share, steps = CLOSE[name]
     result = on_emulator(make(), images(side=24), tmp_path, **options)
-    assert result.exact or result.rounding_only, result  # each layer, given the same input
-    assert result.equal >= share * result.values and result.max_steps <= steps, result
+    assert is_near(result, steps), result  # each layer, given the same input
+    assert result.equal >= share * result.values, result
 
 
 @emulator

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from edge_models import Mobile, block
-from support import Lambda, calibrated, images, verified
+from support import Lambda, calibrated, images, is_near, verified
 from torch import nn
 
 import bittrue as bt
@@ -68,7 +68,7 @@ def test_a_whole_network(tmp_path, engine, effort):
     y = k.apply("fc", OPS.linear, y, OPS.linear_prepack(*k.parameters("fc")))
     assert torch.equal(y.dequantize(), qmodel(x))
     result = verified(qmodel, [x])
-    assert (result.exact or result.rounding_only) and not result.float_ops, result
+    assert is_near(result, 4) and not result.float_ops, result
 
 
 def test_gates(tmp_path, engine):
