@@ -1,6 +1,5 @@
 """From ranges and weights to every scale and rounded bias, for training and lowering alike."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -52,13 +51,9 @@ class Resolver:
         self.constraints = [
             kind(channels, may_wait) for kind in kinds if kind.applies(channels.plan)
         ]
-        by_format: dict[Format, list[int]] = defaultdict(list)
-        for index, fmt in enumerate(channels.formats):
-            by_format[fmt].append(index)
-        layers = range(len(channels.steps))
         self._formats = {
-            fmt: channels.each(map(set(members).__contains__, layers), torch.bool)
-            for fmt, members in by_format.items()
+            fmt: channels.each((own == fmt for own in channels.formats), torch.bool)
+            for fmt in dict.fromkeys(channels.formats)
         }
 
     def resolve(self, weights: Weights, searches: bool = True) -> Resolved:

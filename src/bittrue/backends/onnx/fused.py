@@ -27,7 +27,6 @@ class Fused(Dialect):
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program, target.file.opset)
         self._avoid_saturation = target.weights.avoid_saturation
-        self._portable = target.portable and program.arithmetic == "onnxruntime"
 
     def integer(self, op: ops.Op) -> Any:
         if op.activation is None:
