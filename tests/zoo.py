@@ -167,9 +167,10 @@ def measured(name, checkpoint):
     qmodel = bt.quantize(model, data, **{"effort": "fast"} | options)
     if not checkpoint.exists():
         bt.save(qmodel, checkpoint)
+    state = qmodel.state_dict()
     about = {
         "plan": digest(qmodel.plan),
-        "state": digest(*(part for item in qmodel.state_dict().items() for part in item)),
+        "state": digest(*(x for item in state.items() if "_extra" not in item[0] for x in item)),
         "eval": outputs(qmodel, data),
         "loaded": outputs(bt.load(checkpoint, model), data),
     }

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from edge_models import Mobile
 from mobile_cases import CASES, after_conv, on_random_grids, recurrent
-from support import Lambda, Net, calibrated, images, run_file_on, sqnr, train_steps
+from support import Lambda, Net, calibrated, images, is_near, run_file_on, sqnr, train_steps
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -210,7 +210,7 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
     model, data = after_conv(nn.LayerNorm(12), nn.Conv2d(8, 4, 1), nn.Softmax(1)), images(side=12)
     qmodel = calibrated(model.eval(), data, target="litert", transformers="float")
     result = bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.tflite"), data)
-    assert result.float_rounding_only and set(result.float_layers) == {"1", "3"}
+    assert is_near(result, in_float=True) and set(result.float_layers) == {"1", "3"}
     with pytest.raises(bt.QuantizationError, match="'output' comes from a float layer"):
         bt.export(qmodel, tmp_path / "m.tflite", io="integer")
     for target in ("litert-micro", "ethos-u55", "ethos-u85"):

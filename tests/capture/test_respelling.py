@@ -81,4 +81,4 @@ def test_no_grid_holds_a_mask(name):
 
 def test_a_model_with_no_attention_and_no_norm_is_left_alone():
     model = nn.Sequential(Net(), Lambda(lambda m, x: F.softmax(x, 1)))
-    assert bt.prepare(model, images()[0]).simulation.graph.spelling is None
+    assert not bt.prepare(model, images()[0]).simulation.graph.rewrites

@@ -88,7 +88,7 @@ def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
 
 
 def _fix(step: Step, graph: Graph, target: Target) -> str | None:
-    if graph.spelling and step.name in graph.known:
+    if step.name in graph.precomputed:
         return None
     if step.fix:
         return step.fix

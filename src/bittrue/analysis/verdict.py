@@ -75,7 +75,7 @@ def judge_file(
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     main = qmodel.simulation.graph
     logits = logits_of(main)
-    measures = Measures(main.output_names[logits or 0], main.spelling is not None)
+    measures = Measures(main.output_names[logits or 0], main.is_transformer)
     text = TextScores()
     counts: list[int] = []
     last: list[Call] = []

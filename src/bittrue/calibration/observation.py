@@ -51,7 +51,7 @@ class Observer(Folding):
     def __init__(self, qmodel: QuantizedModel, quantized_weights: bool = False) -> None:
         super().__init__(qmodel.simulation, quantized_weights)
         self.qmodel, plan, graph = qmodel, qmodel.plan, qmodel.simulation.graph
-        self.watched = {name: key for key, grid in plan.grids.items() for name in grid.nodes}
+        self.watched = qmodel.simulation.bound(graph).observed
         self.parts = {name for step in returned_concats(plan, graph) for name in step.operands}
         self.flags = qmodel.quantizers.flags()
         # A clamp may overwrite a result that only it reads.

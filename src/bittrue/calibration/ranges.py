@@ -179,7 +179,8 @@ def _check_coverage(qmodel: QuantizedModel, total: Statistics, data: Any) -> Non
 
 
 def _observation(observer: Observer, graph: Graph, inputs: list[Tensor]) -> Observation:
-    return (tokens.TokenObservation if graph.is_per_token else Observation)(observer, graph, inputs)
+    kind = tokens.TokenObservation if observer.qmodel.plan.scales_tokens else Observation
+    return kind(observer, graph, inputs)
 
 
 def _observe_here(
@@ -287,7 +288,7 @@ def apply_statistics(
             continue
         # A model's largest outputs are its answers: clipping them ties the best classes.
         whole = method == "auto" and key in returned and grid.format.bits >= 6
-        whole |= bool(graph.spelling) and grid.observed in graph.known  # no data can widen it
+        whole |= grid.observed in graph.precomputed  # no data can widen it
         window = UNBOUNDED if method in ("minmax", "percentile") else grid.window
         ranges.append(
             choose_range(

@@ -22,7 +22,7 @@ def _size(histogram: Histogram) -> float:
 def too_coarse(simulation: Simulation, histograms: dict[str, Histogram]) -> set[str]:
     """The grids of such scores, queries and keys, as far as they may be widened."""
     plan, graph, found = simulation.plan, simulation.graph, set()
-    for step in (step for step in plan.steps if step.operands and graph.spelling):
+    for step in (step for step in plan.steps if step.operands):
         node, keys = graph[step.name], [plan.producers[x].grid or "" for x in step.operands]
         seen = [histograms[key] for key in keys]
         if node.op == SOFTMAX and _noise(seen[0]) > MOST_NOISE:

@@ -19,19 +19,17 @@ def smoothing_factors(extremes: Tensor, readers: list[Layer]) -> Tensor:
     weights = torch.cat([layer.raw * layer.row_gain[:, None] for layer in readers]).abs()
     energy, peak = weights.square().sum(0), weights.amax(0)
     peak = peak.clamp(min=float(peak.mean()) * 0.05 + 1e-12)
-    grid = readers[0].plan.grids[readers[0].step.reads_scaled or ""].format
+    grid = readers[0].plan.grids[readers[0].step.reads_scaled or ""]
     # A one-sided tensor, such as a GELU's, spends most of its time near zero and is left there.
     shift = (low + high) / 2 if -low.sum() > 0.25 * high.sum() else torch.zeros_like(low)
-    if (
-        grid.bits > 12 and readers[0].graph.spelling
-    ):  # the grid has room for them, which the weights have not
+    if grid.never_clips(readers[0].graph):  # it has room for them, which the weights have not
         return torch.stack([torch.ones_like(shift), shift])
 
     def noise(gain: Tensor) -> Tensor:
         span = ((high - shift) * gain).max().clamp(min=0) - ((low - shift) * gain).min().clamp(
             max=0
         )
-        from_inputs = (span / 2**grid.bits) ** 2 * (energy / gain**2).sum()
+        from_inputs = (span / 2**grid.format.bits) ** 2 * (energy / gain**2).sum()
         steps = (weights / gain).amax(1) / 2 ** (readers[0].format.bits - 1)
         steps = steps if readers[0].format.per_channel else steps.max().expand_as(steps)
         return from_inputs + steps.square().sum() * (width * gain / 8).square().sum()

@@ -4,9 +4,9 @@ import random
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -23,7 +23,7 @@ from bittrue.capture.structure import flatten
 from bittrue.capture.tracing import copy_module, trace
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, first_line
 from bittrue.graph.float_run import FloatRun
-from bittrue.graph.nodes import Graph
+from bittrue.graph.nodes import Graph, Rewrite
 from bittrue.ir.values import as_pairs
 
 
@@ -32,6 +32,9 @@ class Capture:
     graph: Graph
     axes: DynamicAxes  # the axes that really stayed dynamic
     signature: str
+
+    def rewritten(self, rewrites: Iterable[Rewrite]) -> "Capture":
+        return replace(self, graph=self.graph.rewritten(rewrites))
 
     def accepts(self, call: Call) -> bool:
         """Whether the graph holds for this call's structure, flags, types and sizes."""

@@ -84,7 +84,7 @@ def client_folder(
 ) -> list[Path]:
     """The folder that a client generates from, if the model can have a cache."""
     try:
-        if qmodel.simulation.graph.is_per_token and reads_running_text(source):
+        if qmodel.plan.can_decode and reads_running_text(source):
             export_with_cache(qmodel, folder / "model.onnx", source.tokenizer, True, metadata)
             return [folder]
     except WriteError:

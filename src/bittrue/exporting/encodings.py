@@ -94,7 +94,7 @@ def _in_blocks(name: str, weight: Weight, axis: int, version: Version) -> dict[s
 
 
 def _check_describable(qmodel: QuantizedModel, takes_blocks: bool) -> None:
-    if qmodel.plan.hardware.transformers == "per_token":
+    if qmodel.plan.scales_tokens:
         raise QuantizationError(
             "An encodings file holds fixed ranges, and this model scales each token as it runs. "
             'Use bittrue.save, or prepare it with transformers="integer".'

@@ -340,7 +340,7 @@ def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
     if qmodel.simulation.setup.options.left_float:  # its CPU can still join and move outputs
         needed -= {n for n in only_returned(graph) if graph[n].op == "cat"}
     for step in (step for step in qmodel.plan.steps if step.name in needed):
-        if step.kind is not Kind.FLOAT or (graph.spelling and step.name in graph.known):
+        if step.kind is not Kind.FLOAT or step.name in graph.precomputed:
             continue
         node, role = graph[step.name], step.operator(graph).role
         follows = role is Role.MOVE and step.reason is Reason.FLOAT_INPUT

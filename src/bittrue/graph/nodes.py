@@ -1,6 +1,6 @@
 """The captured graph: plain data that holds no parameter and can be copied or pickled."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -24,17 +24,7 @@ class Node(AtenCall):
     wide: bool = False  # 8 bits would not do for it
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """How a transformer's parts are written for a device. See `graph.transformers`."""
-
-    parameters: frozenset[str]  # the paths of the model's, as against its buffers
-    integers_only: bool = False  # masks are true or false, and constants take grids
-    whole_norms: tuple[str, ...] = ()  # with `integers_only`, those that it has kernels for
-    wide_softmax: bool = False
-    language: bool = False  # it predicts the next token
-    per_token: bool = False  # linear layers and attention scale their inputs as they run
-    transposes: frozenset[str] = TRANSPOSES  # that are seen through; a stored plan may know fewer
+Rewrite = Callable[["Graph"], "Graph"]  # it keeps the function, and may return its argument
 
 
 def probes_in(nodes: dict[str, Node]) -> dict[str, tuple[str, str]]:
@@ -57,10 +47,12 @@ class Graph:
     result: Any  # the model's return value, with a `Slot` for each output
     # Conditions on the symbolic sizes that the captured path relies on, as sympy expressions.
     guards: list[Any] = field(default_factory=list)
-    # For a transformer that has been respelled: how, and the graph as it was before.
-    spelling: Spelling | None = None
+    # What has made this graph from the captured one, which is then the `original`.
+    rewrites: tuple[Rewrite, ...] = ()
     original: "Graph | None" = None
-    lift: Any = "never"  # how its 1-D layers have been made 2-D: see `planning.planar`
+    is_transformer: bool = False  # its attention and norms have been taken apart
+    is_language: bool = False  # such a model that predicts the next token
+    rearrangements: frozenset[str] = RESHAPES | TRANSPOSES  # a stored plan may know fewer
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())
@@ -97,17 +89,22 @@ class Graph:
         return frozenset(found)
 
     @property
-    def is_language(self) -> bool:
-        return bool(self.spelling and self.spelling.language)
+    def precomputed(self) -> frozenset[str]:
+        """The nodes that no data changes, and that a file of one shape holds as constants."""
+        return self.known if self.is_transformer else self.constants
+
+    def rewritten(self, rewrites: Iterable[Rewrite]) -> "Graph":
+        """The captured graph after these. It remembers those that changed it."""
+        graph = self.captured
+        for rewrite in rewrites:
+            if (new := rewrite(graph)) is not graph:
+                graph = replace(new, rewrites=(*graph.rewrites, rewrite), original=self.captured)
+        return graph
 
     @property
-    def is_per_token(self) -> bool:
-        return bool(self.spelling and self.spelling.per_token)
-
-    @cached_property
-    def rearrangements(self) -> frozenset[str]:
-        """The operators that only reshape or transpose."""
-        return RESHAPES | (self.spelling.transposes if self.spelling else TRANSPOSES)
+    def operations(self) -> dict[str, str]:
+        """What a stored plan is held against."""
+        return {node.name: node.op for node in self if node.name not in self.constants}
 
     @property
     def captured(self) -> "Graph":

@@ -18,6 +18,7 @@ from bittrue.model.encodings.encoding import Encoding
 from bittrue.model.encodings.module_tensors import ModuleTensors, data_inputs, weight_paths
 from bittrue.model.migrations.state_dicts import earlier_forms
 from bittrue.model.quantized_model import QuantizedModel, twin_of, unwrap
+from bittrue.numerics.formats import Format
 from bittrue.operators import Role, operator_for
 from bittrue.planning import Kind
 from bittrue.schema import read_json
@@ -54,7 +55,11 @@ def load_encodings(
     entries = parse(read_json(file, place, _MAX_BYTES) if file else source, place)  # type: ignore[arg-type]
     if not activations:
         entries = [entry for entry in entries if entry.name in qmodel.model.state_dict()]
-    if qmodel.simulation.graph.spelling and activations and not qmodel.quantizers.ranges.any():
+    if (
+        qmodel.simulation.graph.is_transformer
+        and activations
+        and not qmodel.quantizers.ranges.any()
+    ):
         _take_their_form(
             qmodel, partial(_load, entries=entries, file=file, place=place, strict=strict)
         )
@@ -73,7 +78,7 @@ def _take_their_form(qmodel: QuantizedModel, load: Callable[[QuantizedModel], ob
     setup = simulation.setup
     if is_completed(twin_of(qmodel, setup.variants.main, qmodel.target, setup.options)):
         return
-    for earlier in earlier_forms(simulation, "float"):
+    for earlier in earlier_forms(simulation, "float", setup.options):
         plan = (twin := twin_of(qmodel, *earlier)).plan
         if is_completed(twin):
             simulation.switch(*earlier, plan)
@@ -94,16 +99,21 @@ def _load(
         if claim.tensor and not tensors.is_frozen(claim.tensor):
             step = qmodel.plan.producers.get(claim.tensor)
             best[step.grid if step else claim.tensor] = claim
-    done = []
+    ordered = list(best.values())
+    rounded = {c.tensor or "": (c, e) for c in ordered if (e := c.entry.encoding)}
+    floats = [claim.tensor or "" for claim in ordered if claim.entry.encoding is None]
     with _undone_on_error(qmodel):
+        widths = {n: e.bits for n, (_, e) in rounded.items() if _differs(tensors.format(n), e)}
+        with suppress(QuantizationError):  # setting each one will name the entry at fault
+            tensors.set_widths(widths)
+        for name, (claim, encoding) in rounded.items():
+            with _blaming(f"{place}, at {claim.entry.name!r}"):
+                is_weight = name.endswith(".weight")
+                tensors.set(name, _folded(qmodel, name, encoding) if is_weight else encoding)
+                tensors.freeze(name, freeze)
         # Floats go last: the grids after them are planned anew, and must have their ranges by then.
-        for claim in sorted(best.values(), key=lambda claim: claim.entry.encoding is None):
-            try:
-                done.append(_apply(qmodel, claim, freeze))
-            except QuantizationError as error:
-                raise QuantizationError(
-                    f"{place}, at {claim.entry.name!r}: {error} Nothing was loaded."
-                ) from None
+        with _blaming(place):
+            tensors.set_widths(dict.fromkeys(floats, "float"))
     used = [claim.entry.encoding for claim in best.values()]
     unused = [
         claim.entry.name
@@ -118,7 +128,7 @@ def _load(
             QuantizationWarning,
             stacklevel=3,
         )
-    return done
+    return [*rounded, *floats]
 
 
 @contextmanager
@@ -139,17 +149,16 @@ def _undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
         raise
 
 
-def _apply(qmodel: QuantizedModel, claim: _Claim, freeze: bool) -> str:
-    name, encoding = claim.tensor or "", claim.entry.encoding
-    if encoding is None:
-        qmodel.encodings.set_bits(name, "float")
-        return name
-    if name.endswith(".weight"):
-        encoding = _folded(qmodel, name, encoding)
-    qmodel.encodings.set(name, encoding)
-    if freeze:
-        qmodel.encodings.freeze(name)
-    return name
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except QuantizationError as error:
+        raise QuantizationError(f"{place}: {error} Nothing was loaded.") from None
+
+
+def _differs(own: Format | None, encoding: Encoding) -> bool:
+    return own is not None and own.bits != encoding.bits
 
 
 def _folded(qmodel: QuantizedModel, name: str, encoding: Encoding) -> Encoding:

@@ -11,18 +11,16 @@ from bittrue.ir.program import Program, Stage
 from bittrue.ir.values import AtenCall, Value, map_refs
 from bittrue.lowering.deployment import Deployment, Numbers
 from bittrue.lowering.passes import IMPLIED_PASSES, PASSES
-from bittrue.lowering.steps import steps_for
 from bittrue.operators import Role
 from bittrue.operators.weighted import Weighted
 from bittrue.planning import Kind, Step
+from bittrue.quantized.graph import QuantGraph
 
 
 class Lowering:
-    def __init__(self, deployment: Deployment, graph: Graph, passes: Sequence[str] = ()) -> None:
-        """`graph` is the one that was planned, or another capture of the same model."""
-        self._deployment, self._graph, self._passes = deployment, graph, passes
-        self._constants = deployment.constants.of(graph)
-        self.steps = steps_for(deployment.plan, deployment.graph, graph)
+    def __init__(self, deployment: Deployment, bound: QuantGraph, passes: Sequence[str]) -> None:
+        self._deployment, self._graph, self._passes = deployment, bound.graph, passes
+        self._constants, self.steps = deployment.constants.of(bound.graph), bound.steps
         self._producers = {step.output: step for step in self.steps if step.grid}
 
     def program(self, name: str = "", probes: bool = False) -> Program:

@@ -9,7 +9,7 @@ from bittrue.errors import QuantizationError
 from bittrue.model import batches
 from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.model.variants import Variants
-from bittrue.quantized.graph import bind
+from bittrue.quantized.graph import QuantGraph
 from bittrue.training.guard import is_distributed
 from bittrue.training.program import TrainingProgram
 from bittrue.training.run import TrainingRun, TrainingSettings
@@ -48,7 +48,7 @@ def reestimate_batch_norm(qmodel: QuantizedModel, data: Any) -> None:
         for index, call in enumerate(calls):
             graph = variants.for_training(qmodel.model, call)
             if id(graph) not in programs:  # these graphs are not kept, and so nor are they
-                bound = bind(qmodel.plan, qmodel.simulation.graph, graph)
+                bound = QuantGraph(qmodel.plan, qmodel.simulation.graph, graph)
                 programs[id(graph)] = TrainingProgram(bound, qmodel.quantizers)
             TrainingRun(
                 programs[id(graph)],

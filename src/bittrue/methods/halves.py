@@ -14,9 +14,8 @@ from bittrue.model.quantized_model import QuantizedModel
 
 
 def smoothed_grids(qmodel: QuantizedModel) -> list[str]:
-    """Those of a transformer."""
     plan = qmodel.plan
-    grids = plan.grids.items() if qmodel.simulation.graph.spelling else ()
+    grids = ((key, grid) for key, grid in plan.grids.items() if not plan.is_kept(key))
     return [key for key, grid in grids if grid.scaling and plan.scalings[grid.scaling].smoothed]
 
 

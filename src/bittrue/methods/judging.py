@@ -71,7 +71,7 @@ class Judge:
         folding = Folding(qmodel.simulation)
         self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
         count = sum(torch.as_tensor(y).numel() for outputs in self._expected for y in outputs)
-        if graph.spelling and count < _ENOUGH_VALUES and not graph.is_language:
+        if graph.is_transformer and count < _ENOUGH_VALUES and not graph.is_language:
             self._samples = samples = changed(samples, _last_norm)
             self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
 

@@ -40,7 +40,7 @@ def tuned_ranges(
     returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
     limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
     for key, grid in plan.grids.items():
-        if key in returned or grid.fixed or grid.never_clips(graph):
+        if key in returned or grid.fixed or grid.never_clips(graph) or plan.is_kept(key):
             continue
         histogram: Histogram = statistics.histograms[key]
         widest = current[quantizers.grid_index[key]]
@@ -100,7 +100,8 @@ class TuneRanges(Method):
     name = "tune_ranges"
 
     def applies(self) -> bool:
-        return self.job.range_method == "auto" and not self.qmodel.simulation.graph.is_per_token
+        plan = self.qmodel.plan
+        return self.job.range_method == "auto" and not all(map(plan.is_kept, plan.grids))
 
     def tuned(self) -> Tensor:
         if "ranges" not in (job := self.job).notes:

@@ -147,7 +147,7 @@ def improve(
     fitting, held = _hold_back(qmodel, samples)
     job = Job(qmodel, samples, fitting, statistics, effort == "best", method, percentile, progress)
     # Tokens that are scaled as they run leave no range to tune, and 8-bit weights little to gain.
-    if qmodel.simulation.graph.is_per_token:
+    if qmodel.simulation.graph.is_language and qmodel.plan.scales_tokens:
         worth_it = job.is_thorough or job.has_narrow_weights
     else:
         worth_it = bool(qmodel.plan.grids)

@@ -146,7 +146,7 @@ class _Cursor:
             given = rounded_by_token(layer.deployed_input(self.values.real(read)), bits)
         else:
             given = self.values.real(stage.operands[0])
-        if not (layer.graph.spelling and layer.node.op == "linear"):
+        if not (layer.graph.is_transformer and layer.node.op == "linear"):
             return exact, given
         exact, given = (without_padding(x, self._tokens) for x in (exact, given))
         # A few tokens hold huge values. Making up for their errors would harm all the others.
@@ -161,7 +161,7 @@ def reconstruct(
     deployment = qmodel.simulation.take_deployment()  # which is updated as we go
     passes = [name for name in qmodel.simulation.passes if name not in ADD_STAGES]
     samples = changed(samples, logits_alone)
-    graphs = {id(sample.graph): sample.graph for sample in samples}
+    graphs = {id(sample.graph): qmodel.simulation.bound(sample.graph) for sample in samples}
     lowered = {key: _Lowered(Lowering(deployment, g, passes)) for key, g in graphs.items()}
 
     folding = Folding(qmodel.simulation)

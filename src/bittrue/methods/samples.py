@@ -38,7 +38,7 @@ class Sample:
 
     @cached_property
     def tokens(self) -> Tensor | None:
-        return tokens_of(self.graph, self.inputs) if self.graph.spelling else None
+        return tokens_of(self.graph, self.inputs)
 
 
 def _length(graph: Graph, inputs: list[Tensor]) -> int:
@@ -224,6 +224,7 @@ def logits_of(graph: Graph) -> int | None:
 def thinned(qmodel: QuantizedModel, samples: list[Sample], stride: int) -> list[Sample]:
     """Up to `stride` times fewer, for statistics that every position of an image adds to."""
     graph, rows = qmodel.simulation.graph, sum(sample.rows for sample in samples)
-    each = sum(math.prod(graph[grid.observed].example[1:]) for grid in qmodel.plan.grids.values())
-    most = 1 if graph.spelling else min(rows // _ENOUGH_ROWS, rows * each // _ENOUGH_VALUES)
+    maps = (graph[grid.observed] for grid in qmodel.plan.grids.values())
+    each = sum(math.prod(node.example[1:]) for node in maps if node.rank > 3)
+    most = min(rows // _ENOUGH_ROWS, rows * each // _ENOUGH_VALUES)
     return samples[:: max(min(stride, most), 1)]

@@ -88,7 +88,11 @@ def grids_to_widen(
 ) -> list[str]:
     plan, simulation = qmodel.plan, qmodel.simulation
     candidates = simulation.free_to_widen(plan, simulation.setup.options)
-    candidates = {key: by for key, by in candidates.items() if not any(s.within for s in by)}
+    candidates = {
+        key: by
+        for key, by in candidates.items()
+        if not (plan.is_kept(key) or any(step.within for step in by))
+    }
     if not candidates:
         return []
     harm = _harm(qmodel, samples, progress)
@@ -130,8 +134,7 @@ class Widen(Method):
     name = "widen"
 
     def applies(self) -> bool:
-        job, has_grids = self.job, not self.qmodel.simulation.graph.is_per_token
-        self._grids = grids_to_widen(self.qmodel, job.fitting, job.progress) if has_grids else []
+        self._grids = grids_to_widen(self.qmodel, self.job.fitting, self.job.progress)
         return bool(self._grids)
 
     def run(self) -> None:

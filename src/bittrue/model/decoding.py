@@ -33,7 +33,7 @@ class Decoder:
                 f"{type(model).__name__} is not a Hugging Face causal language model that is given "
                 "input_ids. Do without a cache."
             )
-        if not simulation.graph.is_per_token:
+        if not simulation.plan.can_decode:
             raise NoCache(
                 f"a cache needs activations that are scaled for each token, and on the target "
                 f"{simulation.target.name!r} this model has fixed grids. Do without a cache, or "

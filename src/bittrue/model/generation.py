@@ -65,7 +65,7 @@ def _stand_in(model: Any, forward: Callable[..., Any]) -> Any:
 
 def has_cache(simulation: Simulation, args: Any, kwargs: dict[str, Any]) -> bool:
     given = (*args, *(kwargs.get(name) for name in language.CACHE_NAMES))
-    if not (simulation.graph.is_per_token and any(hasattr(x, "get_seq_length") for x in given)):
+    if not (simulation.plan.can_decode and any(hasattr(x, "get_seq_length") for x in given)):
         return False
     example = simulation.example
     is_causal = language.is_language_model(simulation.model, example)

@@ -1,7 +1,7 @@
 """Refusing a `state_dict` that was made for another target, width or architecture.
 
 The facts are written into the *keys* of a few buffers. Tools that average or serialize a
-`state_dict` may alter or reject its values, but they all keep its keys.
+`state_dict` may alter or reject its values, but they all keep its keys. The plan is a value.
 """
 
 import hashlib
@@ -12,15 +12,19 @@ import torch
 from torch import nn
 
 from bittrue.errors import QuantizationError
+from bittrue.graph.nodes import Graph
+from bittrue.model.record import Record, mark_of
 from bittrue.planning import Options, Plan
 from bittrue.planning.per_token import with_zeros_kept
+from bittrue.planning.stored import stored
 from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.planning.widening import widened
 from bittrue.quantized.quantizers import ADDED_LATER, OPTIONAL
 from bittrue.targets import Target
 
 _PREFIX = "built_for."
-_OPTIONAL = {f"quantizers.{name}" for name in (*OPTIONAL, *ADDED_LATER)}
+RECORD = f"{_PREFIX}_extra_state"
+_OPTIONAL = {RECORD} | {f"quantizers.{name}" for name in (*OPTIONAL, *ADDED_LATER)}
 _OPTIONAL |= {_PREFIX + fact for fact in ("portable", "wide", "pruned", "float")}
 # A gain that is not finite counts as none. The last three may hold infinity.
 _GAINS, _MEASURED = ("range_gain", "weight_gain"), ("extent", "channel_ranges", "corrected_weights")
@@ -30,7 +34,24 @@ def _is_optional(key: str) -> bool:
     return key.partition("=")[0] in _OPTIONAL
 
 
-def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
+class Identity(nn.Module):
+    def __init__(self, graph: Graph, target: Target, options: Options, plan: Plan) -> None:
+        super().__init__()
+        self._parts, self._packed = (graph, target, options, plan), torch.zeros(0)
+        for fact, value in facts_of(target, options, plan).items():
+            self.register_buffer(f"{fact}={value}", torch.zeros(()))
+
+    def get_extra_state(self) -> torch.Tensor:
+        if not len(self._packed):
+            graph, target, options, plan = self._parts
+            self._packed = Record(options, stored(plan), mark_of(target, graph)).packed()
+        return self._packed.to(next(self.buffers()).device, copy=True)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """The model has been made to fit the state by now."""
+
+
+def facts_of(target: Target, options: Options, plan: Plan) -> dict[str, str]:
     # Which weights have the code -128, and which grids were widened, are facts of their own,
     # which a model takes from a state.
     plain = widened(narrowed(plan, target, but=plan.weights), target, ())
@@ -42,8 +63,8 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
     formats += [(step.name, str(step.token_bits)) for step in plan.steps if step.token_bits]
     facts = {
         "target": target.name.replace(".", "_"),
-        "weight_bits": options.weight_bits,
-        "activation_bits": options.activation_bits,
+        "weight_bits": str(options.weight_bits),
+        "activation_bits": str(options.activation_bits),
         "plan": hashlib.sha256(repr(formats).encode()).hexdigest()[:12],
     }
     if plan.hardware.portable:
@@ -56,10 +77,7 @@ def identity_module(target: Target, options: Options, plan: Plan) -> nn.Module:
         facts["pruned"] = _bits(plan.weights, pruned)
     if options.left_float:  # the name of a buffer can hold no dot
         facts["float"] = "-".join(name.encode().hex() for name in options.left_float)
-    module = nn.Module()
-    for fact, value in facts.items():
-        module.register_buffer(f"{fact}={value}", torch.zeros(()))
-    return module
+    return facts
 
 
 def _bits(keys: Iterable[str], chosen: set[str]) -> str:

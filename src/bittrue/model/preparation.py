@@ -31,14 +31,12 @@ from bittrue.errors import (
     check_choice,
 )
 from bittrue.files import PathLike
-from bittrue.graph.nodes import Spelling
-from bittrue.graph.transformers import respelled
 from bittrue.model.optimizers import check_optimizer, move_optimizer
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.planning import Options, make_plan
 from bittrue.planning.per_token import float_layers
 from bittrue.planning.plan import approximated
-from bittrue.planning.planar import lifted
+from bittrue.planning.rewriting import rewrites_for
 from bittrue.targets import Target
 from bittrue.targets.target import Transformers
 
@@ -213,9 +211,9 @@ def capture_copy(
     sort_hooks(owner, example)
     if find_time and is_recurrent(owner) and not target.abilities.unrolls:
         axes = sequence_axes(owner, example, axes)
-    spelling = _spelling(owner, example, target)
-    if language.is_language_model(owner, example):
-        captured = _capture_any_length(owner, example, axes, thorough, find_time, bool(spelling))
+    if is_language := language.is_language_model(owner, example):
+        short = target.transformers != "float" and target.abilities.transformers
+        captured = _capture_any_length(owner, example, axes, thorough, find_time, short)
     elif isinstance(owner, Imported) and find_time and not target.file.static_shapes:
         declared = [owner.axes.get(name, {}) for name in example.names]
         captured = _capture_freely(partial(capture, owner, example), declared, axes, thorough)
@@ -224,9 +222,7 @@ def capture_copy(
     owner.train(modes[owner])
     for module, mode in modes.items():
         module.training = mode
-    return owner, replace(
-        captured, graph=lifted(respelled(captured.graph, spelling), target.lift_1d)
-    )
+    return owner, captured.rewritten(rewrites_for(target, owner, is_language))
 
 
 def _capture_any_length(
@@ -263,18 +259,3 @@ def _capture_freely(
         stacklevel=5,
     )
     return found
-
-
-def _spelling(model: nn.Module, example: Call, target: Target) -> Spelling | None:
-    abilities = target.abilities
-    if target.transformers == "float" or not abilities.transformers:
-        return None
-    parameters = frozenset(dict(model.named_parameters(remove_duplicate=False)))
-    return Spelling(
-        parameters,
-        abilities.compiled,
-        abilities.whole_norms,
-        abilities.wide_softmax,
-        language.is_language_model(model, example),
-        target.transformers == "per_token",
-    )

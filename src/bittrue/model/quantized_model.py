@@ -24,8 +24,8 @@ from bittrue.model import generation, hooks, own_methods
 from bittrue.model.around import run_around
 from bittrue.model.edits import Edits
 from bittrue.model.encodings.editing import Encodings
+from bittrue.model.following import follow
 from bittrue.model.identity import check_state, formats_of
-from bittrue.model.migrations.state_dicts import follow_earlier_release
 from bittrue.model.simulation import Setup, Simulation
 from bittrue.model.variants import Variants, float_type
 from bittrue.planning import Options, Plan, make_plan
@@ -265,7 +265,7 @@ class QuantizedModel(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        follow_earlier_release(self.simulation, state_dict, complete=strict)
+        follow(self.simulation, state_dict, complete=strict)
         check_state(self.state_dict(), state_dict, "This state_dict", complete=strict)
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -274,7 +274,7 @@ class QuantizedModel(nn.Module):
     ) -> None:
         mine = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if prefix:  # a parent module, such as DDP, is loading
-            follow_earlier_release(self.simulation, mine, complete=False)
+            follow(self.simulation, mine, complete=False)
             check_state(self.state_dict(), mine, "This state_dict", complete=False)
         self.simulation.reformat(*formats_of(mine, self.target, self.plan))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -25,13 +25,14 @@ from bittrue.lowering.passes import for_eval
 from bittrue.model import batches
 from bittrue.model.around import entry_of
 from bittrue.model.edits import Edits
-from bittrue.model.identity import identity_module
+from bittrue.model.identity import Identity
 from bittrue.model.sharding import require_whole
 from bittrue.model.variants import Variants
 from bittrue.numerics.precision import FULL_PRECISION
 from bittrue.planning import Options, Plan, Step, make_plan
+from bittrue.planning.rewriting import rewrites_for
 from bittrue.planning.widening import widenable, widened
-from bittrue.quantized.graph import QuantGraph, bind
+from bittrue.quantized.graph import QuantGraph
 from bittrue.quantized.layers import Layer, float64_device
 from bittrue.quantized.parameters import fingerprint
 from bittrue.quantized.quantizers import Quantizers
@@ -67,11 +68,8 @@ class Simulation:
     def __init__(self, owner: Any, setup: Setup) -> None:
         self._owner, self.setup = owner, setup
         self.model: nn.Module = owner.model
-        self.example, self.graph, self.axes = (
-            setup.example,
-            setup.variants.main.graph,
-            setup.variants.main.axes,
-        )
+        self.example, main = setup.example, setup.variants.main
+        self.graph, self.axes = main.graph, main.axes
 
     @property
     def plan(self) -> Plan:
@@ -109,6 +107,11 @@ class Simulation:
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
         return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
 
+    def rewritten(self, target: Target) -> Capture:
+        """The example's capture, as that target needs it."""
+        rewrites = rewrites_for(target, self.model, self.graph.is_language)
+        return self.setup.variants.main.rewritten(rewrites)
+
     def planned(self, options: Options) -> Plan:
         return make_plan(self.graph, self.target, options, module_aliases(self.model))
 
@@ -125,17 +128,13 @@ class Simulation:
         device, training = device or self.device, self._owner.training
         with torch.inference_mode(False):  # or else nothing could change them afterwards
             self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
-        self._owner.built_for = identity_module(self.target, options, plan).to(device)
+        self._owner.built_for = Identity(self.graph, self.target, options, plan).to(device)
         self._owner.improvements = ()
 
     def switch(self, main: Capture, target: Target, options: Options, plan: Plan) -> None:
         """Start afresh with the plan of another target, for another capture of the model."""
-        learned, self.graph, self.axes = (
-            dict(self.quantizers.named_parameters()),
-            main.graph,
-            main.axes,
-        )
-        self.setup.variants = Variants(main)
+        learned = dict(self.quantizers.named_parameters())
+        self.graph, self.axes, self.setup.variants = main.graph, main.axes, Variants(main)
         self.adopt(options, plan, target=target)
         for name, parameter in learned.items():  # an optimizer may hold them
             parameter.data, parameter.grad = getattr(self.quantizers, name).data, None
@@ -146,9 +145,8 @@ class Simulation:
         if (target, plan) != (self.target, self.plan):
             self._owner.target, self.setup.plan, self.setup.cache = target, plan, {}
             self.quantizers.take_formats(plan)
-            self._owner.built_for = identity_module(target, self.setup.options, plan).to(
-                self.device
-            )
+            identity = Identity(self.graph, target, self.setup.options, plan)
+            self._owner.built_for = identity.to(self.device)
 
     def widen(self, keys: Iterable[str]) -> None:
         """Give 16 bits to these grids too."""
@@ -211,7 +209,7 @@ class Simulation:
     def bound(self, graph: Graph) -> QuantGraph:
         """The plan's quantizers in any capture of the model."""
         if (key := ("bound", id(graph))) not in self.setup.cache:
-            self.setup.cache[key] = bind(self.plan, self.graph, graph)
+            self.setup.cache[key] = QuantGraph(self.plan, self.graph, graph)
         return self.setup.cache[key]
 
     def training_program(self, graph: Graph) -> TrainingProgram:
@@ -265,7 +263,7 @@ class Simulation:
 
     @torch.no_grad()
     def program(self, graph: Graph, passes: tuple[str, ...], probes: bool = False) -> Program:
-        program = Lowering(self.deployment(), graph, passes).program(
+        program = Lowering(self.deployment(), self.bound(graph), passes).program(
             type(self.model).__name__, probes
         )
         axes = {

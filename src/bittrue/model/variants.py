@@ -14,8 +14,6 @@ from bittrue.capture.naming import align
 from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationError
 from bittrue.graph.nodes import Graph
-from bittrue.graph.transformers import respelled
-from bittrue.planning.planar import lifted
 
 
 def float_type(model: nn.Module) -> torch.dtype:
@@ -53,7 +51,7 @@ class Variants:
 
     def _like_main(self, found: Capture) -> Capture:
         main = self.main.graph
-        graph = lifted(respelled(align(found.graph, main.captured), main.spelling), main.lift)
+        graph = align(found.graph, main.captured).rewritten(main.rewrites)
         return self._narrowed(replace(found, graph=graph))
 
     def _narrowed(self, found: Capture) -> Capture:

@@ -28,7 +28,7 @@ class Softmax(Operator):
 
 
 class MaskedSoftmax(Softmax):
-    """Every softmax of a transformer that has been respelled."""
+    """Every softmax of a transformer that has been taken apart."""
 
     names = (SOFTMAX,)
 

@@ -27,7 +27,7 @@ class Draft:
         self.graph, self.target = graph, target
         self.options = options
         self.choices, self.matches = resolve(graph, target, options, aliases)
-        self.transformer = transformer = Transformer.of(graph)
+        self.transformer = transformer = Transformer.of(graph, target)
         if transformer.integers_only:
             self.floating, self.feeding_sensitive = regions.masked(graph), set[str]()
         else:
@@ -185,7 +185,9 @@ class Draft:
         rules, family = self.target.weights, operator_for(node).family(node, self.graph)
         if family not in ("conv", "linear") or not (rules.safe_pairs and rules.avoid_saturation):
             return False
-        if family == "linear" and self.graph.is_per_token:  # its speed is that of the memory
+        if (
+            family == "linear" and self.choices[node.name].per_token
+        ):  # its speed is that of the memory
             return False
         # Beside wide activations the weights make all the noise, and pairs would add to it.
         narrow = (self.options.activation_bits or 8) <= 8

@@ -54,7 +54,7 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
         return Obstacle(repr(glob), reason=Reason.OVERRIDE)
     if node.name in draft.options.left_float:
         return _UNEVEN if node.op == "cat" else _TOO_LARGE
-    if graph.spelling and node.name in graph.known and operator.role is not Role.LOOKUP:
+    if node.name in graph.precomputed and operator.role is not Role.LOOKUP:
         return Obstacle("it depends on the inputs' sizes at most")
     if node.name in draft.transformer.positions:
         return Obstacle("it works out positions, which no grid is fine enough for")

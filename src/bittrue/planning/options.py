@@ -20,6 +20,7 @@ OPTION_TYPES = {
     "wide_output": bool,
     "cell_bits": int,
     "block_size": int,
+    "per_token": bool,
 }
 
 
@@ -34,6 +35,7 @@ class Choice:
     cell_bits: int | None = None
     float_by: str | None = None  # the glob that keeps it in float
     block_size: int | None = None
+    per_token: bool = False  # a linear layer scales each token of its input as it runs
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ class Options:
     wide_outputs: bool = False
     block_size: int | None = None
     left_float: tuple[str, ...] = ()  # nodes for which calibration has found no integer form
+
+    @property
+    def asked(self) -> "Options":
+        """Without what bittrue has chosen by itself."""
+        return replace(self, left_float=())
 
     def check(self, target: Target) -> None:
         _check({key: getattr(self, key) for key in (*_WIDTHS, "block_size")}, target, "prepare")
@@ -91,6 +98,7 @@ def _check(options: Mapping[str, Any], target: Target, place: str) -> None:
             "weight_bits": target.weights.bits,
             "activation_bits": target.activations.bits,
             "wide_output": (False, True) if target.wide_outputs else (False,),
+            "per_token": (False, True) if target.abilities.per_token else (False,),
             "cell_bits": target.activations.bits,
             "per_channel": (False, True) if target.weights.per_channel else (False,),
         }.get(key, (False, True))
@@ -121,7 +129,8 @@ def resolve(
 
     `aliases` gives, for each module path, every path of that same module.
     """
-    default = Choice(options.weight_bits, target.weights.per_channel)
+    by_token = graph.is_transformer and target.transformers == "per_token"
+    default = Choice(options.weight_bits, target.weights.per_channel, per_token=by_token)
     choices = dict.fromkeys(graph.nodes, default)
     for name in blocks.by_default(graph, target) if options.block_size else ():
         choices[name] = replace(default, block_size=options.block_size)

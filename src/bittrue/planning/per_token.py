@@ -20,7 +20,7 @@ from bittrue.planning.support import Obstacle
 def per_token_step(draft: Draft, node: Node) -> Step | None:
     """None for a node that the other rules decide."""
     graph, choice, operator = draft.graph, draft.choices[node.name], operator_for(node)
-    if not graph.is_per_token or choice.float_by:
+    if choice.float_by or not (choice.per_token or node.op in (SCORES, MIX)):
         return None
     step, operands = Step(node.name, Kind.PER_TOKEN, node.name, ""), operator.operands(node, graph)
     if node.op in (SCORES, MIX) and not draft.keeps_float(*operands):

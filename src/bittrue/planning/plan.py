@@ -98,7 +98,7 @@ class GridPlan:
 
     def never_clips(self, graph: Graph) -> bool:
         """A transformer's wide grids gain nothing by it, and no data can change its constants."""
-        return bool(graph.spelling) and (self.format.bits > 12 or self.observed in graph.known)
+        return graph.is_transformer and (self.format.bits > 12 or self.observed in graph.known)
 
 
 @dataclass(frozen=True)
@@ -215,6 +215,19 @@ class Plan:
     @property
     def widened(self) -> set[str]:
         return {key for key, grid in self.grids.items() if grid.planned}
+
+    @cached_property
+    def scales_tokens(self) -> bool:
+        return any(step.kind is Kind.PER_TOKEN for step in self.steps)
+
+    @property
+    def can_decode(self) -> bool:
+        """Whether its attention reads keys and values in the form that a cache keeps."""
+        return self.hardware.transformers == "per_token"
+
+    def is_kept(self, grid: str) -> bool:
+        """Whether the grid holds such keys or values."""
+        return bool((key := self.grids[grid].scaling) and self.scalings[key].holds == "kept")
 
     def parts(self, name: str, graph: Graph) -> dict[str, Step]:
         """A recurrence's products ("hidden", "projection") and the grid of its "cell"."""

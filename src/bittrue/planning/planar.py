@@ -150,4 +150,4 @@ def lifted(graph: Graph, how: Lift) -> Graph:
     if not lifter.lifted:
         return graph
     outputs = [lifter.flat(Ref(name)).name for name in graph.outputs]
-    return replace(graph, nodes=lifter.nodes, outputs=outputs, original=graph.captured, lift=how)
+    return replace(graph, nodes=lifter.nodes, outputs=outputs)

@@ -40,8 +40,8 @@ def make_plan(
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
     facts = target.arithmetic, target.bias_bits, target.file.form, target.shifts
     hardware = Hardware(*facts, bias_overflow=target.bias_overflow)
-    if graph.spelling:
-        hardware = replace(hardware, transformers="per_token" if graph.is_per_token else "integer")
+    if graph.is_transformer:
+        hardware = replace(hardware, transformers=target.transformers)
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
     return narrowed(refine(plan, graph, target, draft.floating), target)
 
@@ -146,6 +146,7 @@ def _check_overrides(draft: Draft, options: Options) -> None:
     for glob, value in options.overrides.items():
         asked = [key for key in (*WEIGHT_KEYS, "wide_output") if value != "float" and key in value]
         parts = {draft.graph.probes.get(name, ("", ""))[1] for name in draft.matches[glob]}
+        ops = {draft.graph[n].op for n in draft.matches[glob] if n not in draft.graph.probes}
         if value != "float" and "cell_bits" in value and "cell" not in parts:
             raise QuantizationError(
                 f"The override {glob!r} sets cell_bits, but matches no LSTM. Name one."
@@ -161,6 +162,11 @@ def _check_overrides(draft: Draft, options: Options) -> None:
                     f"The override {glob!r} sets per_channel, which the target "
                     f"{draft.target.name!r} cannot do for {step.name!r}. Leave that layer out."
                 )
+        if value != "float" and value.get("per_token") and "linear" not in ops:
+            raise QuantizationError(
+                f"The override {glob!r} sets per_token, but matches no linear layer outside a "
+                "recurrence. Name one."
+            )
         if asked and layers.isdisjoint(draft.matches[glob]):
             raise QuantizationError(
                 f"The override {glob!r} sets {asked[0]}, but matches no deployed layer with "

@@ -76,7 +76,7 @@ def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
                 for name in members
             )
         # An embedding that shares a layer's weight can undo the gains on the rows that it reads.
-        tied = smoothed and bool(graph.spelling)
+        tied = smoothed and graph.is_transformer
         if not (possible and users and all(is_layer(step, tied) for step in users)):
             continue
         axes = {_axis(step, graph) for step in users + ([] if smoothed else writers)}

@@ -20,7 +20,7 @@ def _touched(plan: Plan, step: Step) -> list[str]:
 def narrow_factor(step: Step, plan: Plan, graph: Graph) -> str | None:
     """The grid of a transformer's second factor, on a device that takes it as it takes weights."""
     is_product = step.kind is Kind.INTEGER and step.operator(graph).kernel == "matmul"
-    narrow = graph.spelling and ARITHMETIC[plan.hardware.arithmetic].narrow_factors
+    narrow = graph.is_transformer and ARITHMETIC[plan.hardware.arithmetic].narrow_factors
     return plan.producers[step.operands[1]].grid if is_product and narrow else None
 
 

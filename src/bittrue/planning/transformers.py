@@ -1,4 +1,4 @@
-"""What the plan does for a transformer that has been respelled. See docs/transformers.md."""
+"""What the plan does for a transformer that has been taken apart. See docs/transformers.md."""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +13,7 @@ from bittrue.numerics.formats import Format
 from bittrue.operators import operator_for
 from bittrue.planning import regions
 from bittrue.planning.plan import GridPlan, Kind, Plan
+from bittrue.targets import Target
 
 EXACT = "in float, by steps that give the same bits on every CPU"
 # A row of these times 8-bit values adds up to less than 2 ** 24, however long it is.
@@ -25,6 +26,7 @@ class Transformer:
     """The first three sets are for a CPU, where the residual stream stays float."""
 
     graph: Graph
+    target: Target
     products: set[str] = field(default_factory=set)  # the two of each attention
     shares: set[str] = field(default_factory=set)  # the softmaxes, as those read them
     projections: set[str] = field(default_factory=set)  # what only they read, once it is moved
@@ -34,10 +36,10 @@ class Transformer:
     hidden: set[str] = field(default_factory=set)  # what some layer comes after
 
     @classmethod
-    def of(cls, graph: Graph) -> "Transformer":
-        if graph.spelling is None:
-            return cls(graph)
-        found = cls(graph, positions=_positions(graph), hidden=regions.before_layers(graph))
+    def of(cls, graph: Graph, target: Target) -> "Transformer":
+        if not graph.is_transformer:
+            return cls(graph, target)
+        found = cls(graph, target, positions=_positions(graph), hidden=regions.before_layers(graph))
         masked, rounded = regions.masked(graph), regions.after_layers(graph)
         for node in graph if found.is_exact else ():
             if node.op not in PRODUCTS or not (masked | graph.known).isdisjoint(node.inputs):
@@ -57,15 +59,15 @@ class Transformer:
 
     @property
     def integers_only(self) -> bool:
-        return bool(self.graph.spelling and self.graph.spelling.integers_only)
+        return self.graph.is_transformer and self.target.abilities.compiled
 
     @property
     def is_exact(self) -> bool:
-        return bool(self.graph.spelling) and not self.integers_only
+        return self.graph.is_transformer and not self.integers_only
 
     def has_kernel(self, node: Node) -> bool:
         """Whether a device of integers runs it, beside what its target file lists."""
-        norms = self.graph.spelling.whole_norms if self.graph.spelling else ()
+        norms = self.target.abilities.whole_norms
         return self.integers_only and node.op in (SOFTMAX, RSQRT, "embedding", *norms)
 
     def index_bits(self, node: Node, activation_bits: int) -> int:
@@ -74,10 +76,11 @@ class Transformer:
             self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
         ):
             return 0
-        if node.op == "tanh" and self.graph.is_per_token:  # a soft cap scales its error by 30 or 50
+        by_token = self.target.transformers == "per_token"
+        if node.op == "tanh" and by_token:  # a soft cap scales its error by 30 or 50
             return exact.SLOPED
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
-        coarse = hidden and activation_bits <= 8 and not self.graph.is_per_token
+        coarse = hidden and activation_bits <= 8 and not by_token
         return exact.COARSE if coarse else exact.FINE
 
 

@@ -32,18 +32,18 @@ def widenable(
     A width that an override gives is left as it is.
     """
     loops = {s.grid for s in plan.steps if s.within and plan.hardware.is_onnx_runtime}
-    if not (graph.spelling or loops) or WIDE not in target.activations.bits:
+    if not (graph.is_transformer or loops) or WIDE not in target.activations.bits:
         return {}
     choices, _ = resolve(graph, target, options, aliases)
     kernels = {"linear", "matmul", "embedding", "attention"}
-    if graph.spelling and graph.spelling.integers_only:
+    if graph.is_transformer and target.abilities.compiled:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}
     found: dict[str, list[Step]] = {
         key: []
         for key, grid in plan.grids.items()
         if grid.format.bits == 8
         and (not grid.fixed or graph[grid.observed].op == SOFTMAX)
-        and (graph.spelling or key in loops)
+        and (graph.is_transformer or key in loops)
     }
     for step in plan.steps:
         named = *step.covers, step.output

@@ -11,8 +11,7 @@ from bittrue.quantized.channels import with_no_grid
 def as_grids(plan: Plan, levels: Levels) -> dict[str, Grid]:
     grids, rows = {}, torch.stack(levels, 1).tolist()
     for (name, planned), (scale, low, high) in zip(plan.grids.items(), rows, strict=False):
-        is_kept = bool(planned.scaling and plan.scalings[planned.scaling].holds == "kept")
-        signed = plan.hardware.abilities.signed_types or is_kept  # which spares a cache a step
+        signed = plan.hardware.abilities.signed_types or plan.is_kept(name)  # it spares a step
         grids[name] = grid_of(scale, low, high, planned.format, signed)
     return grids
 

@@ -102,6 +102,7 @@ class Quantizers(nn.Module):
         self.bias_spans, biases = _spans({name: shape[0] for name, shape in shapes.items()})
         self.scaling_spans, channels = _spans({k: s.channels for k, s in plan.scalings.items()})
         self.take_formats(plan)
+        is_large = graph.is_language and plan.scales_tokens
 
         self.range_gain = nn.Parameter(torch.zeros(len(plan.grids), 2))
         self.weight_gain = nn.Parameter(torch.zeros(clips))
@@ -115,7 +116,7 @@ class Quantizers(nn.Module):
             "weight_clip": torch.ones(clips),
             "paired": torch.zeros(clips),
             # For a language model these are as many as the parameters, and few bits do.
-            "weight_offset": torch.zeros(0, dtype=torch.bfloat16 if graph.is_per_token else None),
+            "weight_offset": torch.zeros(0, dtype=torch.bfloat16 if is_large else None),
             "bias_offset": torch.zeros(biases),
             "corrected_weights": torch.zeros(len(shapes), 2),
             "scaling": torch.stack([torch.ones(channels), torch.zeros(channels)]),

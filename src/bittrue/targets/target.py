@@ -209,9 +209,6 @@ class Target(Section):
         """A built-in target by name, or by path a TOML file or an AIMET configuration."""
         return source if isinstance(source, Target) else cls.from_data(*catalogue.read(source))
 
-    def with_float_transformers(self) -> "Target":
-        return self.model_copy(update={"transformers": "float"})
-
     def changed(self, **keys: Any) -> "Target":
         """A target that extends this one, as a file with these keys would."""
         data = catalogue.merged(self.model_dump(mode="json"), keys)

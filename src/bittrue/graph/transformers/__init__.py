@@ -1,29 +1,35 @@
-"""One spelling for the parts of a transformer, in which each tensor that takes a grid is a node."""
+"""Rewrites of a transformer, after which each tensor that takes a grid is a node."""
 
 from dataclasses import replace
 from functools import partial
 
-from bittrue.graph.nodes import Graph, Spelling
+from bittrue.graph.editor import edited
+from bittrue.graph.nodes import Graph
 from bittrue.graph.transformers import attention, constants, functions, kept, masks, norms
-from bittrue.graph.transformers.editor import edited
 
 
-def respelled(graph: Graph, spelling: Spelling | None) -> Graph:
-    """The same function. A graph with no attention and no layer norm is returned as it is."""
-    if spelling is None:
-        return graph
-    new = edited(replace(graph, spelling=spelling), norms.recognize)
-    new = edited(new, attention.products_as_matmul)
+def taken_apart(graph: Graph, is_language: bool) -> Graph:
+    """A graph with no attention and no layer norm is returned as it is."""
+    new = edited(edited(graph, norms.recognize), attention.products_as_matmul)
     if not any(norms.is_norm(node) or attention.is_attention(node, new) for node in new):
         return graph
-    new = edited(new, functions.recognize)
-    new = edited(new, attention.take_apart)
-    new = edited(new, attention.scale_queries)
-    if spelling.per_token:
-        new = edited(new, partial(kept.as_kept, products=kept.attention_products(new)))
-    if spelling.integers_only:
-        new = edited(new, masks.Separator(new, spelling.parameters, spelling.wide_softmax))
-        new = edited(new, functions.as_sums_and_products)
-        new = edited(new, lambda e, node: norms.take_apart(e, node, spelling.whole_norms))
-        new = edited(new, constants.hold)
-    return replace(new, original=graph)
+    for edit in functions.recognize, attention.take_apart, attention.scale_queries:
+        new = edited(new, edit)
+    return replace(new, is_transformer=True, is_language=is_language)
+
+
+def with_kept_keys(graph: Graph) -> Graph:
+    if not graph.is_transformer:
+        return graph
+    return edited(graph, partial(kept.as_kept, products=kept.attention_products(graph)))
+
+
+def in_integers(
+    graph: Graph, parameters: frozenset[str], whole_norms: tuple[str, ...], wide_softmax: bool
+) -> Graph:
+    """Masks become true or false, norms but `whole_norms` products, and constants nodes."""
+    if not graph.is_transformer:
+        return graph
+    graph = edited(graph, masks.Separator(graph, parameters, wide_softmax))
+    graph = edited(graph, functions.as_sums_and_products)
+    return edited(edited(graph, partial(norms.take_apart, whole=whole_norms)), constants.hold)

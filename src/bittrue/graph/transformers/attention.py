@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from bittrue.graph.editor import Editor
 from bittrue.graph.nodes import Graph, Node
-from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.values import Ref
 

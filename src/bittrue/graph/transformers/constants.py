@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from bittrue.graph.editor import Editor
 from bittrue.graph.nodes import Node
-from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import HELD
 from bittrue.ir.values import Ref
 

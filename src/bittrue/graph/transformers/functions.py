@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from bittrue.graph.editor import Editor
 from bittrue.graph.nodes import Node
 from bittrue.graph.transformers import norms
-from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import RSQRT
 from bittrue.ir.values import Ref
 

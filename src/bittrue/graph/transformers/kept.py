@@ -2,9 +2,9 @@
 
 import torch
 
+from bittrue.graph.editor import Editor
 from bittrue.graph.nodes import Graph, Node
 from bittrue.graph.transformers.attention import PRODUCTS, is_attention, softmax_of
-from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import HELD, MIX, SCORES
 from bittrue.ir.groups import RESHAPES
 from bittrue.ir.values import Ref

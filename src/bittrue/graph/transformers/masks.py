@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from bittrue.graph.editor import Editor
 from bittrue.graph.nodes import Graph, Node
 from bittrue.graph.transformers.attention import softmax
-from bittrue.graph.transformers.editor import Editor
 from bittrue.ir.composites import SOFTMAX
 from bittrue.ir.values import Ref
 

@@ -31,7 +31,7 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "averages_as_layers": as_layers.averages_as_layers,
     "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
 }
-# No target names these. They go with a transformer's spelling, or with weights in blocks.
+# No target names these. They go with a transformer, or with weights in blocks.
 IMPLIED_PASSES: dict[str, Callable[[Program], Program]] = {
     "biases_apart": biases.biases_apart,
     "bytewise": bytewise.bytewise,
@@ -46,9 +46,9 @@ ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not alway
 
 def for_eval(graph: Graph, target: Target) -> tuple[str, ...]:
     own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
-    if graph.spelling is None:
+    if not graph.is_transformer:
         return own
-    if graph.spelling.integers_only:
+    if target.abilities.compiled:
         return "lookups_as_moves", *own, "widen"
     return "fold_smoothing", "bytewise", *own
 
@@ -56,8 +56,8 @@ def for_eval(graph: Graph, target: Target) -> tuple[str, ...]:
 def for_file(graph: Graph, target: Target, merges: bool) -> tuple[str, ...]:
     """Unless `merges`, each layer keeps its own weight and scales."""
     passes = *for_eval(graph, target), *target.file.passes
-    if graph.spelling is None:
+    if not graph.is_transformer:
         return passes
-    if graph.spelling.integers_only:
+    if target.abilities.compiled:
         return *passes, *["fold_constants"] * target.file.static_shapes
     return *passes, *["merge_layers"] * (merges and target.arithmetic == "onnxruntime")

@@ -1,6 +1,7 @@
 """`qmodel.encodings`: reading, setting and freezing one tensor's grid."""
 
 import glob
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -150,25 +151,33 @@ class Encodings:
 
         That plans the model again and keeps the other ranges, so build optimizers afterwards.
         """
-        (is_weight, step), q = self._find(name), self._simulation
-        key = "weight_bits" if is_weight else "activation_bits"
-        node = name.removesuffix(".weight") if is_weight else step.output if step else name
-        changes: dict[str, Any] = {node: bits}
-        if q.graph.probes.get(node, ("", ""))[1] == "cell":
-            key = "cell_bits"
-        elif step and is_weight:
-            changes = {s.name: bits for s in q.plan.layers.values() if s.weight == step.weight}
-        elif step and bits != "float" and not step.within:
-            for source in (q.plan.producers[operand] for operand in step.operands):
-                if source.kind is Kind.QUANTIZE:  # it would follow the layer that reads it
-                    changes[source.output] = q.plan.grids[source.grid or ""].format.bits
+        self.set_widths({name: bits})
+
+    def set_widths(self, widths: Mapping[str, int | Literal["float"]]) -> None:
+        """`set_bits` for many tensors, which plans the model only once."""
+        q, changes = self._simulation, dict[tuple[str, str], Any]()
+        for name, bits in widths.items():
+            is_weight, step = self._find(name)
+            key = "weight_bits" if is_weight else "activation_bits"
+            nodes = [name.removesuffix(".weight") if is_weight else step.output if step else name]
+            if q.graph.probes.get(nodes[0], ("", ""))[1] == "cell":
+                key = "cell_bits"
+            elif step and is_weight:
+                nodes = [s.name for s in q.plan.layers.values() if s.weight == step.weight]
+            elif step and bits != "float" and not step.within:
+                for source in (q.plan.producers[operand] for operand in step.operands):
+                    if source.kind is Kind.QUANTIZE:  # it would follow the layer that reads it
+                        own = q.plan.grids[source.grid or ""].format.bits
+                        changes.setdefault((source.output, key), own)
+            changes |= {(node, key): bits for node in nodes}
         overrides = dict(q.setup.options.overrides)
-        for pattern, width in ((glob.escape(n), width) for n, width in changes.items()):
-            earlier = overrides.pop(pattern, {})
+        for (node, key), width in changes.items():
+            earlier = overrides.pop(pattern := glob.escape(node), {})
             overrides[pattern] = ({} if earlier == "float" else earlier) | {key: width}
             if (key, width) == ("cell_bits", "float"):
                 del overrides[pattern][key]
-        replan(q, replace(q.setup.options, overrides=overrides))
+        if changes:
+            replan(q, replace(q.setup.options, overrides=overrides))
 
     @torch.no_grad()
     def freeze(self, name: str, frozen: bool = True) -> None:

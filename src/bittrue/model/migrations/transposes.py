@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from bittrue.capture.checking import Capture
-from bittrue.graph.transformers import respelled
-from bittrue.ir.groups import TRANSPOSES
-from bittrue.planning.planar import lifted
+from bittrue.graph.nodes import Graph
 
 _UNSEEN = {"swapdims", "moveaxis", "numpy_T"}
+
+
+def _unseen(graph: Graph) -> Graph:
+    return replace(graph, rearrangements=graph.rearrangements - _UNSEEN)
 
 
 def with_transposes_unseen(capture: Capture) -> list[Capture]:
     """The capture as those releases made it, if that can be another."""
     graph = capture.graph
-    if graph.spelling is None or not any(node.op in _UNSEEN for node in graph.captured):
-        return []
-    spelling = replace(graph.spelling, transposes=TRANSPOSES - _UNSEEN)
-    return [replace(capture, graph=lifted(respelled(graph.captured, spelling), graph.lift))]
+    differs = graph.rewrites and any(node.op in _UNSEEN for node in graph.captured)
+    return [capture.rewritten((_unseen, *graph.rewrites))] if differs else []

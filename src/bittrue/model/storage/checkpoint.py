@@ -107,10 +107,6 @@ def _decode(value: Any) -> Any:
     return {"list": list, "tuple": tuple, "Padded": Padded._make}[kind](map(_decode, content))  # type: ignore[operator]
 
 
-def _operations(graph: Graph) -> dict[str, str]:
-    return {node.name: node.op for node in graph if node.name not in graph.constants}
-
-
 def save(
     qmodel: QuantizedModel, path: PathLike, *, metadata: Mapping[str, str] | None = None
 ) -> None:
@@ -144,7 +140,7 @@ def write_checkpoint(qmodel: QuantizedModel, file: Path, metadata: dict[str, str
         _encode(example.template),
         example.positional,
         stored(qmodel.plan),
-        _operations(qmodel.simulation.graph),
+        qmodel.simulation.graph.operations,
         qmodel.simulation.setup.settings,
         [name for name, module in qmodel.named_modules() if module.training],
         qmodel.improvements,
@@ -190,8 +186,8 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     target = Target.from_data(header.target, place)
     owner, captured = capture_copy(model, example, axes, target, thorough=False)
     forms, theirs = (captured, *with_transposes_unseen(captured)), header.operations
-    captured = next((each for each in forms if _operations(each.graph) == theirs), captured)
-    ours = _operations(captured.graph)
+    captured = next((each for each in forms if each.graph.operations == theirs), captured)
+    ours = captured.graph.operations
     for name in (*theirs, *ours):
         if ours.get(name) != theirs.get(name):
             raise QuantizationError(

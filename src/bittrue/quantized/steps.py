@@ -12,7 +12,7 @@ def steps_for(plan: Plan, main: Graph, graph: Graph) -> list[Step]:
         return [step for step in plan.steps if step.output in graph.nodes]
     planned = {step.name: step for step in plan.steps if step.kind is not Kind.QUANTIZE}
     steps: list[Step] = []
-    exact_bits = FINE * graph.is_per_token  # every call of a language model gives the same bits
+    exact_bits = FINE * plan.can_decode  # every call of a language model gives the same bits
     covered, on_grid = set(graph.constants) | set(graph.inputs), set()
 
     def reads(source: Graph, name: str) -> list[str]:

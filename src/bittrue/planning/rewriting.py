@@ -1,0 +1,27 @@
+"""Which rewrites a captured graph takes before it is planned."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import nn
+
+from bittrue.graph import transformers
+from bittrue.graph.nodes import Rewrite
+from bittrue.planning.planar import lifted
+from bittrue.targets import Target
+
+
+def rewrites_for(target: Target, model: nn.Module, is_language: bool) -> Iterator[Rewrite]:
+    abilities = target.abilities
+    if target.transformers != "float" and abilities.transformers:
+        yield partial(transformers.taken_apart, is_language=is_language)
+    if target.transformers == "per_token":
+        yield transformers.with_kept_keys
+    if abilities.compiled:
+        yield partial(
+            transformers.in_integers,
+            parameters=frozenset(dict(model.named_parameters(remove_duplicate=False))),
+            whole_norms=abilities.whole_norms,
+            wide_softmax=abilities.wide_softmax,
+        )
+    yield partial(lifted, how=target.lift_1d)
