@@ -73,7 +73,7 @@ def letterboxed(file, side=640):
     image, canvas = Image.open(file).convert("RGB"), Image.new("RGB", (side, side), (114,) * 3)
     size = [round(n * side / max(image.size)) for n in image.size]
     corner = [(side - n) // 2 for n in size]
-    canvas.paste(image.resize(size, Image.BILINEAR), corner)
+    canvas.paste(image.resize(size, Image.BILINEAR), tuple(corner))
     return pixels(canvas).contiguous() / 255, np.array([*corner, *size], np.float64)
 
 

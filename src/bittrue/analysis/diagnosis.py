@@ -8,6 +8,7 @@ from typing import Any
 
 from bittrue.analysis import causes, harm
 from bittrue.analysis.profiles import Profile, profiles
+from bittrue.analysis.trial import Trial, tried
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.errors import QuantizationError
 from bittrue.exporting.formats import device_ends, export
@@ -17,7 +18,7 @@ from bittrue.methods.isolation import Errors, Key
 from bittrue.methods.judging import short_texts
 from bittrue.methods.samples import Sample, collect, decibels, undone_on_error
 from bittrue.model.host import needs_float64
-from bittrue.model.quantized_model import QuantizedModel, unwrap
+from bittrue.model.quantized_model import Improvement, QuantizedModel, unwrap
 from bittrue.planning import Kind, Plan
 from bittrue.reporting import html, text
 
@@ -54,7 +55,7 @@ class Analysis:
 
     - `layers` has an entry for each quantized tensor, with the most harmful first.
     - `overrides` is ready for `quantize`. It holds the model's own, and those that the worst
-      tensors call for.
+      tensors call for if, tried together, they help. `trial` has the SQNR `before` and `after`.
     - `verdict` describes the exported file: its size, its agreement with float and its latency.
     """
 
@@ -67,6 +68,8 @@ class Analysis:
     plan: Plan
     about: tuple[tuple[str, str], ...] = ()  # further rows of the summary
     warnings: tuple[str, ...] = ()
+    trial: Trial | None = None
+    improvements: tuple[Improvement, ...] = ()
 
     def __repr__(self) -> str:
         return text.analysis(self)
@@ -171,9 +174,22 @@ def diagnose(
         for name, change in remedy.items() if notable else ():
             old = overrides.pop(name, {})
             overrides[name] = "float" if "float" in (old, change) else old | change
+    own = dict(qmodel.simulation.setup.options.overrides)
+    trial = tried(qmodel, samples, overrides) if overrides != own else None
+    overrides = overrides if trial and trial.helps else own
     found, problem = (None, verdict) if isinstance(verdict, str) else (verdict, None)
     name = type(qmodel.model).__name__
-    return Analysis(name, qmodel.target.name, layers, overrides, found, problem, qmodel.plan)
+    return Analysis(
+        name,
+        qmodel.target.name,
+        layers,
+        overrides,
+        found,
+        problem,
+        qmodel.plan,
+        trial=trial,
+        improvements=qmodel.improvements,
+    )
 
 
 def places_of(plan: Plan) -> dict[Key, tuple[str, int]]:

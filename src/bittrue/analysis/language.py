@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bittrue.methods.judging import divergence
+from bittrue.methods.measures import divergence
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,9 @@ def _in_float(errors: Errors, sample: Sample) -> dict[str, Tensor]:
 
     def keep(node: Node, value: Any) -> Any:
         if node.name in sites:
-            kept[node.name] = errors.scaled(sites[node.name].grid or "", value)[0]
+            grid = errors.plan.grids[sites[node.name].grid or ""]
+            held = value if grid.window == grid.held_window else value.clamp(*grid.window)
+            kept[node.name] = errors.scaled(node.name, held)[0]
         return as_captured(node, value)
 
     FloatRun(sample.graph, errors.qmodel.model, sample.inputs, tap=keep).run()
@@ -116,7 +118,7 @@ def profiles(errors: Errors, samples: list[Sample]) -> dict[Key, Profile]:
             if (step := observers.get(stage.name)) is None or step.output not in kept:
                 return
             if (planned := plan.grids[key := step.grid or ""]).observed == step.output:
-                exact = kept.pop(step.output).clamp(*planned.window)
+                exact = kept.pop(step.output).clamp(*planned.held_window)
                 for index, x in enumerate((exact, values.real(stage.output) - exact)):
                     found["activation", key].energies[index] += float(x.square().sum())
 
@@ -142,5 +144,5 @@ def _absorb(found: dict[Key, Profile], errors: Errors, key: str, x: Tensor) -> N
     else:
         limits = grid.low * grid.scale, grid.high * grid.scale
         found["activation", key] = Profile(
-            Histogram.of(x), peaks, limits, grid.scale, planned.window
+            Histogram.of(x), peaks, limits, grid.scale, planned.held_window
         )

@@ -1,18 +1,19 @@
 """The summary of one exported file: size, agreement with float, exactness and latency."""
 
+import builtins
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bittrue.analysis.first_output import FirstOutput
 from bittrue.analysis.language import Continuation, TextScores
-from bittrue.analysis.measures import Measures
 from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.language import is_language_model
@@ -20,12 +21,34 @@ from bittrue.errors import QuantizationError
 from bittrue.exporting.formats import export
 from bittrue.files import temporary_folder
 from bittrue.graph.float_run import FloatRun
+from bittrue.methods.measures import Measures
 from bittrue.methods.samples import decibels, logits_of
 from bittrue.model.padding import tokens_of, without_padding
+from bittrue.model.quality import Quality
 from bittrue.model.quantized_model import QuantizedModel, twin_of
 from bittrue.planning import Options
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
+
+
+@dataclass(frozen=True)
+class Score:
+    """A task's own metric. `drop` is how much worse the file is than the float model."""
+
+    name: str
+    quantized: float
+    float: float
+    drop: builtins.float
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sample's results: two texts, or two pictures as a page holds them."""
+
+    name: str
+    float: str
+    quantized: str
+    is_picture: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +80,9 @@ class Verdict:
     float_perplexity: float | None = None
     kl: float | None = None  # of its probabilities from the float model's, in nats a token
     continuations: tuple[Continuation, ...] = ()
+    quality: Quality = field(default_factory=lambda: Quality((), 0))
+    metric: Score | None = None
+    examples: tuple[Example, ...] = ()
 
 
 @torch.no_grad()
@@ -67,15 +93,17 @@ def judge_file(
     what: str,
     labels: Tensor | None = None,
     runtime: str | None = None,
+    watch: Callable[[list[Tensor], list[Tensor]], None] | None = None,
 ) -> Verdict:
-    """`labels` has one class for each row of `data`."""
+    """`labels` has one class for each row of `data`. `watch` sees both models' outputs."""
     runtime = runtime or qmodel.target.abilities.runtime or "onnxruntime"
     runner, axes = Runner(qmodel, path, runtime), qmodel.simulation.axes
     qmodel = runner.qmodel  # with the file's outputs
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     main = qmodel.simulation.graph
     logits = logits_of(main)
-    measures = Measures(main.output_names[logits or 0], main.is_transformer)
+    every, draws = Measures(), any(node.impure for node in main)
+    measures = FirstOutput(main.output_names[logits or 0], main.is_transformer)
     text = TextScores()
     counts: list[int] = []
     last: list[Call] = []
@@ -95,6 +123,11 @@ def judge_file(
             ids = piece.call.tensors[piece.call.names.index("input_ids")][: piece.rows].cpu()
             text.add(expected[logits or 0], actual[logits or 0], ids, tokens)
         counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
+        if not draws:  # the file draws other numbers than PyTorch does
+            inputs = [x.cpu() for x in piece.call.tensors]
+            every.add(graph, inputs, tokens, counts[-1], expected, actual)
+        if watch:
+            watch(expected, actual)
         last[:] = [piece.call]
 
     checked = compare(runner, data, None, visit)
@@ -127,6 +160,7 @@ def judge_file(
         compiled(path, qmodel.target),
         *measures.cosines,
         *text.figures,
+        quality=(draws and qmodel.quality) or every.quality(),
     )
 
 

@@ -43,7 +43,7 @@ class FoldedRun(FloatRun):
         self, folding: Folding, graph: Graph, inputs: Sequence[Tensor], tap: Tap | None = None
     ) -> None:
         super().__init__(graph, folding.simulation.model, inputs, channels_last=True, tap=tap)
-        self.folding, self.is_main = folding, graph is folding.simulation.graph
+        self.folding, self.is_main = folding, graph.nodes is folding.simulation.graph.nodes
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         folding, name = self.folding, node.name

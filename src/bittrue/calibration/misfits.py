@@ -26,7 +26,7 @@ _UNEVEN, _GOOD_DB = (
 )  # a part loses two bits to its neighbours, and then has less than this
 _LEAST_CODES = 32  # of the 16-bit ones, that a part must get
 # With microcontrollers' kernels, these take 16 bits too.
-_WIDE_FAMILIES = {
+WIDE_FAMILIES = {
     "conv", "depthwise_conv", "conv_transpose", "linear", "add", "mul", "concat", "average_pool",
     "max_pool", "sigmoid", "tanh", "leaky_relu", "relu", "relu6", "clip", "reshape", "transpose",
     "slice", "nearest",
@@ -89,6 +89,6 @@ def _takes_16_bits(simulation: Simulation, key: str) -> bool:
     ]
     return WIDE in simulation.target.activations.bits and all(
         step.kind is not Kind.QUANTIZE
-        and step.operator(graph).family(graph[step.name], graph) in _WIDE_FAMILIES
+        and step.operator(graph).family(graph[step.name], graph) in WIDE_FAMILIES
         for step in steps
     )

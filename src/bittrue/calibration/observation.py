@@ -87,15 +87,16 @@ class Observation(FoldedRun):
             if node.name in self.graph.outputs and value.isnan().any():
                 self.nonfinite = node.name
             return value
-        scaling = self.plan.grids[key].scaling
+        grid, scaling = self.plan.grids[key], self.plan.scaling_of(node.name)
+        held = value if grid.window == grid.held_window else value.clamp(*grid.window)
         planned = self.plan.scalings[scaling] if scaling else None
-        histogram, extremes = summarize(value, planned.axis if planned else None)
+        histogram, extremes = summarize(held, planned.axis if planned else None)
         if scaling and planned:
             self.statistics.widen(scaling, extremes)
             factors = self.observer.qmodel.quantizers.factors(scaling, self.observer.flags)
             if factors and not planned.smoothed:
                 gain, shift = (along(factor, planned.axis, value.dim()) for factor in factors)
-                histogram = Histogram.of((value - shift) * gain)
+                histogram = Histogram.of((held - shift) * gain)
         self.statistics.absorb(Statistics({key: histogram}))
         if (later := computed_states(self.graph, node.name, value)) is not None:
             self.statistics.absorb(Statistics({key + COMPUTED: Histogram.of(later)}))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bittrue.calibration import corrections, tokens
+from bittrue.calibration.bounded import bounded_grids, whole_range
 from bittrue.calibration.data_pass import feed, is_function
 from bittrue.calibration.large_states import outgrown
 from bittrue.calibration.misfits import misfits, shifted_gates
@@ -255,7 +256,7 @@ def scaled_range(extremes: Tensor, gain: Tensor, shift: Tensor) -> Bounds:
 def apply_statistics(
     qmodel: QuantizedModel, statistics: Statistics, method: Method, percentile: float = 99.99
 ) -> None:
-    seen = qmodel.simulation, statistics.histograms
+    seen, qmodel.quality = (qmodel.simulation, statistics.histograms), None
     wide = too_coarse(*seen) | outgrown(*seen) | tokens.coarse_keys(seen[0], statistics)
     if wide := wide | misfits(*seen).wide:
         qmodel.simulation.widen(wide)
@@ -289,7 +290,7 @@ def apply_statistics(
         # A model's largest outputs are its answers: clipping them ties the best classes.
         whole = method == "auto" and key in returned and grid.format.bits >= 6
         whole |= grid.observed in graph.precomputed  # no data can widen it
-        window = UNBOUNDED if method in ("minmax", "percentile") else grid.window
+        window = UNBOUNDED if method in ("minmax", "percentile") else grid.held_window
         ranges.append(
             choose_range(
                 statistics.histograms[key],
@@ -303,6 +304,9 @@ def apply_statistics(
         # A wide grid has a bit to spare for outliers that calibration did not see.
         if grid.never_clips(graph) and grid.observed not in graph.known:
             ranges[index] = ranges[index][0] * HEADROOM, ranges[index][1] * HEADROOM
+    for key, bounds in bounded_grids(plan, graph).items() if method == "auto" else ():
+        index = quantizers.grid_index[key]
+        ranges[index] = whole_range(statistics.histograms[key], plan.grids[key].format, bounds)
     quantizers.set_ranges(ranges)
     if not rounded:
         set_weight_clips(qmodel, method)

@@ -15,6 +15,10 @@ def smoothing_factors(extremes: Tensor, readers: list[Layer]) -> Tensor:
     low, high = extremes
     # Only wide channels are squeezed: one that was quiet in calibration need not stay so.
     width = high - low
+    if readers[0].source in readers[0].graph.inputs:  # features that have units of their own
+        width = width.where(width > 0, high.abs()).where((width > 0) | (high != 0), width.max())
+        gain = 1 / width.clamp(min=1e-12)
+        return torch.stack([gain / gain.median(), (low + high) / 2])
     width = width.clamp(min=max(float(width.median()), 0.5 * float(width.mean()), 1e-12))
     weights = torch.cat([layer.raw * layer.row_gain[:, None] for layer in readers]).abs()
     energy, peak = weights.square().sum(0), weights.amax(0)

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="Quantize a PyTorch or ONNX model to an integer file, and verify it on its runtime.\n\n"
-    "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 a limit is "
-    "missed.",
+    "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 the file is far "
+    "from float, or a limit is missed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -35,14 +35,28 @@ Model = Annotated[
     str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or file.onnx.")
 ]
 Data = Annotated[
-    Path, Option(help="A folder of images or .wav files, a .npy or .npz file, or lines of text.")
+    Path, Option(help="A folder of images or recordings, a .npy or .npz file, or lines of text.")
 ]
 Out = Annotated[
     Path, Option("--out", "-o", help="The folder of the model file and the other results.")
 ]
 Weights = Annotated[Path | None, Option(help="A safetensors file or a state dict.")]
 RecipeFile = Annotated[Path | None, Option(help="A TOML file of options. Flags win over it.")]
-Labels = Annotated[Path | None, Option(help="A CSV file of samples and their classes.")]
+Labels = Annotated[
+    Path | None,
+    Option(help="A CSV file of classes or transcripts, YOLO's or COCO's boxes, or true pictures."),
+]
+Letterbox = Annotated[
+    bool | None,
+    Option(
+        "--letterbox/--no-letterbox",
+        help="Fit each whole image on grey. [default: with labelled boxes]",
+    ),
+]
+Corner = Annotated[
+    bool | None, Option("--letterbox-corner", help="The same, at the top left, as YOLOX does.")
+]
+Bgr = Annotated[bool | None, Option("--bgr", help="The model reads blue first.")]
 TargetName = Annotated[
     str | None, Option(help="A built-in target or a TOML file. [default: onnxruntime]")
 ]
@@ -56,7 +70,10 @@ MinSqnr = Annotated[float | None, Option(help="Exit with 3 below this SQNR, in d
 MinAgreement = Annotated[
     float | None, Option(help="Exit with 3 below this percentage of same classes.")
 ]
-MaxDrop = Annotated[float | None, Option(help="Exit with 3 if accuracy falls by more points.")]
+MaxDrop = Annotated[
+    float | None,
+    Option(help="The points that the task's metric may lose. quantize searches for that."),
+]
 RuntimeName = Annotated[
     str | None, Option(help="Another runtime, such as qnn-htp, Qualcomm's slow emulator.")
 ]
@@ -77,6 +94,7 @@ def _job(context: typer.Context) -> "Job":
 
     recipe, weights = (Path(given[key]) if key in given else None for key in ("recipe", "weights"))
     flags = {key: getattr(v, "value", v) for key, v in given.items() if key in Recipe.model_fields}
+    flags |= {"letterbox": "corner"} if given.get("letterbox_corner") else {}
     options = load_recipe(recipe, flags)
     from bittrue.cli.job import Job
 
@@ -103,6 +121,9 @@ def quantize(
     size: Size = None,
     mean: Mean = None,
     std: Std = None,
+    letterbox: Letterbox = None,
+    letterbox_corner: Corner = None,
+    bgr: Bgr = None,
     samples: Count = None,
     batch_size: BatchSize = None,
     min_sqnr: MinSqnr = None,
@@ -135,6 +156,9 @@ def verify(
     size: Size = None,
     mean: Mean = None,
     std: Std = None,
+    letterbox: Letterbox = None,
+    letterbox_corner: Corner = None,
+    bgr: Bgr = None,
     batch_size: BatchSize = None,
     min_sqnr: MinSqnr = None,
     min_agreement: MinAgreement = None,
@@ -161,6 +185,9 @@ def analyze(
     size: Size = None,
     mean: Mean = None,
     std: Std = None,
+    letterbox: Letterbox = None,
+    letterbox_corner: Corner = None,
+    bgr: Bgr = None,
     samples: Count = None,
     batch_size: BatchSize = None,
     as_json: Json = False,

@@ -17,7 +17,7 @@ from bittrue.schema import read_text
 
 MAX_TEXT_BYTES = 100_000_000
 _MAX_TOKENS = 512
-_COMPRESSED = {".mp3", ".flac", ".ogg", ".opus", ".m4a"}
+_UNREADABLE = {".m4a", ".aac", ".wma"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _images(
         raise QuantizationError(
             f"{place} holds images, and the model reads text. Give a text file."
         )
-    if preprocessing.size is None or preprocessing.channels not in (1, 3):
+    if not (preprocessing.size or preprocessing.own_size) or preprocessing.channels not in (1, 3):
         raise QuantizationError(
             "The model does not say how to prepare images. Give --size, --mean and --std; or "
             "give ready inputs as a .npy file. Images need 1 or 3 channels."
@@ -100,15 +100,15 @@ def _recordings(
 ) -> tuple[list[str], Callable[..., Any]]:
     if source.extractor is None:
         raise _no_extractor(place)
-    found = images.find(path, speech.SUFFIXES | _COMPRESSED) if path.is_dir() else [path]
+    found = images.find(path, speech.SUFFIXES | _UNREADABLE) if path.is_dir() else [path]
     files = [file for file in found if file.suffix.lower() in speech.SUFFIXES]
     if not files:
         raise QuantizationError(
-            f"{place} holds no .wav file, and the model reads speech. Check the folder, or convert "
-            "the recordings to WAV."
+            f"{place} holds no .wav, .flac, .ogg or .mp3 file, and the model reads speech. Check "
+            "the folder, or convert the recordings to WAV."
         )
     if others := len(found) - len(files):
-        message = f"{place} has {others} recordings that are not WAV. They are left out."
+        message = f"{place} has {others} recordings in AAC or WMA. They are left out."
         warnings.warn(message, QuantizationWarning, stacklevel=1)
     names = [file.relative_to(root).as_posix() for file in files]
     return names, lambda rows: speech.batch(

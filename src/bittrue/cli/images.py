@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
     ".ppm", ".pgm",
 }  # fmt: skip
+_GREY = 114
+_MOST_OWN_PIXELS = 4_000_000
 _NO_DATA = ".", "__MACOSX", "lost+found"
 
 
@@ -32,6 +34,9 @@ class Preprocessing:
     std: Sequence[float] = (1.0,)
     keeps_aspect: bool = True
     guessed: bool = False  # nothing has said what range of pixels the model takes
+    letterbox: Literal["centre", "corner"] | None = None  # where the whole image lies on grey
+    bgr: bool = False
+    own_size: bool = False  # no size is set, and each image is taken as it is
 
     def overridden(
         self,
@@ -49,24 +54,45 @@ class Preprocessing:
         known = replace(self, size=shape, guessed=self.guessed and not (mean or std))
         return replace(known, mean=mean or self.mean, std=std or self.std)
 
-    def __call__(self, path: Path) -> Tensor:
+    def _place(self, width: int, height: int) -> tuple[int, int, int, int]:
         assert self.size is not None
-        image, (height, width) = _open(path, "L" if self.channels == 1 else "RGB"), self.size
-        zoom = max(height // self.crop_share / image.height, width // self.crop_share / image.width)
-        resample = Image.Resampling[self.interpolation.upper()]
+        high, wide = self.size
+        if self.letterbox:
+            zoom = min(high / height, wide / width)
+            scaled = max(round(width * zoom), 1), max(round(height * zoom), 1)
+            share = 0.5 * (self.letterbox == "centre")
+            return int((wide - scaled[0]) * share), int((high - scaled[1]) * share), *scaled
+        zoom = max(high // self.crop_share / height, wide // self.crop_share / width)
+        scaled = max(int(width * zoom + 1e-6), wide), max(int(height * zoom + 1e-6), high)
+        if not self.keeps_aspect:
+            scaled = round(wide / self.crop_share), round(high / self.crop_share)
+        return -round((scaled[0] - wide) / 2), -round((scaled[1] - high) / 2), *scaled
+
+    def place_of(self, path: Path) -> tuple[int, int, int, int]:
+        """Where the whole image lies in the input: left, top, width and height."""
+        return self._place(*_open(path, "L").size)
+
+    def fitted(self, path: Path) -> Image.Image:
+        image = _open(path, "L" if self.channels == 1 else "RGB")
+        if self.size is None:
+            if image.width * image.height > _MOST_OWN_PIXELS * (1 if self.own_size else 16):
+                raise QuantizationError(
+                    f"The image {str(path)!r} is too large to be run at its own size. Give --size."
+                )
+            return image
+        size, resample = self.size[::-1], Image.Resampling[self.interpolation.upper()]
         # Enlarging all of a thin strip would take gigabytes.
-        if self.keeps_aspect and max(image.size) > 16 * min(image.size):
-            image = ImageOps.fit(image, (width, height), resample)
-        else:
-            scaled = (
-                max(int(image.width * zoom + 1e-6), width),
-                max(int(image.height * zoom + 1e-6), height),
-            )
-            if not self.keeps_aspect:
-                scaled = round(width / self.crop_share), round(height / self.crop_share)
-            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
-            image = image.resize(scaled, resample).crop((left, top, left + width, top + height))
-        pixels = torch.from_numpy(np.array(image, np.float32)).view(height, width, -1) / 255
+        if self.keeps_aspect and not self.letterbox and max(image.size) > 16 * min(image.size):
+            return ImageOps.fit(image, size, resample)
+        left, top, width, height = self._place(*image.size)
+        canvas = Image.new(image.mode, size, (_GREY,) * len(image.mode))
+        canvas.paste(image.resize((width, height), resample), (left, top))
+        return canvas
+
+    def __call__(self, path: Path) -> Tensor:
+        image = self.fitted(path)
+        pixels = torch.from_numpy(np.array(image, np.float32)).view(*image.size[::-1], -1) / 255
+        pixels = pixels.flip(2) if self.bgr else pixels
         return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
 
 

@@ -13,6 +13,7 @@ import bittrue as bt
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
+from bittrue.capture.imported import Imported
 from bittrue.cli import camera, folder, language, notices, speech
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.folder import CHECKPOINT, GENERATION, REPORT, model_in
@@ -21,13 +22,17 @@ from bittrue.cli.models import load_model
 from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
+from bittrue.cli.tasks.base import Tally
+from bittrue.cli.tasks.box_labels import beside
+from bittrue.cli.tasks.choice import holds_boxes, holds_pictures
 from bittrue.errors import WriteError, printable
 from bittrue.exporting.formats import device_batch, device_ends, export_graph
 from bittrue.files import all_or_nothing, identities
 from bittrue.files.staging import Writes
-from bittrue.methods.judging import FAR_DB, FAR_KL
+from bittrue.methods.budget import BudgetError
 from bittrue.methods.samples import collect
 from bittrue.model.batches import example_from
+from bittrue.model.quantized_model import Improvement
 from bittrue.model.sources import source_files
 from bittrue.model.storage.checkpoint import target_of, write_checkpoint
 from bittrue.reporting import text
@@ -35,7 +40,6 @@ from bittrue.terminal import table
 
 OK, MISMATCH, BAD_INPUT, BELOW_LIMIT = range(4)
 _MEASURED = 2000  # the samples among which the longest is sought
-_FAR_SQNR, _FAR_AGREEMENT, _ENOUGH_SAMPLES = 15.0, 0.8, 20
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Limits:
     def missed(self, v: Verdict) -> list[str]:
         agreement = None if v.agreement is None else 100 * v.agreement
         drop = None if v.accuracy is None else 100 * ((v.float_accuracy or 0) - v.accuracy)
+        lost = None if agreement is None else 100 - agreement
+        drop = v.metric.drop if v.metric else lost if drop is None else drop
         missed = []
         for flag, limit, value, sign in (
             ("--min-sqnr", self.min_sqnr, v.sqnr, 1),
@@ -56,9 +62,7 @@ class Limits:
             ("--max-drop", self.max_drop, drop, -1),
         ):
             if limit is not None and value is None:
-                missed.append(
-                    f"{flag} cannot be checked: it needs class scores, and a drop needs labels."
-                )
+                missed.append(f"{flag} cannot be checked: it needs class scores, or labels.")
             elif limit is not None and value is not None and not sign * (value - limit) >= -1e-9:
                 missed.append(f"{flag} {limit:g} is missed: the file has {value:.2f}.")
         return missed
@@ -75,7 +79,19 @@ class Job:
 
     def _prepare_like(self, base: Preprocessing) -> None:
         preprocessing = base.overridden(self.recipe.size, self.recipe.mean, self.recipe.std)
+        if (box := self.recipe.letterbox) is not None:
+            place: Any = "centre" if box is True else box or None
+            preprocessing = replace(preprocessing, letterbox=place)
+        preprocessing = replace(preprocessing, bgr=self.recipe.bgr or base.bgr)
         self.source = replace(self.source, preprocessing=preprocessing)
+
+    def _suit(self, labels: Path | None) -> None:
+        """A crop would lose labelled boxes, and scaling would blur what is to be restored."""
+        own = self.source.preprocessing
+        if holds_boxes(labels) and self.recipe.letterbox is None and own.keeps_aspect:
+            own = replace(own, letterbox="centre")
+        own = replace(own, own_size=own.size is None and holds_pictures(labels))
+        self.source = replace(self.source, preprocessing=own)
 
     def _follow_the_file(self, file: Path) -> None:
         """Prepare samples as they were prepared for the file, but for what the flags change."""
@@ -114,6 +130,7 @@ class Job:
         size = 2 if few else self.recipe.batch_size
         if "batch_size" not in self.recipe.model_fields_set:
             size = self.source.batch_size or size
+        size = 1 if self.source.preprocessing.own_size else size
         return load_samples(path, self.source, size, flag)
 
     def _is_running_text(self, samples: Samples) -> bool:
@@ -138,7 +155,9 @@ class Job:
 
     def _preprocessing(self, *data: Samples) -> Record:
         kinds = [samples.kind for samples in data]
-        given = [key for key in ("size", "mean", "std") if getattr(self.recipe, key) is not None]
+        given = [
+            key for key in ("size", "mean", "std", "letterbox", "bgr") if getattr(self.recipe, key)
+        ]
         if "images" in kinds and self.source.preprocessing.guessed:
             raise bt.QuantizationError(
                 "The model does not say how its images are normalized, and ranges that are "
@@ -161,6 +180,9 @@ class Job:
             options["dynamic_shapes"] = (
                 dict.fromkeys(example, length) if isinstance(example, dict) else None
             )
+        elif self.source.preprocessing.own_size and not isinstance(self.source.model, Imported):
+            sides = {2: torch.export.Dim("height"), 3: torch.export.Dim("width")}
+            options["dynamic_shapes"] = (sides,)
         return options
 
     def quantize(
@@ -168,15 +190,23 @@ class Job:
     ) -> int:
         target = bt.Target.load(self.recipe.target)
         with folder.replacing(self.out, target, self._inputs) as writes:
-            qmodel, scoring, record = self._quantized(target, data, evaluation, labels)
+            qmodel, scoring, record = self._quantized(
+                target, data, evaluation, labels, limits.max_drop
+            )
             files = self._write(qmodel, record, writes)
             verdict = self._verdict(qmodel, writes.waiting[files["model"]], scoring)
             self._report(qmodel, scoring, verdict, 16, record, files)
-        return self._finish(verdict, limits, record, files)
+        return self._finish(verdict, limits, record, files, qmodel.improvements)
 
     def _quantized(
-        self, target: bt.Target, data: Path, evaluation: Path | None, labels: Path | None
+        self,
+        target: bt.Target,
+        data: Path,
+        evaluation: Path | None,
+        labels: Path | None,
+        max_drop: float | None,
     ) -> tuple[bt.QuantizedModel, Scoring, Record]:
+        self._suit(labels or beside(evaluation or data))
         if self.recipe.camera:
             target, self.source = camera.target_for_frames(target), camera.on_frames(self.source)
         self._fix_length(data)
@@ -195,7 +225,14 @@ class Job:
         if self.recipe.camera and {calibration.kind, scoring.samples.kind} != {"images"}:
             raise bt.QuantizationError("--camera needs folders of images as its data. Give those.")
         options["target"] = target
-        return bt.quantize(self.source.model, calibration, **options), scoring, record
+        if max_drop is not None:
+            options |= {"max_drop": max_drop, "metric": scoring.metric}
+            steered = ", which --max-drop has steered by" * bool(scoring.metric)
+            scoring = replace(scoring, what=scoring.what + steered)
+        try:
+            return bt.quantize(self.source.model, calibration, **options), scoring, record
+        except BudgetError as error:  # it is written all the same, and the exit code tells
+            return error.nearest, scoring, record
 
     def _write(self, qmodel: bt.QuantizedModel, record: Record, writes: Writes) -> dict[str, Path]:
         """All but the report. Returns the files by their roles."""
@@ -236,7 +273,9 @@ class Job:
                 {k: v for k, v in vars(layer).items() if k != "profile"} for layer in result.layers
             ]
             more = {"files": files, "layers": layers, "overrides": result.overrides}
-            _print_json(vars(result.verdict) | more | {"preprocessing": record.fields})
+            _print_json(
+                _fields(verdict) | {"trial": result.trial} | more | {"preprocessing": record.fields}
+            )
         else:
             print(f"{result}\n\nReport: {printable(self.out / REPORT)}")
         return OK
@@ -277,7 +316,10 @@ class Job:
 
     def _verdict(self, qmodel: bt.QuantizedModel, file: Path, scoring: Scoring) -> Verdict:
         labels, runtime = scoring.labels, self.recipe.runtime
-        verdict = judge_file(qmodel, file, scoring.samples, scoring.what, labels, runtime)
+        tally = Tally(scoring.task, scoring.samples) if scoring.task else None
+        verdict = judge_file(qmodel, file, scoring.samples, scoring.what, labels, runtime, tally)
+        if tally:
+            verdict = replace(verdict, metric=tally.score, examples=tuple(tally.examples))
         _warn_if_far(verdict)
         if self._is_running_text(scoring.samples):
             verdict = replace(verdict, continuations=language.continuations(qmodel, self.source))
@@ -309,19 +351,35 @@ class Job:
         return result
 
     def _finish(
-        self, verdict: Verdict, limits: Limits, record: Record, files: dict[str, Path]
+        self,
+        verdict: Verdict,
+        limits: Limits,
+        record: Record,
+        files: dict[str, Path],
+        steps: tuple[Improvement, ...] = (),
     ) -> int:
         missed = limits.missed(verdict)
         if self.as_json:
             more = {"files": files, "missed": missed, "preprocessing": record.fields}
-            _print_json(vars(verdict) | more)
+            _print_json(_fields(verdict) | more | {"improvements": steps})
         else:
-            print(table([*files.items(), ("preprocessing", record), *text.verdict_rows(verdict)]))
+            print(
+                table(
+                    [
+                        *files.items(),
+                        ("preprocessing", record),
+                        *text.verdict_rows(verdict),
+                        *text.improvement_rows(steps),
+                    ]
+                )
+            )
         for line in missed:
             print(line, file=sys.stderr)
         if not (verdict.exact or verdict.rounding_only):
             return MISMATCH
-        return BELOW_LIMIT if missed else OK
+        # A limit that the user has set takes the place of the judge's own.
+        is_poor = limits == Limits() and not verdict.quality.good
+        return BELOW_LIMIT if missed or is_poor else OK
 
 
 def _xmodel(qmodel: bt.QuantizedModel, file: Path) -> list[Path]:
@@ -342,22 +400,22 @@ def _role(side_file: Path) -> str:
 
 def _warn_if_far(v: Verdict) -> None:
     """Being exact only says that the file is the quantized model, not that this is any good."""
-    if v.kl is not None and v.kl > FAR_KL:
-        notices.warn(
-            f"The file is far from the float model: its perplexity is {v.perplexity:.4g} against "
-            f"{v.float_perplexity:.4g}. Give more bits or --block-size 32, and see {REPORT} for "
-            "the layers that do the harm."
-        )
-    if v.kl is not None and (v.kl > FAR_KL or v.sqnr >= FAR_DB):
+    if v.quality.good:
         return
-    differs = v.agreement is not None and v.agreement < _FAR_AGREEMENT
-    if v.sqnr < _FAR_SQNR or (differs and v.samples >= _ENOUGH_SAMPLES):
-        top = "" if v.agreement is None else f", and the same top class on {v.agreement:.0%}"
-        notices.warn(
-            f"The file is far from the float model: its SQNR is {v.sqnr:.1f} dB{top}. Check that "
-            "the calibration data and its preprocessing are like the real input, and see "
-            f"{REPORT} for the layers that do the harm."
-        )
+    cure = "Check that the calibration data and its preprocessing are like the real input"
+    problem = v.quality.problem
+    if v.perplexity is not None:
+        problem = f"its perplexity is {v.perplexity:.4g} against {v.float_perplexity:.4g}"
+        cure = "Give more bits or --block-size 32"
+    notices.warn(
+        f"The file is far from the float model: {problem}. {cure}, and see {REPORT} for the "
+        "layers that do the harm."
+    )
+
+
+def _fields(verdict: Verdict) -> dict[str, Any]:
+    quality = vars(verdict.quality) | {"good": verdict.quality.good}
+    return {k: v for k, v in vars(verdict).items() if k != "examples"} | {"quality": quality}
 
 
 def _print_json(record: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ _FILE = {"file", "filename", "fname", "path", "filepath", "imagepath", "imagefil
 _SAMPLE = {"image", "img", "imagename", "imgname", "text", "sentence"}
 _LABEL = {"label", "labels"}
 _CLASS = {"class", "classname", "classid", "classindex", "category", "target", "y"}
+_PROSE = {"transcript", "transcription", "sentence", "text"}
 _COUNTER = {"id", "index", "idx", "row", "no", "unnamed0", "imageid"}
 _SPLIT = {"split", "set", "subset"}
 _KNOWN = _FILE | _SAMPLE | _LABEL | _CLASS | _COUNTER
@@ -42,15 +43,17 @@ def csv_labels(
     files: bool = True,
     root: Path | None = None,
     check: Callable[[list[str]], object] | None = None,
+    is_prose: bool = False,
 ) -> list[str]:
     """The label of each of `names`: paths within the folder `root`, or else the texts themselves.
 
-    `check` may refuse the labels, and its error then also says if the file is not UTF-8.
+    `check` may refuse the labels, and its error then also says if the file is not UTF-8. If
+    `is_prose`, a label may have spaces in it, even where a space parts it from its sample.
     """
     place, distinct = f"--labels {str(path)!r}", list(dict.fromkeys(names))
     with text_of(path, place, MAX_BYTES) as text:
         finder = _Finder(distinct, files, root)
-        first, *rivals = _sample_columns(text, finder, place)
+        first, *rivals = _sample_columns(text, finder, place, is_prose)
         by_name = first.labels(finder, place)
         for rival in rivals:
             if rival.labels(finder, place) != by_name:
@@ -179,6 +182,7 @@ class _Column:
         if self._headed({""}, filled[:1]) == [0] and None not in map(whole_number, cells[0]):
             idle.append(0)  # pandas' index
         found = self._headed(_LABEL, filled) or self._headed(_CLASS, filled)
+        found = found or self._headed(_PROSE, filled)
         pairs = set(zip(*(cells[c] for c in found), strict=True))
         if all(len(set(cells[c])) == len(pairs) for c in found):  # such as a number and its name
             found = found[:1]
@@ -191,7 +195,7 @@ class _Column:
         return found[0]
 
 
-def _sample_columns(text: str, finder: _Finder, place: str) -> list[_Column]:
+def _sample_columns(text: str, finder: _Finder, place: str, is_prose: bool) -> list[_Column]:
     """The columns with the best claim to name the samples."""
     best: list[_Column] = []
     for delimiter in ",;\t| ":
@@ -199,6 +203,9 @@ def _sample_columns(text: str, finder: _Finder, place: str) -> list[_Column]:
             rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
             continue
+        if is_prose and delimiter in " \t":  # where quotation marks are part of the text
+            lines = text.split("\n")
+            rows = [x.split(None, 1) if delimiter == " " else x.split("\t") for x in lines]
         found: dict[int, dict[int, _Match]] = defaultdict(dict)
         for line, row in enumerate(rows):
             for index, cell in enumerate(row if len(row) > 1 else ()):

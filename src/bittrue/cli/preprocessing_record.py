@@ -20,7 +20,7 @@ _Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 
 class Record(BaseModel):
-    """Images are RGB or grey, with pixels from 0 to 1 before `mean` and `std` apply."""
+    """Images are RGB, BGR or grey, with pixels from 0 to 1 before `mean` and `std` apply."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -30,6 +30,9 @@ class Record(BaseModel):
     crop_share: Annotated[float, Field(ge=0.1, le=10)] | None = None
     interpolation: _Filter | None = None
     keeps_aspect: bool | None = None
+    letterbox: Literal["centre", "corner"] | None = None
+    bgr: bool | None = None
+    own_size: bool | None = None
     mean: Annotated[list[float], Field(min_length=1)] | None = None
     std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)] | None = None
     camera: bool | None = None  # the file takes bytes, and applies `mean` and `std` itself
@@ -47,6 +50,7 @@ class Record(BaseModel):
         if kind == "images":
             fields = dataclasses.asdict(source.preprocessing)
             del fields["guessed"]
+            fields |= {key: fields[key] or None for key in ("bgr", "own_size")}
             fields["camera"] = source.takes_frames or None
             fields["interpolation"] = source.preprocessing.interpolation.lower()
         elif kind == "text":
@@ -90,13 +94,19 @@ class Record(BaseModel):
             return f"{self.tokenizer}, at most {self.most_tokens} tokens{padded}"
         if self.kind == "speech":
             return f"one channel at {self.sample_rate} Hz, {self.extractor}{padded}"
-        assert self.size and self.crop_share and self.mean and self.std
-        height, width = self.size
-        outer = f"{height // self.crop_share:.0f}x{width // self.crop_share:.0f}"
-        resized = f"{'scaled to cover' if self.keeps_aspect else 'squeezed to'} {outer}"
+        assert self.mean and self.std
+        colours = "grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"
         mean, std = (",".join(f"{n:.6g}" for n in numbers) for numbers in (self.mean, self.std))
         pixels = "uint8 NHWC; the file itself applies" if self.camera else "pixels 0 to 1,"
-        return (
-            f"{'RGB' if self.channels == 3 else 'grey'}, {resized} ({self.interpolation}), "
-            f"central {height}x{width}, {pixels} mean {mean}, std {std}"
-        )
+        return f"{colours}, {self._fitting()}, {pixels} mean {mean}, std {std}"
+
+    def _fitting(self) -> str:
+        if not (self.size and self.crop_share):
+            return "at its own size"
+        height, width = self.size
+        if self.letterbox:
+            where = "the centre" if self.letterbox == "centre" else "the top left"
+            return f"scaled to fit {height}x{width} ({self.interpolation}), at {where} of grey 114"
+        outer = f"{height // self.crop_share:.0f}x{width // self.crop_share:.0f}"
+        resized = f"{'scaled to cover' if self.keeps_aspect else 'squeezed to'} {outer}"
+        return f"{resized} ({self.interpolation}), central {height}x{width}"

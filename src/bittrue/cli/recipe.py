@@ -49,12 +49,15 @@ class Recipe(BaseModel):
     ) = None
     mean: list[float] | None = None
     std: list[Annotated[float, Field(gt=0)]] | None = None
+    letterbox: Literal["centre", "corner"] | bool | None = None
+    bgr: bool = False
     camera: bool = False
     samples: Annotated[int, Field(ge=1)] = 256
     batch_size: Annotated[int, Field(ge=1)] = 16
 
     def prepare_options(self) -> dict[str, Any]:
-        keys = {"target", "weight_bits", "activation_bits", "wide_outputs", "overrides"}
+        keys = {"target", "activation_bits", "wide_outputs", "overrides"}
+        keys |= {"weight_bits"} & self.model_fields_set  # one that is given is kept
         return self.model_dump(include=keys | {"transformers", "block_size"})
 
 

@@ -1,19 +1,22 @@
 """Choosing the samples that calibrate and those that score, and finding the latter's labels."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bittrue.capture.structure import flatten
 from bittrue.cli.classes import Classes
 from bittrue.cli.data import Samples
 from bittrue.cli.labels import csv_labels, folder_labels
 from bittrue.cli.models import Source
-from bittrue.errors import QuantizationError, QuantizationWarning, first_line
+from bittrue.cli.tasks.base import Task
+from bittrue.cli.tasks.choice import Classification, first_outputs, task_of
+from bittrue.errors import QuantizationError, QuantizationWarning
 
 MAX_SCORED = 1000  # of the samples that calibration leaves over; --eval-data is used whole
 
@@ -23,6 +26,12 @@ class Scoring:
     samples: Samples
     what: str
     classes: list[int] | None  # for all of `samples.names`
+    task: Task | None = None  # if it is no classifier
+
+    @property
+    def metric(self) -> Callable[[Any], float] | None:
+        task = self.task if self.classes is None else Classification(self.classes)
+        return partial(task.of_model, self.samples) if task and task.is_labelled else None
 
     @property
     def labels(self) -> Tensor | None:
@@ -31,6 +40,8 @@ class Scoring:
 
 def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> Scoring:
     """A CSV that does not fit is an error. Folders that are no classes only earn a warning."""
+    if task := task_of(samples, source, file):
+        return Scoring(samples, what, None, task)
     if file is not None:
         indices = partial(_classes(samples, source).indices, place=f"--labels {str(file)!r}")
         labels = csv_labels(file, samples.names, samples.root is not None, samples.root, indices)
@@ -54,7 +65,7 @@ def split(scoring: Scoring, most: int, scored: int | None = None) -> tuple[Sampl
     With `scored`, some are always held back, and at most so many.
     """
     everything, total = scoring.samples, len(scoring.samples.rows)
-    if (scored or scoring.classes is not None) and total > 1:  # accuracy needs samples of its own
+    if (scored or scoring.metric) and total > 1:  # accuracy needs samples of its own
         most = min(most, max(total * 3 // 4, 1))
     elif total < most + 32:
         return everything.spread(most), replace(scoring, what="the calibration data", classes=None)
@@ -63,15 +74,8 @@ def split(scoring: Scoring, most: int, scored: int | None = None) -> tuple[Sampl
     return calibration, replace(scoring, samples=rest, what="data held back from calibration")
 
 
-@torch.no_grad()
 def _classes(samples: Samples, source: Source) -> Classes:
-    batch = samples.read(samples.rows[:1])
-    try:
-        y = flatten(source.model(**batch) if isinstance(batch, dict) else source.model(batch))[0][0]
-    except Exception as error:
-        raise QuantizationError(
-            f"The model fails on the data ({first_line(error)}). Check its size and channels."
-        ) from error
+    y = first_outputs(samples, source)[1][0]
     if y.dim() != 2 or y.shape[1] < 2:
         raise QuantizationError(
             f"The model returns the shape {tuple(y.shape)}, not a score for each class, so labels "

@@ -1,4 +1,4 @@
-"""Turning .wav files into a speech model's input."""
+"""Turning recordings into a speech model's input."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line
 
-SUFFIXES = {".wav", ".wave"}
+SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".opus", ".mp3"}
 MAX_SECONDS = 30
 MAX_BYTES = 1_000_000_000
 _RATES = range(1000, 384_001)
@@ -23,16 +23,16 @@ def has_one_length(extractor: Any) -> bool:
 
 def read(path: Path, rate: int) -> np.ndarray:
     """One channel at this rate, from -1 to 1."""
-    from scipy.io import wavfile
+    import soundfile
     from scipy.signal import resample_poly
 
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES // 10**9} GB")
-        with warnings.catch_warnings(action="ignore"):
-            own, samples = wavfile.read(path)
-        if own not in _RATES:
-            raise ValueError(f"it claims {own} samples a second")
+        with soundfile.SoundFile(path) as file:
+            if (own := file.samplerate) not in _RATES:
+                raise ValueError(f"it claims {own} samples a second")
+            samples = file.read(MAX_SECONDS * own + 1, always_2d=True)
         if not samples.size or not np.isfinite(samples).all():
             raise ValueError("it holds no sound, or NaN")
     except Exception as error:  # a damaged header can fail anywhere in the reader
@@ -43,10 +43,7 @@ def read(path: Path, rate: int) -> np.ndarray:
     if len(samples) > MAX_SECONDS * own:
         message = f"Long recordings are cut to {MAX_SECONDS} seconds."
         warnings.warn(message, QuantizationWarning, stacklevel=1)
-    wave = samples[: MAX_SECONDS * own].astype(np.float64)
-    if samples.dtype.kind != "f":
-        wave = wave / 2 ** (8 * samples.itemsize - 1) - (samples.dtype.kind == "u")
-    return resample_poly(wave.reshape(len(wave), -1).mean(1), rate, own).astype(np.float32)
+    return resample_poly(samples[: MAX_SECONDS * own].mean(1), rate, own).astype(np.float32)
 
 
 def batch(files: Sequence[Path], extractor: Any, length: int | None) -> dict[str, Tensor]:

@@ -273,7 +273,9 @@ def _write(
     qmodel: QuantizedModel, graph: Graph, path: Path, request: Request, merges: bool = False
 ) -> Written:
     # The reader of a float graph quantizes it, and makes it legal, itself.
-    passes = for_file(graph, qmodel.target, merges) * (request.form == "qdq")
+    passes = for_file(graph, qmodel.target, qmodel.plan.hardware.by_bytes, merges) * (
+        request.form == "qdq"
+    )
     program = qmodel.simulation.program(graph, passes)
     return format_of(path.suffix).backend.write(program, path, request)
 

@@ -6,3 +6,5 @@ TRANSPOSES = frozenset(
 RESHAPES = frozenset({"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 HARD_GATES = frozenset({"hardsigmoid", "hardswish"})
+# Functions whose results lie between two limits, whatever the input.
+BOUNDED = {"sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}

@@ -31,17 +31,18 @@ class Errors:
         self.keys: list[Key] = [("activation", key) for key in self.plan.grids]
         self.keys += [("weight", key) for key in self.plan.weights]
 
-    def scaled(self, key: str, x: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The values that a grid really holds, and the gain that was applied to them."""
-        scaling = self.plan.grids[key].scaling
+    def scaled(self, name: str, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The values of a node that its grid really holds, and the gain that they were given."""
+        scaling = self.plan.scaling_of(name)
         if not (scaling and (factors := self.qmodel.quantizers.factors(scaling))):
             return x, 1.0
         gain, shift = (self.plan.scalings[scaling].shaped(f, x.dim()) for f in factors)
         return (x - shift) * gain, gain
 
     @torch.no_grad()
-    def of_activation(self, key: str, x: Tensor) -> Tensor:
-        grid, (held, gain) = self.deployment.grids[key], self.scaled(key, x)
+    def of_activation(self, name: str, x: Tensor) -> Tensor:
+        grid = self.deployment.grids[self.plan.producers[name].grid or ""]
+        held, gain = self.scaled(name, x)
         return (grid.dequantize(grid.quantize(held)) - held) / gain
 
     def of_weight(self, layer: Layer) -> Tensor:
@@ -52,7 +53,7 @@ class Errors:
 class IsolatedRun(FloatRun):
     """`amounts` multiplies each tensor's error: 1 quantizes it, and 0 only gives a gradient.
 
-    `at_grid` is given each grid's key and values, and returns those to go on with.
+    `at_grid` is given each rounded node's name and values, and returns those to go on with.
     """
 
     def __init__(
@@ -70,9 +71,9 @@ class IsolatedRun(FloatRun):
 
     def disturbed(self, name: str, x: Tensor) -> Tensor:
         key = self._sites[name].grid or ""
-        x = self._at_grid(key, x) if self._at_grid else x
+        x = self._at_grid(name, x) if self._at_grid else x
         amount = self.amounts.get(("activation", key))
-        return x if amount is None else x + amount * self.errors.of_activation(key, x)
+        return x if amount is None else x + amount * self.errors.of_activation(name, x)
 
     def _weight(self, name: str) -> dict[str, Tensor]:
         """The arguments that a layer's quantized weight replaces."""

@@ -1,49 +1,29 @@
 """Scoring a model against its float original, on a few samples."""
 
-import statistics
-import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bittrue.calibration.folded_run import FoldedRun, Folding
-from bittrue.errors import ON_COMMAND_LINE, QuantizationError, QuantizationWarning
 from bittrue.graph.nodes import Graph
 from bittrue.graph.transformers.norms import is_norm
-from bittrue.ir.values import as_pairs
 from bittrue.methods.isolation import Errors, IsolatedRun
-from bittrue.methods.samples import (
-    Sample,
-    changed,
-    decibels,
-    logits_alone,
-    seeded,
-)
-from bittrue.model.padding import without_padding
+from bittrue.methods.measures import Measures
+from bittrue.methods.samples import Sample, changed, judged, logits_alone, updated
+from bittrue.model.quality import Quality
 from bittrue.model.quantized_model import QuantizedModel
 
-FAR_DB = 10.0
-FAR_KL = 0.3  # nats a token, which adds about a third to the perplexity
 _ENOUGH_VALUES = 1000
 _TEXTS, _TOKENS = 4, 64  # each token has a logit for every word
+_GUIDE = "last norm"
 
 
-def divergence(expected: Tensor, actual: Tensor) -> Tensor:
-    """For each token's logits, the KL divergence of their probabilities from the expected ones."""
-    f, y = (x.flatten(0, -2).log_softmax(-1) for x in (expected, actual))
-    return (
-        (f.exp() * (f - y)).nan_to_num(0.0, 0.0, 0.0).sum(-1).where(~y.isnan().all(-1), torch.inf)
-    )
-
-
-def _last_norm(graph: Graph) -> Graph:
-    """The graph that returns what its last norm gives, in place of its outputs."""
+def _with_last_norm(graph: Graph) -> Graph:
     norms = [node.name for node in graph.captured if is_norm(node) and node.name in graph.nodes]
-    return graph.returning({"norm": norms[-1]}) if norms else graph
+    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    return graph.returning(outputs | {_GUIDE: norms[-1]}) if norms else graph
 
 
 def short_texts(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:
@@ -57,88 +37,74 @@ def short_texts(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:
     return changed(short, logits_alone)
 
 
-class Judge:
-    """Scores a model by the mean SQNR of its outputs on some samples, in dB.
+def _with_same_draws(run: Callable[[Sample], list[Any]], sample: Sample) -> list[Any]:
+    """A model may draw random numbers, and those are no error."""
+    with torch.random.fork_rng(
+        [device] if (device := sample.inputs[0].device).type == "cuda" else []
+    ):
+        torch.manual_seed(0) if device.type == "cuda" else torch.default_generator.manual_seed(0)
+        return run(sample)
 
-    A transformer's few logits would be decided by one or two samples, so its last norm stands in.
-    A language model's count without each token's mean, which changes no probability.
+
+class Judge:
+    """Calling it scores the model as it is now, by one SQNR in dB.
+
+    A transformer's few logits would be decided by one or two samples, so its last norm stands in
+    for them in that score. The `quality` is always that of the real outputs.
     """
 
     def __init__(self, qmodel: QuantizedModel, samples: list[Sample]) -> None:
         graph = qmodel.simulation.graph
-        self._qmodel, self._centres = qmodel, graph.is_language
-        self._samples = samples = short_texts(qmodel, samples) if graph.is_language else samples
+        self._qmodel, self._graphs = qmodel, dict[int, tuple[Graph, Graph]]()
+        self._given = short_texts(qmodel, samples) if graph.is_language else samples
+        values = sum(
+            torch.Size(graph[name].example[1:]).numel()
+            for name in graph.outputs
+            if graph[name].rank
+        )
+        is_few = values * sum(sample.rows for sample in samples) < _ENOUGH_VALUES
+        self._is_guided = graph.is_transformer and is_few and not graph.is_language
         folding = Folding(qmodel.simulation)
-        self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
-        count = sum(torch.as_tensor(y).numel() for outputs in self._expected for y in outputs)
-        if graph.is_transformer and count < _ENOUGH_VALUES and not graph.is_language:
-            self._samples = samples = changed(samples, _last_norm)
-            self._expected = [FoldedRun(folding, s.graph, s.inputs).run() for s in samples]
+        self._expected = [
+            _with_same_draws(lambda s: FoldedRun(folding, s.graph, s.inputs).run(), sample)
+            for sample in self._samples()
+        ]
+        self.last = Measures()
+
+    def _samples(self) -> list[Sample]:
+        def as_judged(graph: Graph) -> Graph:
+            if id(graph) not in self._graphs:  # the interpreter knows a graph by its identity
+                own = _with_last_norm(judged(graph)) if self._is_guided else judged(graph)
+                self._graphs[id(graph)] = graph, own
+            return self._graphs[id(graph)][1]
+
+        return changed(updated(self._qmodel, self._given), as_judged)
+
+    def _measured(self, run: Callable[[Sample], list[Any]]) -> Measures:
+        measures = Measures()
+        for s, expected in zip(self._samples(), self._expected, strict=True):
+            measures.add(s.graph, s.inputs, s.tokens, s.rows, expected, _with_same_draws(run, s))
+        return measures
+
+    def score(self, measures: Measures, unbiased: bool = False) -> float:
+        return measures.score(unbiased, _GUIDE if _GUIDE in measures.each else None)
+
+    def measure(self) -> None:
+        simulation = self._qmodel.simulation
+        self.last = self._measured(lambda s: simulation.interpreter(s.graph).run(s.inputs))
 
     def __call__(self) -> float:
-        return _mean(self._energies(self._deployed()))
+        self.measure()
+        return self.score(self.last)
 
-    def problem(self) -> str | None:
-        """Set if the model is far from float."""
-        outputs = list(self._deployed())
-        triples = zip(self._samples, self._expected, outputs, strict=True)
-        rows = [
-            divergence(*(without_padding(x[0], s.tokens) for x in pair))
-            for s, *pair in triples
-            if self._centres
-        ]
-        if rows and (kl := float(torch.cat(rows).mean())) > FAR_KL:
-            return f"its next-token probabilities are a KL divergence of {kl:.2g} away"
-        heard = [pair for pair in self._energies(iter(outputs)) if pair[0] > 0]
-        far = heard and (score := _mean(heard)) < FAR_DB
-        return f"the SQNR of its outputs is {score:.1f} dB" if far else None
-
-    def _deployed(self) -> Iterator[list[Any]]:
-        simulation = self._qmodel.simulation
-        graphs = {id(sample.graph): sample.graph for sample in self._samples}
-        interpreters = {key: simulation.interpreter(graph) for key, graph in graphs.items()}
-        return (interpreters[id(s.graph)].run(s.inputs) for s in self._samples)
+    @property
+    def quality(self) -> Quality:
+        """At the last measurement."""
+        return self.last.quality(but=_GUIDE)
 
     def with_float_weights(self) -> float:
         errors = Errors(self._qmodel)
         amounts = {key: 1 for key in errors.keys if key[0] == "activation"}
-        runs = (IsolatedRun(errors, s.graph, s.inputs, amounts).run() for s in self._samples)
-        return _mean(self._energies(runs))
-
-    def _energy(self, x: Tensor, sample: Sample) -> Tensor:
-        x = without_padding(x, sample.tokens).nan_to_num(0, 0, 0)
-        x = x.sub_(x.mean(-1, keepdim=True)) if self._centres else x
-        return x.cpu().double().square_().sum()
-
-    def _energies(self, outputs: Iterator[list[Any]]) -> list[Tensor]:
-        """Of each float output: that of its signal, and that of its noise."""
-        energies: dict[str, Any] = {}
-        for sample, expected, actual in zip(self._samples, self._expected, outputs, strict=True):
-            for name, f, y in zip(sample.graph.output_names, expected, actual, strict=True):
-                f, y = (as_pairs(x) if isinstance(x, Tensor) else x for x in (f, y))
-                if isinstance(f, Tensor) and f.is_floating_point() and f.shape == y.shape:
-                    pair = torch.stack([self._energy(x, sample) for x in (f, f - y)])
-                    energies[name] = energies.get(name, 0) + pair
-        return list(energies.values())
-
-
-def _mean(energies: list[Tensor]) -> float:
-    return statistics.fmean([decibels(*pair) for pair in energies] or [0.0])
-
-
-def warn_if_far(qmodel: QuantizedModel, samples: list[Sample]) -> None:
-    """The command scores its file on more data, and says so itself."""
-    if ON_COMMAND_LINE.get() or not samples or any(node.impure for node in samples[0].graph):
-        return
-    problem = None
-    # A model that cannot be deployed says why when it is first run.
-    with suppress(QuantizationError), seeded(qmodel):
-        problem = Judge(qmodel, samples).problem()
-    if problem:
-        warnings.warn(
-            f"The quantized model is far from the float one: {problem} on some of the data. "
-            "bittrue.analyze names the layers that do the harm. Give those more bits or a "
-            "block_size, or raise the effort.",
-            QuantizationWarning,
-            stacklevel=3,
+        return self.score(
+            self._measured(lambda s: IsolatedRun(errors, s.graph, s.inputs, amounts).run())
         )

@@ -7,19 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-import torch
-
-from bittrue.calibration.ranges import apply_statistics, observe_again
+from bittrue.calibration.ranges import apply_statistics
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.methods.recipe import Effort, improve
-from bittrue.methods.samples import Sample, collect, undone_on_error
+from bittrue.methods.samples import Sample, collect, observed, undone_on_error, updated
 from bittrue.methods.sensitivity import ChannelStatistics
+from bittrue.methods.weight_harm import left_by_rounding, weight_harm
 from bittrue.model.host import needs_float64
 from bittrue.model.quantized_model import QuantizedModel, unwrap
-from bittrue.numerics import blocks
-from bittrue.numerics.hadamard_rotation import turn_weight
-from bittrue.numerics.levels import fit
-from bittrue.numerics.ranges import choose_weight_clip, row_extremes
 from bittrue.quantized.layers import Layer
 
 # The width of each stored weight. Layers that share one share their width.
@@ -59,55 +54,14 @@ def mix_precision(
             f"The target {qmodel.target.name!r} has no {wrong[0]}-bit weights. Choose from: "
             f"{allowed}."
         )
-    before = qmodel.simulation.setup.options, qmodel.plan, qmodel.quantizers, qmodel.improvements
-    try:
-        with undone_on_error(qmodel):
-            samples = collect(qmodel, data, progress)
-            search = _Search(qmodel, samples, choices, max_bytes is not None, effort, progress)
-            if metric is not None and floor is not None:
-                return search.reach(metric, floor)
-            total = sum(search.counts.values())
-            return search.apply(
-                search.within(
-                    8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
-                )
-            )
-    except BaseException:
-        qmodel.simulation.adopt(*before[:2])
-        qmodel.quantizers, qmodel.improvements = before[2:]
-        raise
-
-
-def _harm(layer: Layer, bits: int, measured: ChannelStatistics) -> float:
-    """The output error energy that this layer's weights add at a width."""
-    fmt, rows = replace(layer.format, bits=bits), layer.weight.flatten(1)
-    clip = 1.0 if fmt.block else choose_weight_clip(rows, fmt)
-    low, high = row_extremes(rows, fmt.per_channel)
-    scale, first, last = (part[:, None] for part in fit(low * clip, high * clip, fmt))
-    steps = (rows / scale).view(layer.weight.shape)
-    if fmt.block:
-        codes = blocks.rounded(steps, blocks.multipliers(steps, fmt), fmt).flatten(1)
-    else:
-        codes = steps.flatten(1).round().clamp(first, last)
-    error = turn_weight((codes * scale - rows).view(layer.weight.shape), layer.rotation)
-    error = torch.where(layer.gain != 0, error / layer.gain, 0).square()
-    axis = layer.operator.channel_axis(layer.node)
-    power = measured.power.get((layer.source, axis))
-    harm = measured.harm.get((layer.step.last_folded, axis))
-    if power is None or harm is None:
-        return 0.0
-    per_row = (error * layer.by_input_channel(power.to(error))).flatten(1).sum(1).cpu()
-    return float((per_row * layer.affine[0] ** 2 * harm).sum())
-
-
-def _left_by_rounding(layer: Layer, rows: int) -> float:
-    """Roughly the share of a weight's harm that second-order rounding leaves.
-
-    It needs many input vectors for each column, which a wide layer on a small map does not get.
-    """
-    positions = math.prod(layer.node.example[1:]) / len(layer.raw)
-    doubt = 2 * layer.raw[0].numel() / (rows * positions)
-    return 0.1 + 0.9 * doubt / (1 + doubt)
+    with undone_on_error(qmodel):
+        samples = collect(qmodel, data, progress)
+        search = _Search(qmodel, samples, choices, max_bytes is not None, effort, progress)
+        if metric is not None and floor is not None:
+            return search.reach(metric, floor)
+        total = sum(search.counts.values())
+        budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
+        return search.apply(search.within(budget))
 
 
 class _Search:
@@ -138,13 +92,13 @@ class _Search:
         measured = ChannelStatistics(qmodel, samples, progress)
         rows = sum(sample.rows for sample in samples)
         left = {
-            layer.key: 1.0 if effort == "fast" else _left_by_rounding(layer, rows)
+            layer.key: 1.0 if effort == "fast" else left_by_rounding(layer, rows)
             for layer in qmodel.simulation.layers()
         }
         # Embeddings and the products inside a recurrence are not measured, and keep their width.
         self.harm = {
             key: {
-                bits: sum(_harm(layer, bits, measured) * left[layer.key] for layer in group)
+                bits: sum(weight_harm(layer, bits, measured) * left[layer.key] for layer in group)
                 for bits in choices
             }
             for key, group in self.layers.items()
@@ -221,13 +175,16 @@ class _Search:
             overrides[glob.escape(name)] = overrides.pop(glob.escape(name), {}) | {
                 "weight_bits": named[name]
             }
-        options = replace(self.options, overrides=overrides)
-        qmodel.simulation.adopt(options, qmodel.simulation.planned(options))
-        statistics = observe_again(
-            qmodel, [(sample.graph, sample.inputs) for sample in self.samples]
+        simulation, options = qmodel.simulation, replace(self.options, overrides=overrides)
+        # These widths take the place of any that `quantize` has raised.
+        raised = {n: x for n, x in options.raised.items() if x == "float" or "weight_bits" not in x}
+        options = replace(options, raised=raised)
+        main = simulation.rewritten(qmodel.target, options)
+        simulation.switch(main, qmodel.target, options, simulation.planned(options, main.graph))
+        apply_statistics(qmodel, statistics := observed(qmodel, self.samples), "auto")
+        improve(
+            qmodel, updated(qmodel, self.samples), statistics, self.effort, progress=self.progress
         )
-        apply_statistics(qmodel, statistics, "auto")
-        improve(qmodel, self.samples, statistics, self.effort, progress=self.progress)
         return {
             name: value if value == "float" else dict(value) for name, value in overrides.items()
         }

@@ -4,11 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bittrue.calibration.bounded import bounded_grids
 from bittrue.calibration.observation import Statistics
 from bittrue.calibration.ranges import returned_grids
 from bittrue.methods.clipping import harms
 from bittrue.methods.halves import factors_from, smoothed_grids
 from bittrue.methods.method import Method
+from bittrue.methods.reconstruction import QUICK, reconstruct
 from bittrue.methods.samples import Sample
 from bittrue.methods.sensitivity import by_channel, probe
 from bittrue.model.quantized_model import QuantizedModel
@@ -35,25 +37,30 @@ def tuned_ranges(
     """(grids, 2)."""
     halves = samples[::2], samples[1::2]
     others = [factors_from(qmodel, half) for half in halves[::-1]]
-    unseen = {id(s): found for half, found in zip(halves, others, strict=True) for s in half}
+    unseen = {id(s.inputs): found for half, found in zip(halves, others, strict=True) for s in half}
     plan, quantizers, graph = qmodel.plan, qmodel.quantizers, qmodel.simulation.graph
-    returned, current = returned_grids(qmodel), quantizers.current_ranges().abs().cpu()
+    whole = returned_grids(qmodel) | bounded_grids(plan, graph).keys()
+    current = quantizers.current_ranges().abs().cpu()
     limits: dict[str, Tensor] = {}  # (2, candidates): distances from zero, below and above
     for key, grid in plan.grids.items():
-        if key in returned or grid.fixed or grid.never_clips(graph) or plan.is_kept(key):
+        if key in whole or grid.fixed or grid.never_clips(graph) or plan.is_kept(key):
             continue
         histogram: Histogram = statistics.histograms[key]
         widest = current[quantizers.grid_index[key]]
         narrowest = widest / 4
         if not (grid.scaling and plan.scalings[grid.scaling].smoothed):
             widest = torch.tensor(
-                [-max(histogram.low, grid.window[0]), min(histogram.high, grid.window[1])]
+                [-max(histogram.low, grid.held_window[0]), min(histogram.high, grid.held_window[1])]
             ).clamp(min=0)
             # Gradients say nothing about large changes, so stay near the range of least error.
             narrowest = (
-                torch.tensor(choose_range(histogram, grid.format, "mse", window=grid.window)).abs()
+                torch.tensor(
+                    choose_range(histogram, grid.format, "mse", window=grid.held_window)
+                ).abs()
                 * 0.5
             )
+        if grid.window != grid.held_window:  # where a gate is shut, no gradient tells of clipping
+            widest[0] = narrowest[0] = current[quantizers.grid_index[key], 0]
         widest = widest * _MOST_ROOM if key in others[0] else widest
         shares = torch.linspace(0, 1, _CANDIDATES)
         if widest.any():
@@ -64,9 +71,9 @@ def tuned_ranges(
 
     def visit(sample: Sample, name: str, x: Tensor, grad: Tensor) -> None:
         key, gain, shift = keys[name], x.new_ones(1), x.new_zeros(1)
-        scaling = plan.grids[key].scaling
+        scaling = plan.scaling_of(name)
         if scaling and (own := quantizers.factors(scaling)):
-            gain, shift = unseen[id(sample)].get(key, own)
+            gain, shift = unseen[id(sample.inputs)].get(key, own)
             x, grad = by_channel(plan.scalings[scaling].axis, x, grad)
         else:  # any order will do, and this one is that of an image's memory
             x, grad = by_channel(
@@ -130,3 +137,20 @@ class LeaveRoom(TuneRanges):
         quantizers = self.qmodel.quantizers
         rows = [quantizers.grid_index[key] for key in smoothed_grids(self.qmodel)]
         quantizers.ranges[rows] = self.tuned()[rows]
+
+
+class TuneAndRound(TuneRanges):
+    """Far from float, errors that rounding would remove can hide all that tuning gains."""
+
+    name = "tune_and_round"
+
+    def applies(self) -> bool:
+        tried = self.job.tried
+        return self.job.is_poor and any(x.name == TuneRanges.name and not x.kept for x in tried)
+
+    def run(self) -> None:
+        super().run()
+        reconstruct(self.qmodel, self.job.fitting, QUICK, self.job.progress)
+
+    def may_appeal(self) -> bool:
+        return False

@@ -3,7 +3,8 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -18,19 +19,31 @@ from bittrue.calibration.ranges import (
     check_options,
     observe,
 )
-from bittrue.errors import QuantizationError, QuantizationWarning, check_choice, suggest
+from bittrue.errors import (
+    ON_COMMAND_LINE,
+    QuantizationError,
+    QuantizationWarning,
+    check_choice,
+    suggest,
+)
+from bittrue.methods.budget import Budget, Goal, Metric, check_budget
 from bittrue.methods.cross_layer_equalization import Equalize
-from bittrue.methods.judging import Judge, warn_if_far
+from bittrue.methods.escalation import Loop, WidenSound
+from bittrue.methods.input_smoothing import SmoothInputs
+from bittrue.methods.judging import Judge
 from bittrue.methods.method import Job, Method
-from bittrue.methods.range_tuning import LeaveRoom, TuneRanges
+from bittrue.methods.range_tuning import LeaveRoom, TuneAndRound, TuneRanges
 from bittrue.methods.reconstruction import AdaRound, CorrectBias, RoundWeights
+from bittrue.methods.remedies import Rung
 from bittrue.methods.samples import (
     Reservoir,
     Sample,
     restorer,
+    seeded,
     snapshot,
     split,
     undone_on_error,
+    updated,
 )
 from bittrue.methods.widening import Widen
 from bittrue.model import batches
@@ -41,11 +54,11 @@ from bittrue.numerics import ranges
 from bittrue.training.guard import is_distributed
 
 Effort = Literal["fast", "default", "best"]
-_RANGES = Widen, Equalize, LeaveRoom, TuneRanges
+_RANGES = SmoothInputs, WidenSound, Widen, Equalize, LeaveRoom, TuneRanges
 EFFORTS: dict[Effort, tuple[type[Method], ...]] = {
     "fast": (),
-    "default": (*_RANGES, RoundWeights, CorrectBias),
-    "best": (*_RANGES, RoundWeights, AdaRound, CorrectBias),
+    "default": (*_RANGES, RoundWeights, TuneAndRound, CorrectBias),
+    "best": (*_RANGES, RoundWeights, TuneAndRound, AdaRound, CorrectBias),
 }
 _NARROW_LOSS_DB = 1.0
 
@@ -78,6 +91,8 @@ def quantize(
     on_nonfinite: OnNonfinite = "raise",
     distributed: bool = True,
     progress: bool | None = None,
+    metric: Metric | None = None,
+    max_drop: float | None = None,
     **prepare_options: Any,
 ) -> QuantizedModel:
     """Prepare, calibrate and improve a model in one call. `model` is not changed.
@@ -87,12 +102,18 @@ def quantize(
     batch is the example, unless you give `example_inputs`. The other keywords are those of
     `calibrate` and `prepare`.
 
-    The result is in eval mode. You get a warning if, on a few samples, its outputs have an SQNR
-    under 10 dB, or a language model's are a KL divergence of over 0.3 from float.
+    While the model is then too far from float, they give more bits to the tensors that do the harm.
+    Widths that you have set are kept. The result is in eval mode, and `qmodel.quality` has the
+    verdict. You get a warning if that is poor.
+
+    With `max_drop`, the search goes on, from the widths that you have set, until `metric(model)` is
+    at most that far below the float model's. Higher is better. With no `metric`, it counts points
+    of agreement with float. If no model meets it, the error gives the best that was reached.
     """
     require_float_model(model)
     check_choice("effort", effort, get_args(Effort))
     check_options(method, percentile, on_nonfinite)
+    check_budget(metric, max_drop)
     known = [*inspect.signature(prepare).parameters, *inspect.signature(quantize).parameters]
     if unknown := [key for key in prepare_options if key not in known]:
         raise QuantizationError(
@@ -108,24 +129,53 @@ def quantize(
             raise batches.no_data("calibration")
         data, example_inputs = _Resumed(first, stream, length), batches.example_from(model, first)
     qmodel = prepare(model, example_inputs, **prepare_options).eval()
-    reservoir = Reservoir(qmodel, first_only=effort == "fast")
+    reservoir = Reservoir(qmodel, first_only=effort == "fast" and max_drop is None)
     with with_float64(qmodel):
         statistics = observe(qmodel, data, on_nonfinite, distributed, progress, reservoir)
         apply_statistics(qmodel, statistics, method, percentile)
-        improve(qmodel, reservoir.samples, statistics, effort, method, percentile, progress)
-        if effort != "fast" and distributed and is_distributed():
+        goal = Goal() if max_drop is None else Budget(qmodel, metric, max_drop)
+        free = list(Rung) if goal.is_stated else _left_free(prepare_options)
+        ranging = method, percentile, progress
+        improve(qmodel, reservoir.samples, statistics, effort, *ranging, free=free, goal=goal)
+        if (effort != "fast" or goal.is_stated) and distributed and is_distributed():
             _take_first_ranks(qmodel)
-        warn_if_far(qmodel, reservoir.samples[-1:])
+    goal.check()
+    if not goal.is_stated:
+        _warn_if_poor(qmodel)
     return qmodel
 
 
+def _left_free(options: dict[str, Any]) -> list[Rung]:
+    keys = {Rung.ACTIVATIONS: ["activation_bits"], Rung.WEIGHTS: ["weight_bits", "block_size"]}
+    free = [rung for rung in keys if all(options.get(key) is None for key in keys[rung])]
+    return free + [Rung.FLOAT] * (len(free) == len(keys))
+
+
+def _warn_if_poor(qmodel: QuantizedModel) -> None:
+    """The command scores its file on more data, and says so itself."""
+    if qmodel.quality and not qmodel.quality.good and not ON_COMMAND_LINE.get():
+        warnings.warn(
+            f"The quantized model is far from the float one: {qmodel.quality.problem}. "
+            "bittrue.analyze names the layers that do the harm. Give those more bits or a "
+            "block_size, or raise the effort.",
+            QuantizationWarning,
+            stacklevel=3,
+        )
+
+
 def _take_first_ranks(qmodel: QuantizedModel) -> None:
-    state = {key: value.cpu() for key, value in snapshot(qmodel).items()}
-    shared: list[Any] = [state, qmodel.improvements, qmodel.plan]
+    state, simulation = {k: value.cpu() for k, value in snapshot(qmodel).items()}, qmodel.simulation
+    shared: list[Any] = [state, simulation.setup.options, qmodel.plan]
+    shared += qmodel.improvements, qmodel.quality
     dist.broadcast_object_list(shared)
-    qmodel.simulation.reformat(qmodel.target, shared[2])
-    qmodel.quantizers.load_state_dict(shared[0])
-    qmodel.improvements = shared[1]
+    state, options, plan, *told = shared
+    if options != simulation.setup.options:
+        simulation.switch(
+            simulation.rewritten(qmodel.target, options), qmodel.target, options, plan
+        )
+    simulation.reformat(qmodel.target, plan)
+    qmodel.quantizers.load_state_dict(state)
+    qmodel.improvements, qmodel.quality = told
 
 
 def _hold_back(qmodel: QuantizedModel, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
@@ -142,39 +192,54 @@ def improve(
     method: ranges.Method = "auto",
     percentile: float = 99.99,
     progress: bool | None = None,
+    free: Collection[Rung] = (),
+    goal: Goal | None = None,
 ) -> None:
-    """Try each method of this effort on a calibrated model."""
-    fitting, held = _hold_back(qmodel, samples)
-    job = Job(qmodel, samples, fitting, statistics, effort == "best", method, percentile, progress)
+    """Try each method of this effort on a calibrated model, and then what is `free` to raise."""
+    goal = goal or Goal()
+    fitting, held = _hold_back(qmodel, samples := updated(qmodel, samples))
+    job = Job(
+        qmodel, samples, fitting, statistics, effort == "best", method, percentile, progress, free
+    )
     # Tokens that are scaled as they run leave no range to tune, and 8-bit weights little to gain.
     if qmodel.simulation.graph.is_language and qmodel.plan.scales_tokens:
         worth_it = job.is_thorough or job.has_narrow_weights
     else:
         worth_it = bool(qmodel.plan.grids)
-    if not (EFFORTS[effort] and worth_it):
-        return
-    if not held:
+    methods = EFFORTS[effort] if worth_it else ()
+    if methods and not held:
         warnings.warn(
             "The data is one sample, or one batch that the model does not take in parts, so no "
             "improvement could be judged and none was tried. Give more data.",
             QuantizationWarning,
             stacklevel=3,
         )
+    job.rounds_weights = bool(methods and held)
+    if not (job.rounds_weights or goal.is_stated):
+        # A model that cannot be deployed says why when it is first run.
+        with suppress(QuantizationError), seeded(qmodel):
+            judge = Judge(qmodel, held if held and EFFORTS[effort] else samples[-1:])
+            judge.measure()
+            qmodel.quality = judge.quality
         return
     with undone_on_error(qmodel):
-        judge = Judge(qmodel, held)
+        judge = Judge(qmodel, held or samples)
         score = judge()
-        for kind in EFFORTS[effort]:
+        for kind in methods if held else ():
             if (each := kind(job)).applies():
                 job.tried.append(found := _attempt(each, judge, score))
-                score = found.after if found.kept else score
-        qmodel.improvements = tuple(job.tried)
+                score, job.is_poor = found.after if found.kept else score, not judge.quality.good
+        Loop(job, judge, goal).run()
+        qmodel.improvements, qmodel.quality = tuple(job.tried), judge.quality
 
 
 def _attempt(method: Method, judge: Judge, score: float) -> Improvement:
-    restore, statistics = restorer(method.qmodel), method.job.statistics
+    restore, statistics, before = restorer(method.qmodel), method.job.statistics, judge.last
     method.run()
+    detail = method.detail
     kept = (new := judge()) > score or not method.is_judged
+    if not kept and method.may_appeal() and before.each:
+        kept = judge.score(judge.last, unbiased=True) > judge.score(before, unbiased=True)
     if not kept and new > score - _NARROW_LOSS_DB and method.may_appeal():
         redo, with_change = restorer(method.qmodel), judge.with_float_weights()
         restore()
@@ -182,5 +247,5 @@ def _attempt(method: Method, judge: Judge, score: float) -> Improvement:
         redo()
     if not kept:
         restore()
-        method.job.statistics = statistics
-    return Improvement(method.name, kept, score, new)
+        method.job.statistics, judge.last = statistics, before
+    return Improvement(method.name, kept, score, new, detail)

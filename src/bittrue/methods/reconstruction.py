@@ -92,9 +92,7 @@ class CorrectBias(RoundWeights):
 
     def applies(self) -> bool:
         """Rounding corrects the biases as it goes."""
-        return not any(
-            x.kept and x.name in (RoundWeights.name, AdaRound.name) for x in self.job.tried
-        )
+        return not len(self.qmodel.quantizers.weight_offset)
 
 
 class _Lowered:
@@ -158,6 +156,7 @@ def reconstruct(
     qmodel: QuantizedModel, samples: list[Sample], rounding: Rounding | None, progress: bool | None
 ) -> None:
     plan, graph, quantizers = qmodel.plan, qmodel.simulation.graph, qmodel.quantizers
+    qmodel.quality = None
     deployment = qmodel.simulation.take_deployment()  # which is updated as we go
     passes = [name for name in qmodel.simulation.passes if name not in ADD_STAGES]
     samples = changed(samples, logits_alone)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from bittrue.calibration.data_pass import feed, is_function
+from bittrue.calibration.observation import Statistics
+from bittrue.calibration.ranges import observe_again
 from bittrue.capture.calls import BATCH
 from bittrue.errors import QuantizationError
 from bittrue.graph.float_run import FloatRun
@@ -185,12 +187,17 @@ def undone_on_error(qmodel: QuantizedModel) -> Iterator[None]:
 
 
 def restorer(qmodel: QuantizedModel) -> Callable[[], None]:
-    """A function that brings back the present widths, ranges and corrections."""
-    saved, plan = snapshot(qmodel), qmodel.plan
+    """A function that brings back the present plan, ranges and corrections."""
+    saved, setup, target = snapshot(qmodel), qmodel.simulation.setup, qmodel.target
+    main, options, plan = setup.variants.main, setup.options, setup.plan
+    told = qmodel.improvements, qmodel.quality
 
     def restore() -> None:
-        qmodel.simulation.reformat(qmodel.target, plan)
+        if setup.options != options:
+            qmodel.simulation.switch(main, target, options, plan)
+        qmodel.simulation.reformat(target, plan)
         qmodel.quantizers.load_state_dict(saved)
+        qmodel.improvements, qmodel.quality = told
 
     return restore
 
@@ -209,10 +216,35 @@ def changed(samples: list[Sample], change: Callable[[Graph], Graph]) -> list[Sam
     return [replace(sample, graph=graphs[id(sample.graph)]) for sample in samples]
 
 
+def updated(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:
+    """With their graphs as they are now, since a method may have rewritten the model's."""
+    return changed(samples, qmodel.simulation.setup.variants.updated)
+
+
+def observed(qmodel: QuantizedModel, samples: list[Sample]) -> Statistics:
+    return observe_again(qmodel, [(s.graph, s.inputs) for s in updated(qmodel, samples)])
+
+
 def logits_alone(graph: Graph) -> Graph:
     """A language model also returns every layer's keys and values, which would fill the memory."""
     logits = logits_of(graph)
     return graph if logits is None else graph.returning({"logits": graph.outputs[logits]})
+
+
+def judged(graph: Graph) -> Graph:
+    """With the floats that each whole output is chosen by, such as an argmax's, in its place."""
+    outputs: dict[str, str] = {}
+    for label, output in zip(graph.output_names, graph.outputs, strict=True):
+        pending, found = [output], list[str]()
+        for name in pending:  # grows as it goes
+            node = graph[name]
+            if node.dtype is not None and (node.is_float or node.dtype.is_complex):
+                found.append(name)
+            elif name not in graph.known:
+                pending += [other for other in node.inputs if other not in pending]
+        found = [name for name in found if name == output or name not in graph.known]
+        outputs |= {label + f" ({name})" * bool(index): name for index, name in enumerate(found)}
+    return graph if list(outputs.values()) == graph.outputs else graph.returning(outputs)
 
 
 def logits_of(graph: Graph) -> int | None:

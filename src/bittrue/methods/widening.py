@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bittrue.graph.nodes import Node
 from bittrue.methods.isolation import Errors, IsolatedRun
+from bittrue.methods.measures import Measures
 from bittrue.methods.method import Method
-from bittrue.methods.samples import Sample
+from bittrue.methods.samples import Sample, changed, judged
 from bittrue.methods.sensitivity import send_signs_back
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.planning import Step
@@ -32,14 +33,15 @@ _MOST_VALUES = 2**22  # in the largest tensors of the samples that are tried, to
 def _measured(errors: Errors, sample: Sample, harm: dict[str, float]) -> list[Any]:
     """Float outputs, whose backward pass notes what each grid's error would add to them."""
     layers = errors.layers.values()
-    smoothed = {x.step.name: x for x in layers if x.input_factors and x.node.op == "linear"}
+    on_grids = (x for x in layers if x.step.operands and x.node.op == "linear")
+    smoothed = {x.step.name: x for x in on_grids if x.input_factors}
     inputs = {sample.graph[name].first.name for name in smoothed if name in sample.graph.nodes}
     seen_inputs: dict[str, Tensor] = {}
 
-    def at_grid(key: str, x: Tensor) -> Tensor:
+    def at_grid(name: str, x: Tensor) -> Tensor:
         # A tensor of its own, since others may read `x` without rounding it.
         seen = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        seen.register_hook(partial(_note, harm, errors, key, [x.detach()]))
+        seen.register_hook(partial(_note, harm, errors, name, [x.detach()]))
         return seen
 
     def tap(node: Node, y: Any) -> Any:
@@ -72,9 +74,9 @@ def _note_weight(
     harm[key] += noise(gain) - noise(torch.ones_like(gain))
 
 
-def _note(harm: dict[str, float], errors: Errors, key: str, x: list[Tensor], grad: Tensor) -> None:
-    effect = errors.of_activation(key, x.pop()).mul_(grad).nan_to_num_(0, 0, 0)
-    harm[key] += float(effect.sum(-1).square().sum())
+def _note(harm: dict[str, float], errors: Errors, name: str, x: list[Tensor], grad: Tensor) -> None:
+    effect = errors.of_activation(name, x.pop()).mul_(grad).nan_to_num_(0, 0, 0)
+    harm[errors.plan.producers[name].grid or ""] += float(effect.sum(-1).square().sum())
 
 
 def _work(step: Step, qmodel: QuantizedModel) -> float:
@@ -120,13 +122,13 @@ def _harm(qmodel: QuantizedModel, samples: list[Sample], progress: bool | None) 
     largest = max(math.prod(graph[g.observed].example[1:]) for g in qmodel.plan.grids.values())
     rows = max(_MOST_VALUES / largest, 16)
     samples = samples[:: max(round(sum(sample.rows for sample in samples) / rows), 1)]
-    errors, sizes = Errors(qmodel), dict[str, Tensor]()
+    errors, measures = Errors(qmodel), Measures()
     harm: dict[str, float] = defaultdict(float)
     with progress_bar("Choosing widths", len(samples), progress) as advance, torch.enable_grad():
-        for sample in samples:
-            send_signs_back(sample, _measured(errors, sample, harm), sizes)
+        for sample in changed(samples, judged):
+            send_signs_back(sample, _measured(errors, sample, harm), measures)
             advance()
-    count = sum(sample.rows for sample in samples) * max(len(sizes), 1)
+    count = sum(sample.rows for sample in samples)
     return defaultdict(float, {key: max(value, 0) / count for key, value in harm.items()})
 
 

@@ -58,7 +58,9 @@ class Decoder:
     def program(self) -> Program:
         """What a file computes."""
         graph, simulation = self.graph, self._simulation
-        program = simulation.program(graph, (*for_file(graph, simulation.target, True), _PASS))
+        program = simulation.program(
+            graph, (*for_file(graph, simulation.target, False, True), _PASS)
+        )
         tokens, mask, positions, *past = program.inputs
         axes = {x.sizes[0]: "batch_size" for x in program.inputs}
         axes |= {y.sizes[2]: TOTAL for y in program.outputs.values()} | {mask.sizes[1]: TOTAL}

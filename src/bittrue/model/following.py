@@ -37,7 +37,7 @@ def follow(simulation: Simulation, state: Mapping[str, Any], complete: bool) -> 
     if record and record.options.asked == own.asked:
         options, plan = record.options, restored(record.plan)
         if (options, plan.steps) != (own, simulation.plan.steps):
-            main = simulation.rewritten(target)
+            main = simulation.rewritten(target, options)
             if record.mark == mark_of(target, main.graph):
                 return take(main, target, options, plan)
     if "plan" not in facts or fits(target, own, simulation.plan):

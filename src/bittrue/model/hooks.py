@@ -86,7 +86,7 @@ def deployed_events(simulation: Any, call: Call, tapped: Call) -> tuple[list[Any
             and stage.output.is_float
         ):
             real = values.real(stage.output).to(replay.device)
-            key = step.grid and plan.grids[step.grid].scaling
+            key = step.grid and plan.scaling_of(step.output)
             if key and (factors := simulation.quantizers.factors(key)):
                 gain, shift = (plan.scalings[key].shaped(f, real.dim()) for f in factors)
                 real = real / gain + shift

@@ -69,8 +69,9 @@ def prepare(
       too.
     - `wide_outputs` lets the last layers return their sums without rounding them to 8 bits.
     - `transformers="float"` leaves attention and layer norms to the runtime's float kernels.
-      `"per_token"` scales each token as it runs, which is the default for a causal language model
-      on a CPU.
+      `"per_token"` scales each token as it runs, and is a causal language model's default on a CPU.
+      `"integer"` gives every tensor a fixed range. By default, other transformers on a CPU scale
+      each token for their linear layers, and keep fixed ranges in their attention.
     - `block_size` gives the weights a scale for each so many inputs.
     """
     require_float_model(model)
@@ -90,14 +91,17 @@ def prepare(
             hardware = hardware.model_copy(update={"transformers": "per_token"})
         elif hardware.abilities.compiled and activation_bits is None:
             options = replace(options, activation_bits=max(hardware.activations.bits))
+    if transformers is None and hardware.transformers == "integer":
+        options = replace(options, per_token=hardware.abilities.per_token)
     example = with_state(model, example)
     given_example = given_example.with_state(
         example.state, example.tensors[len(given_example.tensors) :]
     )
     with exclusion.tracing():  # it sets the warning filters, which are the whole process's
         example, owner, captured = _whole_or_cut(
-            model, example, dynamic_shapes, hardware, given_example
+            model, example, dynamic_shapes, hardware, options, given_example
         )
+    options = replace(options, per_token=options.per_token and captured.graph.is_transformer)
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:
@@ -125,12 +129,14 @@ def prepare(
 
 
 def _whole_or_cut(
-    model: nn.Module, example: Call, shapes: Any, target: Target, as_given: Call
+    model: nn.Module, example: Call, shapes: Any, target: Target, options: Options, as_given: Call
 ) -> tuple[Call, nn.Module, Capture]:
     """The call that is captured: the model's own or, if that fails, one of its first part."""
 
     def attempt(call: Call, axes: DynamicAxes) -> tuple[Call, nn.Module, Capture]:
-        return call, *capture_copy(model, call, axes, target, True, find_time=shapes is None)
+        return call, *capture_copy(
+            model, call, axes, target, options, True, find_time=shapes is None
+        )
 
     try:
         return attempt(example, dynamic_axes(as_given, shapes))
@@ -199,6 +205,7 @@ def capture_copy(
     example: Call,
     axes: DynamicAxes,
     target: Target,
+    options: Options,
     thorough: bool,
     find_time: bool = False,
 ) -> tuple[nn.Module, Capture]:
@@ -222,7 +229,7 @@ def capture_copy(
     owner.train(modes[owner])
     for module, mode in modes.items():
         module.training = mode
-    return owner, captured.rewritten(rewrites_for(target, owner, is_language))
+    return owner, captured.rewritten(rewrites_for(target, options, owner, is_language))
 
 
 def _capture_any_length(

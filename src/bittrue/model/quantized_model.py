@@ -26,6 +26,7 @@ from bittrue.model.edits import Edits
 from bittrue.model.encodings.editing import Encodings
 from bittrue.model.following import follow
 from bittrue.model.identity import check_state, formats_of
+from bittrue.model.quality import Quality
 from bittrue.model.simulation import Setup, Simulation
 from bittrue.model.variants import Variants, float_type
 from bittrue.planning import Options, Plan, make_plan
@@ -38,12 +39,16 @@ from bittrue.training.run import TrainingRun
 
 @dataclass(frozen=True)
 class Improvement:
-    """One step that `quantize` tried, and the SQNR in dB on held-back data before and after it."""
+    """One step that `quantize` tried, and the SQNR in dB on held-back data before and after it.
+
+    `detail` says what the step changes in the file, if that has a cost.
+    """
 
     name: str
     kept: bool
     before: float
     after: float
+    detail: str = ""
 
 
 class QuantizedModel(nn.Module):
@@ -54,6 +59,8 @@ class QuantizedModel(nn.Module):
 
     - `model` is the copy of the original that owns the float parameters.
     - `target` is its `Target`, and `improvements` lists what `quantize` tried.
+    - `quality` is the `Quality` that `quantize` measured on held-back data. It is None before that,
+      and once training, calibration or a loaded state has changed the model.
     - `generate(...)` is a Hugging Face language model's own, on the deployed values in either mode.
 
     Attributes such as `config` are passed on from the original, and so are methods that call
@@ -67,6 +74,7 @@ class QuantizedModel(nn.Module):
 
     quantizers: Quantizers
     improvements: tuple[Improvement, ...]
+    quality: Quality | None
 
     def __init__(
         self,
@@ -213,7 +221,7 @@ class QuantizedModel(nn.Module):
         return result
 
     def _train(self, call: Call) -> tuple[Graph, list[Any]]:
-        setup = self._setup
+        setup, self.quality = self._setup, None
         graph = setup.variants.for_training(self.model, call)
         hooks.refuse_backward_hooks(self.model)
         parts = self.simulation.training_program(graph), self.model, self.quantizers, setup.settings
@@ -277,6 +285,7 @@ class QuantizedModel(nn.Module):
             follow(self.simulation, mine, complete=False)
             check_state(self.state_dict(), mine, "This state_dict", complete=False)
         self.simulation.reformat(*formats_of(mine, self.target, self.plan))
+        self.quality = None if mine else self.quality
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

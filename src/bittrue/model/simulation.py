@@ -30,6 +30,7 @@ from bittrue.model.sharding import require_whole
 from bittrue.model.variants import Variants
 from bittrue.numerics.precision import FULL_PRECISION
 from bittrue.planning import Options, Plan, Step, make_plan
+from bittrue.planning.options import resolve
 from bittrue.planning.rewriting import rewrites_for
 from bittrue.planning.widening import widenable, widened
 from bittrue.quantized.graph import QuantGraph
@@ -89,7 +90,7 @@ class Simulation:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return for_eval(self.graph, self.target)
+        return for_eval(self.graph, self.target, self.plan.hardware.by_bytes)
 
     def plan_with_signs(self) -> Plan:
         """The plan, whose rows also say which unsigned grids calibration has turned signed."""
@@ -107,13 +108,20 @@ class Simulation:
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
         return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
 
-    def rewritten(self, target: Target) -> Capture:
-        """The example's capture, as that target needs it."""
-        rewrites = rewrites_for(target, self.model, self.graph.is_language)
+    def overridden(self) -> set[str]:
+        """The nodes that the user's own overrides name."""
+        matches = resolve(self.graph, self.target, self.setup.options, module_aliases(self.model))[
+            1
+        ]
+        return {name for names in matches.values() for name in names}
+
+    def rewritten(self, target: Target, options: Options) -> Capture:
+        """The example's capture, as that target and those options need it."""
+        rewrites = rewrites_for(target, options, self.model, self.graph.is_language)
         return self.setup.variants.main.rewritten(rewrites)
 
-    def planned(self, options: Options) -> Plan:
-        return make_plan(self.graph, self.target, options, module_aliases(self.model))
+    def planned(self, options: Options, graph: Graph | None = None) -> Plan:
+        return make_plan(graph or self.graph, self.target, options, module_aliases(self.model))
 
     def adopt(
         self,
@@ -129,12 +137,17 @@ class Simulation:
         with torch.inference_mode(False):  # or else nothing could change them afterwards
             self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
         self._owner.built_for = Identity(self.graph, self.target, options, plan).to(device)
-        self._owner.improvements = ()
+        self._owner.improvements, self._owner.quality = (), None
+
+    def take_graph(self, main: Capture) -> None:
+        """Another form of the model. A plan for it has to follow."""
+        if main is not self.setup.variants.main:
+            self.graph, self.axes, self.setup.variants = main.graph, main.axes, Variants(main)
 
     def switch(self, main: Capture, target: Target, options: Options, plan: Plan) -> None:
         """Start afresh with the plan of another target, for another capture of the model."""
         learned = dict(self.quantizers.named_parameters())
-        self.graph, self.axes, self.setup.variants = main.graph, main.axes, Variants(main)
+        self.take_graph(main)
         self.adopt(options, plan, target=target)
         for name, parameter in learned.items():  # an optimizer may hold them
             parameter.data, parameter.grad = getattr(self.quantizers, name).data, None

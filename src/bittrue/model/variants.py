@@ -28,9 +28,10 @@ class Variants:
         self.outputs = outputs
         self.main = self._narrowed(main)
         self._others: dict[object, list[Capture]] = {}
+        self._updated: dict[int, Graph] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {"main": self.main, "_others": {}}
+        return {"main": self.main, "_others": {}, "_updated": {}}
 
     def __deepcopy__(self, memo: object) -> "Variants":
         return self  # graphs hold no state, so copies of a model can share them
@@ -48,6 +49,17 @@ class Variants:
             if "decoding" not in self._others:
                 self._others["decoding"] = [self._like_main(capture_step(eval_copy(model), device))]
             return self._others["decoding"][0]
+
+    def updated(self, graph: Graph) -> Graph:
+        """Any earlier graph of the model, with the rewrites that the main one has now."""
+        main = self.main.graph
+        if graph.captured is main.captured:
+            return main
+        if graph.rewrites == main.rewrites:
+            return graph
+        if (key := id(graph.captured)) not in self._updated:
+            self._updated[key] = graph.rewritten(main.rewrites)
+        return self._updated[key]
 
     def _like_main(self, found: Capture) -> Capture:
         main = self.main.graph

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bittrue.graph.float_run import Constants
+from bittrue.graph.gates import NORMAL_CDF
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
 from bittrue.ir.composites import RSQRT
@@ -55,6 +56,7 @@ _WINDOWS = {
     "hardswish": (-3.0, math.inf),
     "gelu": (-4.0, math.inf),
     "mish": (-9.0, math.inf),
+    NORMAL_CDF: (-4.0, 4.0),
 }
 
 
@@ -73,7 +75,7 @@ class Table(Unary):
 
     names: ClassVar[tuple[str, ...]] = (
         "tanh", "hardsigmoid", "hardswish", "gelu", "mish", "elu", "selu", "celu", "softplus",
-        "abs",
+        "abs", NORMAL_CDF,
     )  # fmt: skip
     role = Role.TABLE
 

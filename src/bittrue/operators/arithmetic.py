@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from bittrue.graph.float_run import Constants
+from bittrue.graph.gates import gate_of
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir import ops
+from bittrue.ir.groups import BOUNDED
 from bittrue.ir.types import Grid
 from bittrue.ir.values import Ref
 from bittrue.operators.base import Affine, Maker, Operator, Role
@@ -102,6 +105,15 @@ class Multiply(Arithmetic):
     names = ("mul", "div", "true_divide", "neg")
     kernel = "mul"
 
+    def carrier(self, node: Node, graph: Graph) -> str | None:
+        if node.op != "mul" and not self.affine(node, graph):
+            return None
+        if found := gate_of(node, graph):
+            return found[0]
+        operands = self.operands(node, graph)
+        whole = [n for n in operands if graph[n].shape == node.shape and operands.count(n) == 1]
+        return min(whole, key=lambda name: graph[name].op in BOUNDED, default=None)
+
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         gated = [graph[n].inputs if graph[n].op == "sigmoid" else None for n in operands[::-1]]
         source = next((i for i, name in enumerate(operands) if gated[i] == [name]), None)
@@ -119,6 +131,11 @@ class Concat(Operator):
 
     def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
         return {"axis": node.args["dim"] % node.rank - node.rank}
+
+    def channel_starts(self, node: Node, graph: Graph) -> list[int]:
+        if node.args["dim"] % node.rank != 1 or not isinstance(node.sizes[1], int):
+            return []
+        return list(accumulate((graph[name].example[1] for name in node.inputs[:-1]), initial=0))
 
     def lower(self, node: Node, graph: Graph, operands: list[str], constants: Constants) -> Maker:
         return partial(ops.Concat, axis=node.args["dim"] % node.rank)

@@ -77,6 +77,14 @@ class Operator:
         """Whether scaling each index of axis 1 in its operands scales its result alike."""
         return False
 
+    def carrier(self, node: Node, graph: Graph) -> str | None:
+        """The one operand of which that holds, if the others stay as they are."""
+        return None
+
+    def channel_starts(self, node: Node, graph: Graph) -> list[int]:
+        """If it joins or cuts axis 1: the index of its result at which each operand starts."""
+        return []
+
     def depends_on_layout(self, node: Node) -> bool:
         """Whether PyTorch gives another result for a channels-last input."""
         return node.op == "as_strided"

@@ -40,6 +40,15 @@ class Slice(Move):
     def facts(self, node: Node, graph: Graph, lanes: int) -> dict[str, Any]:
         return {"axis": node.args["dim"] % node.rank - node.rank, "step": node.args["step"]}
 
+    def channel_starts(self, node: Node, graph: Graph) -> list[int]:
+        if node.rank < 2 or not all(isinstance(x.sizes[1], int) for x in (node, graph[node.first])):
+            return []
+        if node.args["dim"] % node.rank != 1:
+            return [0]
+        start, channels = node.args["start"] or 0, graph[node.first].example[1]
+        plain = isinstance(start, int) and node.args["step"] == 1
+        return [-slice(start, None).indices(channels)[0]] if plain else []
+
 
 class SliceWrite(Operator):
     """What `y[a:b] = v` becomes. The two parts may differ widely in range, so it stays float."""

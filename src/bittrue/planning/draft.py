@@ -31,8 +31,13 @@ class Draft:
         if transformer.integers_only:
             self.floating, self.feeding_sensitive = regions.masked(graph), set[str]()
         else:
-            self.floating = regions.floating(graph)
+            linear = (n.name for n in graph if n.op == "linear" and n.name not in graph.known)
+            by_token = [
+                name for name in linear if options.per_token and self.choices[name].per_token
+            ]
+            self.floating = regions.floating(graph, by_token)
             self.feeding_sensitive = regions.feeding_sensitive(graph, transformer.products)
+        self.by_bytes = bool(options.raised) and not target.abilities.compiled
         self.before_layers = regions.before_layers(graph)
         self.only_returned = regions.only_returned(graph)
         self.steps: list[Step] = []
@@ -185,9 +190,8 @@ class Draft:
         rules, family = self.target.weights, operator_for(node).family(node, self.graph)
         if family not in ("conv", "linear") or not (rules.safe_pairs and rules.avoid_saturation):
             return False
-        if (
-            family == "linear" and self.choices[node.name].per_token
-        ):  # its speed is that of the memory
+        # Scaled by token, a language model's speed is that of the memory.
+        if family == "linear" and self.choices[node.name].per_token:
             return False
         # Beside wide activations the weights make all the noise, and pairs would add to it.
         narrow = (self.options.activation_bits or 8) <= 8

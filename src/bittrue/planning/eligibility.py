@@ -8,6 +8,7 @@ from bittrue.operators.base import Affine
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.planning import regions, sums, support
 from bittrue.planning.draft import Draft
+from bittrue.planning.options import RAISED
 from bittrue.planning.reasons import Reason
 from bittrue.planning.support import Obstacle
 
@@ -51,7 +52,7 @@ def reads_bytes(draft: Draft, node: Node) -> bool:
 def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str]) -> Obstacle | None:
     graph, target = draft.graph, draft.target
     if glob := draft.choices[node.name].float_by:
-        return Obstacle(repr(glob), reason=Reason.OVERRIDE)
+        return Obstacle(glob if glob == RAISED else repr(glob), reason=Reason.OVERRIDE)
     if node.name in draft.options.left_float:
         return _UNEVEN if node.op == "cat" else _TOO_LARGE
     if node.name in graph.precomputed and operator.role is not Role.LOOKUP:

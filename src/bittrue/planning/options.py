@@ -12,6 +12,7 @@ from bittrue.planning.support import float_weights, unrounded
 from bittrue.targets import Target
 
 WEIGHT_KEYS = ("weight_bits", "per_channel", "block_size")
+RAISED = "chosen by quantize"  # stands for a glob
 _WIDTHS = ("weight_bits", "activation_bits")
 OPTION_TYPES = {
     "weight_bits": int,
@@ -46,11 +47,19 @@ class Options:
     wide_outputs: bool = False
     block_size: int | None = None
     left_float: tuple[str, ...] = ()  # nodes for which calibration has found no integer form
+    # Equalization sets these two. Its factors then pass through products, concats and slices, and
+    # through the activations that are named.
+    deep_scalings: bool = False
+    split_gates: tuple[str, ...] = ()
+    smoothed_inputs: tuple[str, ...] = ()  # each of their features has a scale of its own
+    per_token: bool = False  # for a transformer's linear layers, if no form was asked for
+    raised: dict[str, Any] = field(default_factory=dict)  # by node: what the closed loop overrides
 
     @property
     def asked(self) -> "Options":
         """Without what bittrue has chosen by itself."""
-        return replace(self, left_float=())
+        own = self.overrides, self.wide_outputs, self.block_size
+        return Options(self.weight_bits, self.activation_bits, *own)
 
     def check(self, target: Target) -> None:
         _check({key: getattr(self, key) for key in (*_WIDTHS, "block_size")}, target, "prepare")
@@ -129,7 +138,7 @@ def resolve(
 
     `aliases` gives, for each module path, every path of that same module.
     """
-    by_token = graph.is_transformer and target.transformers == "per_token"
+    by_token = graph.is_transformer and (options.per_token or target.transformers == "per_token")
     default = Choice(options.weight_bits, target.weights.per_channel, per_token=by_token)
     choices = dict.fromkeys(graph.nodes, default)
     for name in blocks.by_default(graph, target) if options.block_size else ():
@@ -167,4 +176,7 @@ def resolve(
         change = {"float_by": glob} if value == "float" else {"float_by": None, **value}
         for name in matches[glob]:
             choices[name] = replace(choices[name], **change)
+    for name, value in options.raised.items():
+        change = {"float_by": RAISED} if value == "float" else value
+        choices[name] = replace(choices[name], **change)
     return choices, matches

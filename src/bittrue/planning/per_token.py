@@ -72,9 +72,8 @@ def with_token_scalings(plan: Plan, graph: Graph, smooths: bool) -> Plan:
         if not all(other.kind in (Kind.PER_TOKEN, Kind.LOOKUP) for other in sharers):
             continue
         width = source.example[-1]
-        weights[step.weight] = replace(
-            weights[step.weight], rotation=math.gcd(width, MOST_CHANNELS)
-        )
+        rotation = math.gcd(width, MOST_CHANNELS) if plan.can_decode else 1
+        weights[step.weight] = replace(weights[step.weight], rotation=rotation)
         if smooths and sum(other.kind is Kind.PER_TOKEN for other in sharers) == 1:
             key = keys.setdefault(source.name, f"{step.name}.input")
             scalings[key] = ScalingPlan(width, source.rank - 1, True, True, "tokens")

@@ -47,6 +47,7 @@ class Step:
     bounds: Bounds = UNBOUNDED
     reads_scaled: str | None = None  # a key of `Plan.scalings`, which its weight undoes
     writes_scaled: str | None = None  # the one that it applies to its result
+    scaling: str | None = None  # the one that its result is held in, if its grid holds several
     within: str | None = None  # the recurrence that does this step's work
     activation: str | None = None  # a function other than a clamp, applied before any rounding
     reason: Reason = Reason.OTHER  # of a float step, whose `rule` is that reason's sentence
@@ -85,8 +86,8 @@ class GridPlan:
 
     format: Format
     observed: str  # the node whose values set it
-    window: Bounds = UNBOUNDED
-    scaling: str | None = None
+    window: Bounds = UNBOUNDED  # outside it, no reader tells the values apart
+    scaling: str | None = None  # that of `observed`
     also: tuple[str, ...] = ()  # further nodes that set it
     fixed: Bounds | None = None  # the target's range for it, whatever the data
     margin: float = 0.0  # how far it reaches below its range, to hold masked scores
@@ -95,6 +96,11 @@ class GridPlan:
     @property
     def nodes(self) -> tuple[str, ...]:
         return self.observed, *self.also
+
+    @property
+    def held_window(self) -> Bounds:
+        """The window of the values that it holds. Scaled ones are clamped before they are seen."""
+        return UNBOUNDED if self.scaling else self.window
 
     def never_clips(self, graph: Graph) -> bool:
         """A transformer's wide grids gain nothing by it, and no data can change its constants."""
@@ -150,6 +156,9 @@ class Hardware:
     portable: bool = False  # whether x86-64 and Arm64 must give the same codes
     bias_overflow: BiasOverflow = "coarsen_input"  # what gives way if a bias passes 16 bits
     transformers: Transformers = "float"  # which it is too if the model is none
+    by_bytes: bool = (
+        False  # 8-bit kernels take wide activations a byte at a time, as in transformers
+    )
 
     @property
     def abilities(self) -> Abilities:
@@ -224,6 +233,11 @@ class Plan:
     def can_decode(self) -> bool:
         """Whether its attention reads keys and values in the form that a cache keeps."""
         return self.hardware.transformers == "per_token"
+
+    def scaling_of(self, name: str) -> str | None:
+        """The scaling in which a node's codes are held."""
+        step = self.producers.get(name)
+        return (step.scaling or self.grids[step.grid or ""].scaling) if step else None
 
     def is_kept(self, grid: str) -> bool:
         """Whether the grid holds such keys or values."""

@@ -39,11 +39,11 @@ def make_plan(
     _check_overrides(draft, options)
     unlisted = tuple(step.name for step in draft.steps if not graph[step.output].is_float)
     facts = target.arithmetic, target.bias_bits, target.file.form, target.shifts
-    hardware = Hardware(*facts, bias_overflow=target.bias_overflow)
+    hardware = Hardware(*facts, bias_overflow=target.bias_overflow, by_bytes=draft.by_bytes)
     if graph.is_transformer:
         hardware = replace(hardware, transformers=target.transformers)
     plan = Plan(tuple(draft.steps), draft.grids, draft.weights, unlisted, hardware=hardware)
-    return narrowed(refine(plan, graph, target, draft.floating), target)
+    return narrowed(refine(plan, graph, target, draft.floating, options), target)
 
 
 def _decide(draft: Draft, node: Node) -> Step:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bittrue.graph.nodes import Graph
+from bittrue.planning.options import Options
 from bittrue.planning.per_token import with_token_scalings
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes
@@ -12,13 +13,13 @@ from bittrue.planning.transformers import with_margins
 from bittrue.targets import Target
 
 
-def refine(plan: Plan, graph: Graph, target: Target, floating: set[str]) -> Plan:
+def refine(plan: Plan, graph: Graph, target: Target, floating: set[str], options: Options) -> Plan:
     plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
     plan = share_grids(_share_with_concat(plan, graph), graph, target)
     plan = with_margins(plan, graph)
-    plan = find_scalings(
-        attach_probes(plan, graph), graph, floating if target.activations.smoothing else set()
-    )
+    entering = floating.union(options.smoothed_inputs)
+    entering = entering if target.activations.smoothing else set()
+    plan = find_scalings(attach_probes(plan, graph), graph, entering, options.deep_scalings)
     return with_token_scalings(plan, graph, target.activations.smoothing)
 
 

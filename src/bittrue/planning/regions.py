@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from bittrue.graph.gates import dies_at, gate_of, is_unscaling
 from bittrue.graph.nodes import Graph, Node
 from bittrue.numerics.formats import UNBOUNDED, Bounds
 from bittrue.operators import Role, operator_for
@@ -75,13 +76,19 @@ def _carries_floats(node: Node) -> bool:
     return not others and (node.dtype is None or node.is_float)
 
 
-def floating(graph: Graph) -> set[str]:
+def floating(graph: Graph, by_token: Collection[str] = ()) -> set[str]:
     """Nodes in the float stretches of a transformer, and anything that may hold a mask.
 
     A stretch starts at a softmax, attention, layer norm or embedding. It runs through linear
-    layers, which then hand on their whole accumulator, and ends at a convolution.
+    layers, which then hand on their whole accumulator, and ends at a convolution. One also
+    starts at whatever gathers the input of the layers `by_token`, which read floats.
     """
-    normalized: set[str] = set()
+    normalized = set(by_token)
+    for node in reversed(graph.nodes.values()) if by_token else ():
+        gathers = node.op == "cat" or operator_for(node).role is Role.MOVE
+        users = [user.name for user in graph.users[node.name]]
+        if gathers and users and node.name not in graph.constants and normalized.issuperset(users):
+            normalized.add(node.name)
     for node in filter(_carries_floats, graph):
         if _starts_stretch(node) or not normalized.isdisjoint(node.inputs):
             normalized.add(node.name)
@@ -130,6 +137,10 @@ def window_of(graph: Graph, name: str) -> Bounds:
         return UNBOUNDED
     if len(users) == 1:
         return operator_for(users[0]).window(users[0])
+    found = gate_of(users[1], graph) if len(users) == 2 else None
+    if found and found[0] == name and is_unscaling(found[1][0]):
+        alone = all(graph.only_user(node.name) for node in found[1])
+        return (dies_at(found[1], graph), math.inf) if alone else UNBOUNDED
     gated = len(users) == 2 and users[1].op == "mul" and graph.only_user(users[0].name) is users[1]
     if gated and users[0].op in ("sigmoid", "hardsigmoid"):  # x * gate(x) dies away with the gate
         return operator_for(users[0]).window(users[0])[0], math.inf

@@ -5,18 +5,24 @@ from functools import partial
 
 from torch import nn
 
-from bittrue.graph import transformers
+from bittrue.graph import gates, transformers
 from bittrue.graph.nodes import Rewrite
+from bittrue.graph.transformers.frames import over_frames
+from bittrue.planning.options import Options
 from bittrue.planning.planar import lifted
 from bittrue.targets import Target
 
 
-def rewrites_for(target: Target, model: nn.Module, is_language: bool) -> Iterator[Rewrite]:
+def rewrites_for(
+    target: Target, options: Options, model: nn.Module, is_language: bool
+) -> Iterator[Rewrite]:
     abilities = target.abilities
     if target.transformers != "float" and abilities.transformers:
         yield partial(transformers.taken_apart, is_language=is_language)
     if target.transformers == "per_token":
         yield transformers.with_kept_keys
+    if options.per_token:
+        yield over_frames
     if abilities.compiled:
         yield partial(
             transformers.in_integers,
@@ -25,3 +31,6 @@ def rewrites_for(target: Target, model: nn.Module, is_language: bool) -> Iterato
             wide_softmax=abilities.wide_softmax,
         )
     yield partial(lifted, how=target.lift_1d)
+    if options.split_gates:
+        fuses_clip = target.fusions is None or "clip" in target.fusions.get("depthwise_conv", ())
+        yield partial(gates.split, names=frozenset(options.split_gates), fuses_clip=fuses_clip)

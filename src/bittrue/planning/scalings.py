@@ -1,7 +1,12 @@
-"""Finding the tensors whose channels can be rescaled without changing the model's function."""
+"""Finding the tensors whose channels can be rescaled without changing the model's function.
+
+A *family* is a set of tensors that have the same factors, such as a layer's result and its pooled
+form. It becomes one scaling. A concat or a slice ties the channels of several families together.
+"""
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from bittrue.graph.nodes import Graph
@@ -11,95 +16,158 @@ from bittrue.operators.weighted import Weighted
 from bittrue.planning.plan import Kind, Plan, ScalingPlan, Step
 
 
-def find_scalings(plan: Plan, graph: Graph, floating: set[str]) -> Plan:
-    readers: dict[str, list[Step]] = defaultdict(list)
-    for step in plan.steps:
-        for name in step.operands:
-            readers[name].append(step)
-    weight_uses = Counter(step.weight for step in plan.steps)
-    grid_writers: dict[str | None, set[str]] = defaultdict(set)
-    for step in plan.steps:
-        if step.kind is not Kind.MOVE:
-            grid_writers[step.grid].add(step.output)
-
-    lookups: dict[str | None, list[Step]] = defaultdict(list)
-    for step in plan.steps:
-        lookups[step.weight] += [step] * (step.kind is Kind.LOOKUP and not step.grid)
-
-    def is_layer(step: Step, tied: bool = False) -> bool:
-        uses = weight_uses[step.weight] - len(lookups[step.weight]) * tied
-        whole = step.weight and step.operands and uses == 1
-        return bool(whole) and step.operator(graph).role is Role.WEIGHTED
-
-    def can_scale(step: Step) -> bool:
-        """Whether the layer's fused activation still means the same on rescaled channels."""
-        if step.activation:
-            return graph[step.activation].op == "leaky_relu"
-        return plan.hardware.clamps_by_channel or step.bounds == UNBOUNDED or step.bounds[0] == 0
-
-    def links(step: Step) -> bool:
-        plain = step.bounds in (UNBOUNDED, (0, math.inf)) and step.grid and step.operands
-        reads = step.operator(graph).operands(graph[step.name], graph) if plain else []
-        if step.activation or len(reads) != len(step.operands):
-            return False
-        return bool(plain) and step.operator(graph).keeps_channels(graph[step.name], graph)
-
-    steps = {step.name: step for step in plan.steps}
-    grids, scalings = dict(plan.grids), {}
+def _connected(names: Iterable[str], near: Callable[[str], Iterable[str]]) -> Iterator[list[str]]:
     seen: set[str] = set()
-    for start in plan.producers:
-        if start in seen or start in graph.probes:
-            continue
+    for start in (name for name in names if name not in seen):
+        seen.add(start)
         members = [start]
         for name in members:  # grows as it goes
-            source = plan.producers[name]
-            near = [*source.operands] if links(source) else []
-            near += [reader.output for reader in readers[name] if links(reader)]
-            members += [other for other in dict.fromkeys(near) if other not in members]
-        seen.update(members)
-        sources = [plan.producers[name] for name in members]
-        writers = [step for step in sources if not links(step)]
-        users = [step for name in members for step in readers[name] if not links(step)]
-        tables = [t for step in users for t in lookups[step.weight]]
-        smoothed = sources[0].kind is Kind.QUANTIZE and members == [start] and start in floating
+            members += (new := [other for other in dict.fromkeys(near(name)) if other not in seen])
+            seen.update(new)
+        yield members
+
+
+class _Finder:
+    def __init__(self, plan: Plan, graph: Graph, entering: set[str], deep: bool) -> None:
+        self.plan, self.graph, self.entering = plan, graph, entering
+        self.readers: dict[str, list[Step]] = defaultdict(list)
+        self.grid_writers: dict[str | None, set[str]] = defaultdict(set)
+        self.lookups: dict[str | None, list[Step]] = defaultdict(list)
+        self.weight_uses = Counter(step.weight for step in plan.steps)
+        self.carried: dict[str, list[str]] = {}  # the operands whose factors a step's result has
+        self.tying: set[str] = set()  # the steps that do so for some of the channels
+        for step in plan.steps:
+            for name in step.operands:
+                self.readers[name].append(step)
+            if step.kind is not Kind.MOVE:
+                self.grid_writers[step.grid].add(step.output)
+            self.lookups[step.weight] += [step] * (step.kind is Kind.LOOKUP and not step.grid)
+            self.carried[step.name] = self._carried(step, deep)
+
+    def _carried(self, step: Step, deep: bool) -> list[str]:
+        plain = step.bounds in (UNBOUNDED, (0, math.inf)) and step.grid and step.operands
+        if not plain or step.activation:
+            return []
+        operator, node = step.operator(self.graph), self.graph[step.name]
+        if len(operator.operands(node, self.graph)) != len(step.operands):
+            return []
+        if operator.keeps_channels(node, self.graph):
+            return list(step.operands)
+        if deep and operator.channel_starts(node, self.graph):
+            self.tying.add(step.name)
+            return list(step.operands)
+        return [name] if deep and (name := operator.carrier(node, self.graph)) else []
+
+    def near(self, name: str, with_ties: bool) -> list[str]:
+        def links(step: Step) -> list[str]:
+            return self.carried[step.name] if with_ties or step.name not in self.tying else []
+
+        later = [reader.output for reader in self.readers[name] if name in links(reader)]
+        return links(self.plan.producers[name]) + later
+
+    def writers(self, names: list[str]) -> list[Step]:
+        return [s for s in map(self.plan.producers.__getitem__, names) if not self.carried[s.name]]
+
+    def users(self, names: list[str]) -> list[Step]:
+        return [s for name in names for s in self.readers[name] if name not in self.carried[s.name]]
+
+    def _is_layer(self, step: Step, tied: bool = False) -> bool:
+        uses = self.weight_uses[step.weight] - len(self.lookups[step.weight]) * tied
+        whole = step.weight and step.operands and uses == 1
+        return bool(whole) and step.operator(self.graph).role is Role.WEIGHTED
+
+    def _can_scale(self, step: Step) -> bool:
+        """Whether the layer's fused activation still means the same on rescaled channels."""
+        if step.activation:
+            return self.graph[step.activation].op == "leaky_relu"
+        by_channel = self.plan.hardware.clamps_by_channel
+        return by_channel or step.bounds == UNBOUNDED or step.bounds[0] == 0
+
+    def is_smoothed(self, members: list[str]) -> bool:
+        enters = self.plan.producers[members[0]].kind is Kind.QUANTIZE
+        return enters and len(members) == 1 and members[0] in self.entering
+
+    def axis(self, members: list[str]) -> int | None:
+        """That of the channels, if these tensors can all be rescaled."""
+        plan, graph, smoothed = self.plan, self.graph, self.is_smoothed(members)
+        writers, users = self.writers(members), self.users(members)
         if smoothed:
             possible = all(graph[step.name].op == "linear" for step in users)
         else:
             possible = all(
-                step.kind is not Kind.QUANTIZE and is_layer(step) and can_scale(step)
+                step.kind is not Kind.QUANTIZE and self._is_layer(step) and self._can_scale(step)
                 for step in writers
             ) and all(
                 name not in graph.outputs
-                and len(graph.users[name]) == len({reader.name for reader in readers[name]})
-                and grid_writers[plan.producers[name].grid].issubset(members)
+                and len(graph.users[name]) == len({reader.name for reader in self.readers[name]})
+                and self.grid_writers[plan.producers[name].grid].issubset(members)
                 and not plan.grids[plan.producers[name].grid or ""].fixed
                 for name in members
             )
         # An embedding that shares a layer's weight can undo the gains on the rows that it reads.
         tied = smoothed and graph.is_transformer
-        if not (possible and users and all(is_layer(step, tied) for step in users)):
-            continue
+        if not (possible and users and all(self._is_layer(step, tied) for step in users)):
+            return None
         axes = {_axis(step, graph) for step in users + ([] if smoothed else writers)}
         axis = axes.pop()
-        channels = graph[start].sizes[axis]
-        if axes or (axis != 1 and len(members) > 1) or not isinstance(channels, int):
-            continue
-        key = sources[0].name
-        shiftable = len(members) == 1 and not any(_pads(step, graph) for step in users)
-        shiftable &= not any(
-            step.activation or not (plan.hardware.clamps_by_channel or step.bounds[1] == math.inf)
-            for step in writers
+        fixed = all(isinstance(graph[name].sizes[axis], int) for name in members[:1])
+        return None if axes or (axis != 1 and len(members) > 1) or not fixed else axis
+
+    def is_shiftable(self, members: list[str]) -> bool:
+        by_channel = self.plan.hardware.clamps_by_channel
+        return (
+            len(members) == 1
+            and not any(_pads(step, self.graph) for step in self.users(members))
+            and not any(
+                step.activation or not (by_channel or step.bounds[1] == math.inf)
+                for step in self.writers(members)
+            )
         )
-        scalings[key] = ScalingPlan(channels, axis, shiftable, smoothed)
-        for step in writers:
-            rule = step.rule + "; outlier channels smoothed" * smoothed
-            steps[step.name] = replace(steps[step.name], writes_scaled=key, rule=rule)
-        for step in users + tables:
-            steps[step.name] = replace(steps[step.name], reads_scaled=key)
-        for step in sources:
-            assert step.grid is not None
-            grids[step.grid] = replace(grids[step.grid], scaling=key)
+
+
+def find_scalings(plan: Plan, graph: Graph, entering: set[str], deep: bool) -> Plan:
+    """`entering` are the float tensors that may be smoothed. Only if `deep` do factors pass
+    through products, concats and slices.
+    """
+    finder = _Finder(plan, graph, entering, deep)
+    steps, grids, scalings = {step.name: step for step in plan.steps}, dict(plan.grids), {}
+    starts = (name for name in plan.producers if name not in graph.probes)
+    for members in _connected(starts, lambda name: finder.near(name, True)):
+        if (axis := finder.axis(members)) is None:
+            continue
+        smoothed, shiftable = finder.is_smoothed(members), finder.is_shiftable(members)
+        families = list(_connected(members, lambda name: finder.near(name, False)))
+        for family in families:
+            key, users = plan.producers[family[0]].name, finder.users(family)
+            scalings[key] = ScalingPlan(graph[family[0]].example[axis], axis, shiftable, smoothed)
+            for step in finder.writers(family):
+                rule = step.rule + "; outlier channels smoothed" * smoothed
+                steps[step.name] = replace(steps[step.name], writes_scaled=key, rule=rule)
+            for step in users + [table for user in users for table in finder.lookups[user.weight]]:
+                steps[step.name] = replace(steps[step.name], reads_scaled=key)
+            for step in map(plan.producers.__getitem__, family):
+                if families[1:]:
+                    steps[step.name] = replace(steps[step.name], scaling=key)
+                if not families[1:] or grids[step.grid or ""].observed == step.output:
+                    grids[step.grid or ""] = replace(grids[step.grid or ""], scaling=key)
     return replace(plan, steps=tuple(steps.values()), grids=grids, scalings=scalings)
+
+
+def ties(plan: Plan, graph: Graph) -> Iterator[tuple[str, str, int]]:
+    """Two scalings, and the channel of the first at which the second starts. It may be negative."""
+    for step in (step for step in plan.steps if step.scaling and not step.weight):
+        starts = step.operator(graph).channel_starts(graph[step.name], graph)
+        for name, start in zip(step.operands, starts, strict=False):
+            yield step.scaling or "", plan.scaling_of(name) or "", start
+
+
+def tied_sets(plan: Plan, graph: Graph) -> list[list[str]]:
+    """The scalings, in sets whose factors have to change together."""
+    near: dict[str, list[str]] = defaultdict(list)
+    for first, second, _ in ties(plan, graph):
+        near[first].append(second)
+        near[second].append(first)
+    return list(_connected(plan.scalings, near.__getitem__))
 
 
 def _axis(step: Step, graph: Graph) -> int:

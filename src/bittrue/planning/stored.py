@@ -58,6 +58,7 @@ class _Step(_Stored):
     bounds: _Range = (-math.inf, math.inf)
     reads_scaled: str | None = None
     writes_scaled: str | None = None
+    scaling: str | None = None
     within: str | None = None
     activation: str | None = None
     reason: Reason = Reason.OTHER
@@ -112,6 +113,7 @@ class _Hardware(_Stored):
     first_stretch: int = 14
     portable: bool = False
     transformers: Transformers = "float"
+    by_bytes: bool = False
 
 
 class StoredPlan(_Stored):
@@ -128,9 +130,8 @@ class StoredPlan(_Stored):
         named: list[tuple[str, str | None, Container[str]]] = []
         for step in self.steps:
             named += ("grid", step.grid, self.grids), ("weight", step.weight, self.weights)
-            named += [
-                ("scaling", k, self.scalings) for k in (step.reads_scaled, step.writes_scaled)
-            ]
+            scalings = step.reads_scaled, step.writes_scaled, step.scaling
+            named += [("scaling", key, self.scalings) for key in scalings]
             named += [("operand", name, on_grid) for name in step.operands]
             named.append(("step", step.within, steps))
         named += [("scaling", grid.scaling, self.scalings) for grid in self.grids.values()]

@@ -34,7 +34,7 @@ def widenable(
     loops = {s.grid for s in plan.steps if s.within and plan.hardware.is_onnx_runtime}
     if not (graph.is_transformer or loops) or WIDE not in target.activations.bits:
         return {}
-    choices, _ = resolve(graph, target, options, aliases)
+    choices, _ = resolve(graph, target, replace(options, raised={}), aliases)
     kernels = {"linear", "matmul", "embedding", "attention"}
     if graph.is_transformer and target.abilities.compiled:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}

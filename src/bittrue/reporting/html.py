@@ -27,6 +27,7 @@ def page(result: Any) -> str:
     return _template().render(
         result=result,
         verdict=text.verdict_rows(result.verdict) if result.verdict else [],
+        steps=text.improvement_rows(result.improvements),
         chart=charts.error_by_layer(result.layers, 3) if worst else "",
         worst=[(layer, charts.histogram(layer.profile)) for layer in worst],
         rows=text.layer_rows(result.layers),

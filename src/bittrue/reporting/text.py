@@ -39,6 +39,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         ),
         ("measured on", f"{v.samples:,} samples of {v.data}"),
         ("agreement", f"{top}SQNR {v.sqnr:.1f} dB"),
+        *v.quality.rows(),
         ("exact", exact),
         ("float ops", ", ".join(f"{n} {op}" for op, n in v.float_ops.items()) or "none"),
     ]
@@ -49,6 +50,8 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         if v.float_milliseconds is not None:
             took += f"; float takes {_number(v.float_milliseconds)} ms"
         rows.append(("latency", took))
+    if (m := v.metric) is not None:
+        rows.insert(2, (m.name, f"{m.quantized:.2f}; float has {m.float:.2f}"))
     if v.accuracy is not None:
         rows.insert(2, ("accuracy", f"{v.accuracy:.1%}; float has {v.float_accuracy:.1%}"))
     if v.perplexity is not None:
@@ -59,6 +62,15 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     for said in v.continuations:
         rows += [("prompt", said.prompt), ("  quantized", said.quantized), ("  float", said.float)]
     return rows + (v.vela.rows() if v.vela else [])
+
+
+def improvement_rows(improvements: Any) -> list[tuple[str, str]]:
+    """The steps that were kept, and have a cost."""
+    return [
+        (x.name.replace("_", " "), f"{x.detail}; from {x.before:.1f} to {x.after:.1f} dB")
+        for x in improvements
+        if x.kept and x.detail
+    ]
 
 
 def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
@@ -84,11 +96,11 @@ def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
 
 def analysis(result: Any, most: int = 10) -> str:
     verdict = verdict_rows(result.verdict) if result.verdict else [("no file", result.problem)]
-    parts = [table([*verdict, *result.about])]
+    parts = [table([*verdict, *improvement_rows(result.improvements), *result.about])]
     if layers := result.layers:
         more = f"\n... and {len(layers) - most} more" * (len(layers) > most)
         parts.append(table(layer_rows(layers[:most])) + more)
         parts.append(printable(f"{layers[0].name}: {layers[0].advice}"))
     if result.overrides:
         parts.append(printable(f"overrides={result.overrides!r}"))
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *map(str, filter(None, [result.trial]))])

@@ -91,7 +91,10 @@ class TrainingProgram:
             and len(plan.grids) > len(graph.inputs)
         }
         grids = list(plan.grids.values())
-        windows = torch.tensor([(-g.window[0], g.window[1]) for g in grids]).view(-1, 2)
+        windows = torch.tensor([(-g.held_window[0], g.held_window[1]) for g in grids])
+        windows = windows.view(-1, 2)
+        # Each channel of these dies away at another code, so a batch's lowest value says nothing.
+        self.gated_rows = [row for row, g in enumerate(grids) if g.window != g.held_window]
         self.reach_limits = torch.minimum(
             windows[self.grid_rows], self.bounds * torch.tensor([-1, 1])
         )
@@ -116,4 +119,4 @@ class TrainingProgram:
     def clamps_first(self, step: Step, scaled: frozenset[str]) -> bool:
         """Whether a fused clamp applies to the values before they are rescaled."""
         by_channel = self.plan.hardware.clamps_by_channel
-        return by_channel and self.plan.grids[step.grid or ""].scaling in scaled
+        return by_channel and self.plan.scaling_of(step.output) in scaled

@@ -99,7 +99,7 @@ class TrainingRun(FloatRun):
         return "stochastic" if self.settings.stochastic_rounding else fmt.rounding
 
     def _factors(self, step: Step) -> tuple[Tensor, Tensor] | None:
-        return self.factors.get(self.program.plan.grids[step.grid or ""].scaling or "")
+        return self.factors.get(self.program.plan.scaling_of(step.output) or "")
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
         program, bound = self.program, self.bound
@@ -169,7 +169,7 @@ class TrainingRun(FloatRun):
         given = [args[field.name] for field in fields(fused_norm.Norm)]
         plain = self._is_plain(args) and all(value is not None for value in given)
         apart = step.clamps and self.program.clamps_first(step, self.flags.scaled)
-        if key := self.program.plan.grids[step.grid or ""].scaling:
+        if key := self.program.plan.scaling_of(step.output):
             apart = apart or self.program.plan.scalings[key].axis != 1
         if apart or self.settings.stochastic_rounding or not plain:
             return False
@@ -266,7 +266,7 @@ class TrainingRun(FloatRun):
         planned, dtype = self.program.plan.grids[step.grid or ""], x.dtype
         factors, codes = None, None
         if found := self._factors(step):
-            scaling = self.program.plan.scalings[planned.scaling or ""]
+            scaling = self.program.plan.scalings[self.program.plan.scaling_of(name) or ""]
             factors = Factors(*(scaling.shaped(factor, x.dim()) for factor in found))
         table = self.tables[index].detach() if name in self.program.settled else self.tables[index]
         large = self._keeps and dtype == torch.float32 and x.numel() >= max(COMPACT_FROM, 1)
@@ -314,4 +314,7 @@ class TrainingRun(FloatRun):
             reach = torch.minimum(reach, self._reach_limits.index_select(0, sites))
             rows = indices(self.program.grid_rows, self.device).index_select(0, sites)
             total.scatter_reduce_(0, rows[:, None].expand(-1, 2), reach, "amax")
+        if self.program.gated_rows:
+            rows = indices(self.program.gated_rows, self.device)
+            total[rows, 0] = -self.quantizers.current_ranges().detach()[rows, 0]
         return total

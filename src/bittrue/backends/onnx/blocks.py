@@ -5,7 +5,6 @@ import onnx_ir as ir
 
 from bittrue.backends.onnx.writer import Writer
 from bittrue.ir.types import Weight
-from bittrue.numerics.formats import MOST_MULTIPLIER
 
 _INT4 = ir.DataType.INT4.numpy()
 
@@ -33,12 +32,12 @@ def unfolded(e: Writer, weight: Weight) -> ir.Value:
     return e.op("Mul", codes, e.op("Gather", multipliers, block_of, axis=1))
 
 
-def halves(e: Writer, codes: ir.Value) -> list[tuple[ir.Value, int, int]]:
-    """Int32 codes of 12 bits as two uint8 tensors, each with its zero point and what it counts."""
-    base = e.shared_constant(np.asarray(MOST_MULTIPLIER, np.int32))
-    lifted = e.op("Add", codes, e.shared_constant(np.asarray(128 * MOST_MULTIPLIER, np.int32)))
+def halves(e: Writer, codes: ir.Value, worth: int) -> list[tuple[ir.Value, int, int]]:
+    """Int32 codes as two uint8 tensors, each with its zero point and what it counts."""
+    base = e.shared_constant(np.asarray(worth, np.int32))
+    lifted = e.op("Add", codes, e.shared_constant(np.asarray(128 * worth, np.int32)))
     high, low = (e.op("Cast", e.op(k, lifted, base), to=ir.DataType.UINT8) for k in ("Div", "Mod"))
-    return [(high, 128, MOST_MULTIPLIER), (low, 0, 1)]
+    return [(high, 128, worth), (low, 0, 1)]
 
 
 def as_columns(e: Writer, weight: Weight) -> ir.Value:

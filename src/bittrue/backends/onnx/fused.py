@@ -20,6 +20,7 @@ from bittrue.ir.program import Program
 from bittrue.ir.types import Grid, QType, Weight
 from bittrue.ir.values import Value
 from bittrue.numerics import pairs
+from bittrue.numerics.formats import MOST_MULTIPLIER
 from bittrue.targets import Target
 
 
@@ -84,6 +85,11 @@ class Fused(Dialect):
         stored = self.once((weight.name, kind.dtype, weight.codes.shape), add)
         return stored, np.asarray(kind.zero_point, kind.dtype)
 
+    def _whole(self, weight: Weight) -> ir.Value:
+        if weight.blocks:
+            return blocks.unfolded(self, weight)
+        return self.op("Cast", self.weight(weight)[0], to=ir.DataType.INT32)
+
     def _unfolded(self, weight: Weight, kind: QType) -> ir.Value:
         codes = self.once((weight.name, "unfolded"), lambda: blocks.unfolded(self, weight))
         if kind.bits > 8 or kind.zero_point:
@@ -100,8 +106,9 @@ class Fused(Dialect):
         def parts() -> list[tuple[ir.Value, Any, int]]:
             found: list[tuple[ir.Value, Any, int]]
             if weight.type.bits > 8:
-                wide = self.once((weight.name, "unfolded"), lambda: blocks.unfolded(self, weight))
-                found = [(x, np.uint8(z), n) for x, z, n in blocks.halves(self, wide)]
+                wide = self.once((weight.name, "unfolded"), lambda: self._whole(weight))
+                both = blocks.halves(self, wide, MOST_MULTIPLIER if weight.blocks else 256)
+                found = [(x, np.uint8(z), n) for x, z, n in both]
             else:
                 found = [(*self.weight(weight, kind == "ConvInteger" or not _is_safe(weight)), 1)]
             if kind == "MatMulInteger":
@@ -142,8 +149,8 @@ def _is_safe(matrix: Weight) -> bool:
     return narrow and pairs.cannot_saturate(matrix.codes)
 
 
-def _has_wide_blocks(op: ops.Weighted) -> bool:
-    return bool(op.weight.blocks) and op.weight.type.bits > 8 and not op.in_float
+def _has_wide_weight(op: ops.Weighted) -> bool:
+    return op.weight.type.bits > 8 and not op.in_float
 
 
 def _from_sums(e: Fused, op: ops.Weighted, sums: ir.Value) -> ir.Value:
@@ -180,7 +187,7 @@ def _(op: ops.Piece, e: Fused) -> ir.Value:
 @form_of.register
 def _(op: ops.Linear, e: Fused) -> ir.Value:
     (x,), is_matrix = op.inputs, op.output.rank == 2
-    if _has_wide_blocks(op):
+    if _has_wide_weight(op):
         return _from_sums(e, op, e.sums("MatMulInteger", e.stored(x), x.grid.zero_point, op.weight))
     # Only Gemm fuses with its bias into one integer kernel, and it takes matrices.
     codes = e.stored(x)
@@ -240,7 +247,7 @@ def _(op: ops.MatMul, e: Fused) -> ir.Value:
 def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:
     weight, grid, shape = op.weight, op.inputs[0].grid, op.weight.codes.shape
     options["kernel_shape"] = shape[2:]
-    if _has_wide_blocks(op):
+    if _has_wide_weight(op):
         return _from_sums(e, op, e.sums("ConvInteger", codes, grid.zero_point, weight, **options))
     if op.output.type is None and op.bias is not None and max(weight.type.bits, grid.bits) <= 8:
         stored, zero_point = e.weight(weight)

@@ -16,6 +16,7 @@ from bittrue.compat.vitis.exports import Exports
 from bittrue.compat.vitis.inspector import dpu_target
 from bittrue.compat.vitis.model import QuantModel, restore, store
 from bittrue.errors import check_choice
+from bittrue.methods.cross_layer_equalization import equalize_layers
 
 _NAME = "torch_quantizer"
 _FORMATS = {
@@ -133,7 +134,7 @@ class torch_quantizer(Exports):
                 self._module, data, effort=effort, example_inputs=example, **self._options
             )
         if recipe.equalize:
-            bt.equalize(qmodel, data)
+            equalize_layers(qmodel, data, None, through_gates=False)  # as Vitis AI does
         for row in (
             qmodel.plan if recipe.whole_weights and recipe.calibration["method"] != "minmax" else ()
         ):

@@ -38,24 +38,26 @@ IMPLIED_PASSES: dict[str, Callable[[Program], Program]] = {
     "cache_codes": caching.cache_codes,
     "fold_constants": folding.fold_constants,
     "fold_smoothing": smoothing.fold_smoothing,
+    "wide_means": bytewise.wide_means,
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,
 }
 ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not always one stage
 
 
-def for_eval(graph: Graph, target: Target) -> tuple[str, ...]:
+def for_eval(graph: Graph, target: Target, by_bytes: bool) -> tuple[str, ...]:
     own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
+    own = *["wide_means"] * by_bytes, *own
     if not graph.is_transformer:
-        return own
+        return *["bytewise"] * by_bytes, *own
     if target.abilities.compiled:
         return "lookups_as_moves", *own, "widen"
     return "fold_smoothing", "bytewise", *own
 
 
-def for_file(graph: Graph, target: Target, merges: bool) -> tuple[str, ...]:
+def for_file(graph: Graph, target: Target, by_bytes: bool, merges: bool) -> tuple[str, ...]:
     """Unless `merges`, each layer keeps its own weight and scales."""
-    passes = *for_eval(graph, target), *target.file.passes
+    passes = *for_eval(graph, target, by_bytes), *target.file.passes
     if not graph.is_transformer:
         return passes
     if target.abilities.compiled:

@@ -1,6 +1,7 @@
 """Layers with 16-bit activations, for a runtime whose integer kernels take 8 bits."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -43,3 +44,26 @@ def _by_bytes(op: ops.Weighted, sums: Value) -> list[ops.Op]:
         steps += [ops.Byte(inputs=(x,), output=byte, high=high), _into(layer, parts[key])]
     call = replace(op.call, op="add", overload="Tensor", args=parts)
     return [*steps, ops.FloatOp(inputs=tuple(parts.values()), output=sums, aten=call)]
+
+
+def wide_means(program: Program) -> Program:
+    """In float64 the sum of a wide tensor's values is exact, in whatever order it is taken."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        if not (isinstance(op, ops.Mean) and op.in_float):
+            return [op]
+        x = replace(op.inputs[0], name=f"{op.call.name}/real", type=None)
+        steps: list[ops.Op] = [ops.Dequantize(inputs=op.inputs, output=x)]
+        for label, like, dtype, name, args in (
+            ("double", x, torch.float64, "to.dtype", {"dtype": torch.float64}),
+            ("mean", op.output, torch.float64, "mean.dim", {"dim": op.axes, "keepdim": op.keep}),
+            ("single", op.output, torch.float32, "to.dtype", {"dtype": torch.float32}),
+        ):
+            y = replace(like, name=f"{op.call.name}/{label}", type=None, dtype=dtype)
+            form: Any = dict(zip(("op", "overload"), name.split("."), strict=True))
+            form |= {"shape": y.shape, "example": y.example, "dtype": dtype}
+            call = replace(op.call, args={"self": x} | args, **form)
+            steps.append(ops.FloatOp(inputs=(x,), output=(x := y), aten=call))
+        return [*steps, ops.Quantize(inputs=(x,), output=op.output)]
+
+    return program.rewritten(rewrite)

@@ -5,6 +5,7 @@ import torch
 from bittrue.model.simulation import Simulation
 from bittrue.planning import Options, Plan
 from bittrue.planning.per_token import with_zeros_kept
+from bittrue.planning.scalings import tied_sets
 from bittrue.planning.sharing import returned_concats
 from bittrue.planning.weight_ranges import full_range, narrowed
 from bittrue.planning.widening import widened
@@ -14,6 +15,9 @@ from bittrue.quantized.quantizers import Quantizers
 @torch.no_grad()
 def replan(simulation: Simulation, options: Options) -> None:
     options.check(simulation.target)
+    old_sets = tied_sets(simulation.plan, simulation.graph)
+    if options.split_gates != simulation.setup.options.split_gates:
+        simulation.take_graph(simulation.rewritten(simulation.target, options))
     plan = simulation.planned(options)
     plan = narrowed(plan, simulation.target, but=full_range(simulation.plan, simulation.target))
     wide, free = simulation.plan.widened, set(simulation.free_to_widen(plan, options))
@@ -27,7 +31,7 @@ def replan(simulation: Simulation, options: Options) -> None:
     new.tracking.copy_(old.tracking)
     if old.frozen is not None:
         new.pins()
-    lost = _carry_scalings(old_plan, old, plan, new)
+    lost = _carry_scalings(old_plan, old, plan, new, old_sets)
     _carry_ranges(old_plan, old, plan, new, lost)
     _carry_weights(old_plan, old, plan, new, lost)
     had_ranges = bool(old.calibrated or old.ranges.any())
@@ -40,19 +44,22 @@ def replan(simulation: Simulation, options: Options) -> None:
             setattr(new, name, held.zero_())
 
 
-def _carry_scalings(old_plan: Plan, old: Quantizers, plan: Plan, new: Quantizers) -> set[str]:
+def _carry_scalings(
+    old_plan: Plan, old: Quantizers, plan: Plan, new: Quantizers, sets: list[list[str]]
+) -> set[str]:
     """Returns the scalings that were in use, and that the new plan cannot keep."""
 
     def members(source: Plan, key: str) -> list[str]:
         return [s.name for s in source.steps if key in (s.reads_scaled, s.writes_scaled)]
 
-    lost = set()
-    for key, span in old.scaling_spans.items():
-        if key in plan.scalings and members(plan, key) == members(old_plan, key):
-            new.scaling[:, new.scaling_spans[key]] = old.scaling[:, span]
-            new.channel_ranges[:, new.scaling_spans[key]] = old.channel_ranges[:, span]
-        elif old.factors(key):
-            lost.add(key)
+    lost: set[str] = set()
+    for keys in sets:
+        if all(k in plan.scalings and members(plan, k) == members(old_plan, k) for k in keys):
+            for span, was in ((new.scaling_spans[k], old.scaling_spans[k]) for k in keys):
+                new.scaling[:, span] = old.scaling[:, was]
+                new.channel_ranges[:, span] = old.channel_ranges[:, was]
+        elif any(map(old.factors, keys)):
+            lost.update(keys)
     return lost
 
 

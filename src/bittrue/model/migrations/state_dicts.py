@@ -38,12 +38,12 @@ def earlier_forms(
         example = simulation.example.filled(simulation.device)
         captures.append(lambda: capture(eval_copy(simulation.model), example, axes, thorough=False))
     for make in captures:
-        found = make().rewritten(rewrites_for(target, simulation.model, is_language))
+        found = make().rewritten(rewrites_for(target, options, simulation.model, is_language))
         yield from ((each, target, options) for each in (found, *with_transposes_unseen(found)))
         if target.lift_1d != "never" or target.uint8_inputs:  # such layers once stayed float
             plain = target.model_copy(update={"lift_1d": "never", "uint8_inputs": False})
             yield (
-                found.rewritten(rewrites_for(plain, simulation.model, is_language)),
+                found.rewritten(rewrites_for(plain, options, simulation.model, is_language)),
                 plain,
                 options,
             )

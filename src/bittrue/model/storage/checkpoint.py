@@ -24,6 +24,7 @@ from bittrue.graph.nodes import Graph
 from bittrue.model.identity import check_state
 from bittrue.model.migrations.transposes import with_transposes_unseen
 from bittrue.model.preparation import capture_copy, device_of, require_float_model
+from bittrue.model.quality import Quality
 from bittrue.model.quantized_model import Improvement, QuantizedModel, unwrap
 from bittrue.model.sharding import whole_state
 from bittrue.model.sources import source_files
@@ -75,6 +76,7 @@ class _Header:
     cut: _Cut | None = None
     state: tuple[str, ...] = ()
     outline: Outline | None = None
+    quality: Quality | None = None
     digest: str | None = None
 
 
@@ -149,6 +151,7 @@ def write_checkpoint(qmodel: QuantizedModel, file: Path, metadata: dict[str, str
         else None,
         example.state,
         outline(qmodel.simulation.graph, qmodel.model, qmodel.simulation.device),
+        qmodel.quality,
     )
     tensors = {}
     for key, value in whole_state(qmodel).items():
@@ -184,7 +187,7 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
     example = example.to(device_of(model, example))
     axes = [entry.dynamic for entry in header.inputs]
     target = Target.from_data(header.target, place)
-    owner, captured = capture_copy(model, example, axes, target, thorough=False)
+    owner, captured = capture_copy(model, example, axes, target, header.options, thorough=False)
     forms, theirs = (captured, *with_transposes_unseen(captured)), header.operations
     captured = next((each for each in forms if each.graph.operations == theirs), captured)
     ours = captured.graph.operations
@@ -210,6 +213,7 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
         module.training = name in training
     check_state(qmodel.state_dict(), state, place, complete=True)
     qmodel.load_state_dict(state)
+    qmodel.quality = header.quality
     return qmodel
 
 

@@ -67,7 +67,7 @@ def _clamp(e: Writer, call: AtenCall) -> ir.Value | None:
 @translates("sigmoid leaky_relu")
 @translates(
     "exp log sqrt rsqrt reciprocal pow square sin cos erf floor ceil round sign tanh "
-    "hardsigmoid hardswish gelu mish elu selu celu softplus abs",
+    "hardsigmoid hardswish gelu mish elu selu celu softplus abs special_ndtr",
     inert=True,
 )
 def _unary(e: Writer, call: AtenCall) -> ir.Value | None:
@@ -85,6 +85,10 @@ def _unary(e: Writer, call: AtenCall) -> ir.Value | None:
         return e.op("Mul", x, e.op("HardSigmoid", x, alpha=1 / 6, beta=0.5), main=True)
     elif call.op == "gelu":
         form = "Gelu", {"approximate": call.args["approximate"]}
+    elif call.op == "special_ndtr":
+        half, root = (e.read(number, call.dtype) for number in (0.5, math.sqrt(0.5)))
+        erf = e.op("Erf", e.op("Mul", e.read(call.first, call.dtype), root))
+        return e.op("Add", e.op("Mul", erf, half), half, main=True)
     elif call.op == "leaky_relu":
         form = "LeakyRelu", {"alpha": float(call.args["negative_slope"])}
     elif call.op == "rsqrt":

@@ -12,7 +12,7 @@ _EMBEDDINGS = re.compile("hidden_state|embed|pooler")
 
 
 @dataclass
-class Measures:
+class FirstOutput:
     """Scores of classes are judged by their top class, and embeddings by their direction."""
 
     name: str  # the output's

@@ -1,0 +1,336 @@
+"""The factors of equalization: those that make the predicted noise in the outputs least."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bittrue.graph.gates import is_unscaling
+from bittrue.methods.sensitivity import ChannelStatistics
+from bittrue.model.quantized_model import QuantizedModel
+from bittrue.numerics.formats import Format
+from bittrue.planning.scalings import tied_sets, ties
+from bittrue.quantized.layers import Layer, rows_like
+
+# A norm of this order stands in for each maximum, which makes the problem smooth.
+_ORDER = 16
+_CAUTION, _CAUTION_BEFORE_GATES = 4.0, 2.0  # no ReLU has made such channels sparse
+# Second-order rounding later removes most of the noise that weights cause.
+_WEIGHT_SHARE = 0.4
+_MAX_LOG_GAIN = math.log(1000)
+_NEAR_CEILING = 0.9
+_MOST_CODE = 127
+
+# From the gains of each scaling to twelve times the energy that one tensor's rounding adds.
+Term = Callable[[dict[str, Tensor]], Tensor]
+
+
+def _guess_extremes(layer: Layer) -> Tensor:
+    """Each output channel's likely range with no data: three deviations about the mean."""
+    gain, mean = layer.affine
+    spread = gain.abs() * layer.raw.flatten(1).norm(dim=1).cpu()
+    for node in (layer.graph[name] for name in layer.step.folded):
+        if node.op == "batch_norm":
+            centre, variance = (
+                layer.constants.on_cpu(node.args[k]) for k in ("running_mean", "running_var")
+            )
+            bias = layer.operator.bias(layer.node)
+            mean = mean + gain * (centre - (0 if bias is None else layer.constants.on_cpu(bias)))
+            spread = gain.abs() * variance.sqrt()
+            break
+    return torch.stack([mean - 3 * spread, mean + 3 * spread]).clamp(*layer.step.bounds)
+
+
+@dataclass
+class _Group:
+    shift: Tensor
+    reach: Tensor  # (2, channels): below and above the shift
+
+
+class _Set:
+    """Scalings that are tied together. `index` gives each one's places among the free gains."""
+
+    def __init__(
+        self, qmodel: QuantizedModel, keys: list[str], links: list[tuple[str, str, int]]
+    ) -> None:
+        self.keys, spans = keys, qmodel.quantizers.scaling_spans
+        labels = {key: torch.arange(spans[key].start, spans[key].stop) for key in keys}
+        links, settled = [link for link in links if link[0] in labels], False
+        while not settled:
+            settled = True
+            for first, second, start in links:
+                a, b = labels[first][max(start, 0) :], labels[second][max(-start, 0) :]
+                a, b = a[: len(b)], b[: len(a)]
+                settled &= a.equal(b)
+                b.copy_(a.copy_(a.minimum(b)))
+        distinct, places = torch.cat(list(labels.values())).unique(return_inverse=True)
+        self.size = len(distinct)
+        self.index = dict(zip(keys, places.split([len(x) for x in labels.values()]), strict=True))
+
+    def most(self, found: list[tuple[str, Tensor]]) -> Tensor:
+        """The greatest of these (2, channels) at each place. It is zero where none has one."""
+        total = torch.zeros(2, self.size, dtype=torch.float64)
+        if found:
+            places = torch.cat([self.index[key] for key, _ in found]).expand(2, -1)
+            values = torch.cat([x.cpu().double() for _, x in found], 1)
+            total.scatter_reduce_(1, places, values, "amax", include_self=False)
+        return total
+
+
+class Gains:
+    """The problem is convex in the logarithms of the gains."""
+
+    def __init__(self, qmodel: QuantizedModel, measured: ChannelStatistics | None) -> None:
+        self._qmodel, self._plan, self._measured = qmodel, qmodel.plan, measured
+        plan, graph = qmodel.plan, qmodel.simulation.graph
+        self._layers = [layer for layer in qmodel.simulation.layers() if layer.step.operands]
+        links, free = list(ties(plan, graph)), tied_sets(plan, graph)
+        self.sets = [_Set(qmodel, k, links) for k in free if not plan.scalings[k[0]].smoothed]
+        self._set_of = {key: each for each in self.sets for key in each.keys}
+        self._nodes: dict[_Set, list[tuple[str, str]]] = {each: [] for each in self.sets}
+        for name in (name for grid in plan.grids.values() for name in grid.nodes):
+            if (key := plan.scaling_of(name)) in self._set_of:
+                self._nodes[self._set_of[key]].append((key, name))
+        self._whole = {each: self._group(each) for each in self.sets}
+        self._groups = {
+            key: _Group(group.shift[index], group.reach[:, index])
+            for each, group in self._whole.items()
+            for key, index in each.index.items()
+        }
+        self._ceilings: dict[_Set, float] = {}
+        for step in (x.step for x in self._layers if not plan.hardware.clamps_by_channel):
+            if (each := self._set_of.get(step.writes_scaled or "")) and math.isfinite(
+                step.bounds[1]
+            ):
+                self._ceilings[each] = min(self._ceilings.get(each, math.inf), step.bounds[1])
+        self._terms = self._all_terms()
+        self._gains = self._solved() if self.sets else {}
+
+    def _writers(self, each: _Set) -> list[tuple[str, Layer]]:
+        return [(k, x) for x in self._layers if (k := x.step.writes_scaled or "") in each.index]
+
+    def _seen(
+        self, table: dict[tuple[str, int], Tensor], nodes: list[tuple[str, str]]
+    ) -> list[tuple[str, Tensor]]:
+        found = ((key, table.get((name, self._plan.scalings[key].axis))) for key, name in nodes)
+        return [(key, x) for key, x in found if x is not None]
+
+    def _group(self, each: _Set) -> _Group:
+        quantizers, signs = self._qmodel.quantizers, torch.tensor([[-1], [1]])
+        if quantizers.calibrated < 0.5:
+            ends = [(key, _guess_extremes(layer)) for key, layer in self._writers(each)]
+        else:
+            spans = ((key, quantizers.scaling_spans[key]) for key, _ in self._nodes[each])
+            ends = [(key, quantizers.channel_ranges[:, span].cpu()) for key, span in spans]
+        low, high = each.most([(key, x * signs) for key, x in ends]) * signs
+        # High-bias absorption: what a channel never goes below moves into the next layer's bias.
+        shiftable = self._plan.scalings[each.keys[0]].shiftable
+        shift = (low - 0.25 * (high - low)).clamp(min=0) * shiftable * (high > low)
+        reach = torch.stack([shift - low, high - shift]).clamp(min=0)
+        # A channel that was quiet in calibration need not stay so.
+        reach = reach + 0.05 * reach.median(1, keepdim=True).values + 1e-4 * reach.max() + 1e-20
+        if self._measured is not None:
+            roomy = self._with_headroom(reach, each, self._measured.peaks)
+            reach = roomy.minimum(reach.amax(1, keepdim=True))
+        return _Group(shift, reach)
+
+    def _with_headroom(
+        self, reach: Tensor, each: _Set, peaks: dict[tuple[str, int], Tensor]
+    ) -> Tensor:
+        """How far each channel may reach on other data.
+
+        Two halves of the data nearly agree on a busy channel, and not at all on one that fires for
+        few inputs. Stretching such a channel over the whole grid would clip it later. How far it
+        swings before its ReLU says something even about a channel that never fired.
+        """
+        seen = each.most(self._seen(peaks, self._nodes[each]))
+        sums = [(key, layer.step.last_folded) for key, layer in self._writers(each)]
+        swing = each.most(self._seen(peaks, sums)).amax(0)
+        apart = (seen + 0.01 * seen.median() + 1e-20).log().diff(dim=0)[0].abs().clamp(max=5)
+        caution = _CAUTION_BEFORE_GATES if self._unscalings(each) else _CAUTION
+        return reach * (caution * (apart + apart.square().mean().sqrt())).exp() + swing
+
+    def _reach_of(self, key: str, name: str) -> Tensor:
+        """One tensor may need less than its set does, as a gated activation's result does below."""
+        reach, each, measured = self._groups[key].reach, self._set_of[key], self._measured
+        if measured is None or not (own := self._seen(measured.reach, [(key, name)])):
+            return reach
+        whole = each.most(self._seen(measured.reach, self._nodes[each]))[:, each.index[key]]
+        floor = 0.02 * whole.median(1, keepdim=True).values + 1e-20
+        share = (own[0][1] + floor) / (whole + floor)
+        return reach * share.maximum(share.median(1, keepdim=True).values)
+
+    def _all_terms(self) -> list[tuple[set[_Set], Term]]:
+        """Each with the sets that it depends on."""
+        groups, measured, terms = self._groups, self._measured, []
+        guessed = {key: torch.zeros_like(group.shift) for key, group in groups.items()}
+        for layer in self._layers:
+            keys = groups.keys() & {layer.step.reads_scaled, layer.step.writes_scaled}
+            if keys and not is_unscaling(layer.node):  # whose weight will be exact
+                term = _weight_noise(layer, groups, measured, guessed)
+                terms.append(({self._set_of[key] for key in keys}, term))
+        for grid in (grid for grid in self._plan.grids.values() if grid.scaling in groups):
+            parts = []
+            for key, name in ((self._plan.scaling_of(name) or "", name) for name in grid.nodes):
+                harms = (
+                    self._seen(measured.harm, [(key, name)]) if measured else [(key, guessed[key])]
+                )
+                parts += [(key, self._reach_of(key, name), harm) for _, harm in harms]
+            if parts:
+                terms.append(({self._set_of[parts[0][0]]}, _activation_noise(parts, grid.format)))
+        return terms
+
+    def _gain(self, each: _Set, log: Tensor) -> Tensor:
+        if each in self._ceilings:
+            return _under_one_ceiling(log.exp(), self._whole[each], self._ceilings[each])
+        return log.exp()
+
+    @staticmethod
+    def _by_key(gains: dict[_Set, Tensor]) -> dict[str, Tensor]:
+        return {
+            key: gain[index] for each, gain in gains.items() for key, index in each.index.items()
+        }
+
+    def _solved(self) -> dict[_Set, Tensor]:
+        logs = {each: torch.zeros(each.size).double().requires_grad_() for each in self.sets}
+        # Adam takes like steps for every channel, however little its layer adds to the total.
+        optimizer, steps = torch.optim.Adam(logs.values(), betas=(0.8, 0.95), eps=1e-12), 60
+        with torch.enable_grad():
+            for step in range(steps if self._terms else 0):
+                optimizer.param_groups[0]["lr"] = 0.3 * (1 - step / steps)
+                optimizer.zero_grad()
+                gains = self._by_key({each: self._gain(each, log) for each, log in logs.items()})
+                noise = torch.stack([term(gains) for _, term in self._terms]).sum()
+                (noise + 1e-100).log().backward()
+                optimizer.step()
+        return {each: self._finished(each, log.detach()) for each, log in logs.items()}
+
+    def _finished(self, each: _Set, log: Tensor) -> Tensor:
+        gain = self._gain(each, (log - log.median()).clamp(-_MAX_LOG_GAIN, _MAX_LOG_GAIN))
+        if each in self._ceilings:
+            return gain
+        for key, layer in self._writers(each):
+            # A ceiling below the top of the grid costs the device an operation. With per-channel
+            # weights little is lost by lifting it to the top.
+            if layer.format.per_channel and layer.step.bounds[0] == 0:
+                own, group = gain[each.index[key]], self._groups[key]
+                room = (layer.step.bounds[1] - group.shift).clamp(min=1e-20)
+                gain[each.index[key]] = own.maximum(
+                    (own * group.reach[1].minimum(room)).max() / room
+                )
+        undoing = [x for x in self._unscalings(each) if not x.format.per_channel]
+        return _snapped(gain, abs(float(undoing[0].affine[0][0]))) if undoing else gain
+
+    def _unscalings(self, each: _Set) -> list[Layer]:
+        return [
+            x for x in self._layers if x.step.reads_scaled in each.index and is_unscaling(x.node)
+        ]
+
+    def worth(self) -> tuple[float, list[tuple[list[Layer], float]]]:
+        """The noise that is left, as a share of the outputs. And for each set that passes through
+        gates: the layers that it needs for them, and the noise that it removes.
+        """
+        unit = 12 * (self._measured.rows if self._measured else 1)
+        gains = self._by_key(self._gains)
+        after, found = [float(term(gains)) / unit for _, term in self._terms], []
+        for each in self.sets:
+            if layers := self._unscalings(each):
+                without = gains | self._by_key({each: torch.ones(each.size).double()})
+                pairs = zip(self._terms, after, strict=True)
+                gain = sum(float(term(without)) / unit - x for (of, term), x in pairs if each in of)
+                found.append((layers, gain))
+        return sum(after), found
+
+    def apply(self) -> None:
+        quantizers = self._qmodel.quantizers
+        for key, gain in self._by_key(self._gains).items():
+            both = torch.stack([gain, self._groups[key].shift])
+            quantizers.scaling[:, quantizers.scaling_spans[key]] = both.float()
+
+
+def _snapped(gain: Tensor, slope: float) -> Tensor:
+    """Gains for which the weights `slope / gain` are whole codes at one power-of-two scale."""
+    codes = (gain.min() / gain * _MOST_CODE).ceil()
+    scale = (slope / (gain * codes).median()).log2().round().exp2()
+    return slope / (codes * scale)
+
+
+def _soft_max(values: Tensor) -> Tensor:
+    return (values.log() * _ORDER).logsumexp(-1).div(_ORDER).exp()
+
+
+def _under_one_ceiling(gain: Tensor, group: _Group, ceiling: float) -> Tensor:
+    """Gains for a device whose clamp is the same for all channels, and applies after them.
+
+    No channel may be stretched past the ceiling, and one that comes near it stays as it is.
+    """
+    reach = group.reach[1].clamp(max=ceiling)
+    gain = gain * (ceiling / (gain * reach).max())
+    return torch.where(reach > _NEAR_CEILING * ceiling, 1.0, gain)
+
+
+def _floored(values: Tensor) -> Tensor:
+    return values + 0.02 * values.median() + 1e-6 * values.mean()
+
+
+def _activation_noise(parts: list[tuple[str, Tensor, Tensor]], fmt: Format) -> Term:
+    """`parts` has the scaling, the reach and the harm of each tensor on one grid."""
+    reach, harm = torch.cat([x for _, x, _ in parts], 1), torch.cat([x for _, _, x in parts])
+    width = reach.sum(0)
+    harm = _floored(harm * width**2) / width**2
+
+    def noise(gains: dict[str, Tensor]) -> Tensor:
+        held = reach * (gain := torch.cat([gains[key] for key, _, _ in parts]))
+        span = (
+            _soft_max(held).sum() if fmt.scheme == "asymmetric" else 2 * _soft_max(held.flatten())
+        )
+        return (span / 2**fmt.bits) ** 2 * (harm / gain**2).sum()
+
+    return noise
+
+
+def _weight_noise(
+    layer: Layer,
+    groups: dict[str, _Group],
+    measured: ChannelStatistics | None,
+    guessed: dict[str, Tensor],
+) -> Term:
+    """Without measurements, also adds to `guessed` the harm of noise in the layer's input."""
+    step, axis = layer.step, layer.operator.channel_axis(layer.node)
+    weight = (layer.raw.cpu().double() * rows_like(layer.affine[0], layer.raw)).abs()
+    count = layer.operator.groups(layer.node) if layer.operator.weight(layer.node) else len(weight)
+    weight = weight.reshape(
+        count, len(weight) // count, weight.shape[1], -1
+    )  # group, out, in, taps
+    squares = weight.square().sum(3)
+    source = groups.get(step.reads_scaled or "")
+    power = (
+        (source.reach.sum(0) / 3) ** 2
+        if source
+        else torch.ones(count * weight.shape[2], dtype=torch.float64)
+    )
+    variance = (squares @ power.view(count, -1, 1)).flatten()
+    harm = 1 / (len(variance) * (_floored(variance) + 1e-100))
+    if measured is not None:
+        power = measured.power.get((step.operands[0], axis), power)
+        size = _floored(variance) + 1e-100
+        harm = _floored(measured.harm.get((step.last_folded, axis), 0 * harm) * size) / size
+    elif source and step.reads_scaled:
+        guessed[step.reads_scaled] += (harm.view(count, 1, -1) @ squares).flatten()
+    harm = harm * _WEIGHT_SHARE
+    largest = float(weight.max()) + 1e-100
+    powers = (weight.amax(3) / largest).clamp(min=1e-9) ** _ORDER
+    taps, one = weight.shape[3], torch.ones((), dtype=torch.float64)
+
+    def noise(gains: dict[str, Tensor]) -> Tensor:
+        before = gains.get(step.reads_scaled or "", one).expand(len(power)).reshape(count, -1, 1)
+        after = gains.get(step.writes_scaled or "", one)
+        peaks = (powers @ before**-_ORDER).flatten() ** (1 / _ORDER) * largest
+        if not layer.format.per_channel:
+            peaks = _soft_max(peaks * after) / after
+        inputs = (power.view(count, -1, 1) * before**2).sum(1) * taps
+        return ((harm * (peaks / 2 ** (layer.format.bits - 1)) ** 2).view(count, -1) * inputs).sum()
+
+    return noise

@@ -1,0 +1,210 @@
+"""The closed loop: while the model is too far from float, it takes the cheapest next step."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from bittrue.calibration.observation import Statistics
+from bittrue.calibration.ranges import set_weight_clips
+from bittrue.errors import and_more
+from bittrue.graph.float_run import FloatRun
+from bittrue.methods.budget import Goal
+from bittrue.methods.judging import Judge
+from bittrue.methods.method import Job, Method
+from bittrue.methods.output_kinds import is_waveform, may_be_waveform
+from bittrue.methods.reconstruction import QUICK, reconstruct
+from bittrue.methods.remedies import Remedies, Remedy, Rung
+from bittrue.methods.samples import Sample, changed, judged, observed, restorer, thinned
+from bittrue.model.encodings.replanning import replan
+from bittrue.model.quantized_model import Improvement, QuantizedModel
+from bittrue.numerics.ranges import choose_range
+from bittrue.planning import Options
+
+_SPARE_DB = 1.5  # since the prediction is rough
+_LEAST_PREDICTED_DB, _LEAST_GAIN_DB = 1.0, 0.3
+_FEW_LAYERS, _FEW_SHARE = 3, 0.25  # that may be left in float: without a budget, and with one
+_HEADROOM = 1.25
+_WHAT = {
+    Rung.ACTIVATIONS: "wider activations",
+    Rung.WEIGHTS: "wider weights",
+    Rung.FLOAT: "float",
+}
+
+
+def change_options(qmodel: QuantizedModel, options: Options, samples: list[Sample]) -> Statistics:
+    """Plan again. Ranges stay as they were set, but a wider grid no longer clips."""
+    before = qmodel.plan
+    replan(qmodel.simulation, options)
+    plan, ranges = qmodel.plan, qmodel.quantizers.current_ranges().tolist()
+    statistics = observed(qmodel, samples)
+    for index, (key, grid) in enumerate(plan.grids.items()):
+        old, histogram = before.grids.get(key), statistics.histograms[key]
+        if grid.scaling and plan.scalings[grid.scaling].smoothed and any(ranges[index]):
+            continue
+        if grid.format.bits > 12 and not (old and old.format.bits > 12):
+            low, high = (x * _HEADROOM for x in choose_range(histogram, grid.format, "minmax"))
+            ranges[index] = max(low, grid.held_window[0]), min(high, grid.held_window[1])
+        elif not any(ranges[index]) or (old and old.format != grid.format):
+            ranges[index] = choose_range(histogram, grid.format, "auto", window=grid.held_window)
+    qmodel.quantizers.set_ranges(ranges)
+    if not len(qmodel.quantizers.weight_offset):
+        set_weight_clips(qmodel, "auto")
+    return statistics
+
+
+def _take(job: Job, remedies: Collection[Remedy]) -> None:
+    raised = dict((options := job.qmodel.simulation.setup.options).raised)
+    for name, change in (pair for remedy in remedies for pair in remedy.changes.items()):
+        old = raised.get(name, {})
+        raised[name] = "float" if "float" in (old, change) else old | change
+    job.statistics = change_options(job.qmodel, replace(options, raised=raised), job.samples)
+
+
+class WidenSound(Method):
+    """A waveform's quiet parts are heard as well as its loud ones, and 8 bits drown them."""
+
+    name = "widen_sound"
+    is_judged = False
+
+    def applies(self) -> bool:
+        job, sample = self.job, self.job.samples[0]
+        graph, plan = sample.graph, self.qmodel.plan
+        ends = (graph[name] for name in (*graph.inputs, *graph.outputs))
+        if Rung.ACTIVATIONS not in job.free or not any(
+            x.is_float and x.rank > 1 and may_be_waveform(x.example) for x in ends
+        ):
+            return False
+        sounds = {n for n, x in zip(graph.inputs, sample.inputs, strict=True) if is_waveform(x)}
+        outputs = FloatRun(graph, self.qmodel.model, sample.inputs).run()
+        pairs = zip(graph.outputs, outputs, strict=True)
+        sounds.update(name for name, y in pairs if torch.is_tensor(y) and is_waveform(y))
+        for name in list(sounds):  # its grid may lie a few moves away
+            while (
+                name not in plan.producers
+                and (user := graph.only_user(name))
+                and not user.args.get("weight")
+            ):
+                sounds.add(name := user.name)
+        keys = {
+            ("activation", plan.producers[name].grid) for name in sounds & plan.producers.keys()
+        }
+        found = Remedies(self.qmodel, False).on(Rung.ACTIVATIONS) if keys else []
+        self._remedies = [remedy for remedy in found if remedy.removes & keys]
+        return bool(self._remedies)
+
+    @property
+    def detail(self) -> str:
+        return f"{_WHAT[Rung.ACTIVATIONS]} for {and_more([x.name for x in self._remedies])}"
+
+    def run(self) -> None:
+        _take(self.job, self._remedies)
+
+
+@dataclass
+class _Choice:
+    harm: dict[tuple[str, str], float]  # that is left
+    paid: dict[str, float]
+    remedies: list[Remedy] = field(default_factory=list)
+
+    def gain(self, remedy: Remedy) -> float:
+        return sum(self.harm.get(key, 0.0) for key in remedy.removes) * (1 - remedy.left)
+
+    def cost(self, remedy: Remedy) -> float:
+        return sum(max(cost - self.paid.get(name, 0.0), 0.0) for name, cost in remedy.costs.items())
+
+    def add(self, remedy: Remedy) -> None:
+        self.remedies.append(remedy)
+        self.harm = self.harm | {key: self.harm.get(key, 0) * remedy.left for key in remedy.removes}
+        self.paid = self.paid | {n: max(c, self.paid.get(n, 0.0)) for n, c in remedy.costs.items()}
+
+
+class Loop:
+    def __init__(self, job: Job, judge: Judge, goal: Goal) -> None:
+        self._job, self._judge, self._goal = job, judge, goal
+        self._paid: dict[str, float] = {}
+        self._refused: set[tuple[Rung, str]] = set()
+        self._work = self._room = 0.0
+
+    def run(self) -> None:
+        for _ in range(self._goal.rounds):
+            if (needed := self._goal.shortfall(self._judge)) <= 0:
+                return
+            if not (choice := self._chosen(needed + _SPARE_DB)):
+                return
+            self._job.tried.append(self._attempt(choice))
+        self._goal.shortfall(self._judge)
+
+    def _harm(self, remedies: Remedies) -> dict[tuple[str, str], float]:
+        job, poor = self._job, {x.name for x in self._judge.quality.outputs if not x.good}
+
+        def only_poor(graph: Any) -> Any:
+            pairs = zip((graph := judged(graph)).output_names, graph.outputs, strict=True)
+            kept = {name: node for name, node in pairs if name in poor}
+            return graph.returning(kept) if kept else graph
+
+        samples = changed(thinned(job.qmodel, job.fitting, 4), only_poor)
+        return remedies.harm(samples, job.rounds_weights, job.progress)
+
+    def _chosen(self, needed: float) -> _Choice | None:
+        """Each rung in turn gives what gains most for its cost, until the noise should do."""
+        job, is_bound = self._job, self._goal.is_stated
+        remedies = Remedies(job.qmodel, overrules=is_bound)
+        offered = {rung: remedies.on(rung) for rung in Rung if rung in job.free}
+        if not any(offered.values()):
+            return None
+        self._work, self._room = (
+            self._work or remedies.costs.work,
+            self._room or remedies.costs.room,
+        )
+        choice = _Choice(self._harm(remedies), self._paid)
+        total, layers = sum(choice.harm.values()), job.qmodel.plan.layers
+        wanted = total * 10 ** (-needed / 10)
+        most = math.inf if is_bound else self._room
+        floated = sum(x == "float" for x in job.qmodel.simulation.setup.options.raised.values())
+        few = int(_FEW_SHARE * len(layers)) if is_bound else 0
+        few = min(max(few, _FEW_LAYERS), len(layers) - 1) - floated
+        for rung, left in offered.items():
+            left = [x for x in left if (rung, x.name) not in self._refused]
+            trial = replace(choice, remedies=[*choice.remedies])
+            while (noise := sum(trial.harm.values())) > wanted:
+                room = most - sum(trial.paid.values())
+                left = [x for x in left if trial.cost(x) <= room and trial.gain(x) > 0.02 * noise]
+                if not left or (
+                    rung is Rung.FLOAT and len(trial.remedies) - len(choice.remedies) >= few
+                ):
+                    break
+                trial.add(
+                    max(left, key=lambda x: trial.gain(x) / (trial.cost(x) + 1e-3 * self._work))
+                )
+            # Float is only worth its price if that settles the matter.
+            if rung is not Rung.FLOAT or is_bound or noise <= wanted * 10 ** (_SPARE_DB / 10):
+                choice = trial
+        least = min(_LEAST_PREDICTED_DB, needed - _SPARE_DB)
+        helps = choice.remedies and sum(choice.harm.values()) < total * 10 ** (-least / 10)
+        return choice if helps else None
+
+    def _attempt(self, choice: _Choice) -> Improvement:
+        job, judge = self._job, self._judge
+        restore, statistics, before = restorer(job.qmodel), job.statistics, judge.last
+        margin = judge.quality.margin
+        _take(job, choice.remedies)
+        if job.rounds_weights:
+            reconstruct(job.qmodel, job.fitting, QUICK, job.progress)
+        judge.measure()
+        scores = judge.score(before), judge.score(judge.last)
+        gain = max(judge.quality.margin - margin, scores[1] - scores[0])
+        kept = gain > _LEAST_GAIN_DB or (judge.quality.good and margin < 0)
+        rungs = {rung: [x.name for x in choice.remedies if x.rung is rung] for rung in Rung}
+        detail = ", ".join(f"{_WHAT[rung]} for {and_more(x)}" for rung, x in rungs.items() if x)
+        added = (sum(choice.paid.values()) - sum(self._paid.values())) / self._work
+        if kept:
+            self._paid = choice.paid
+        else:
+            restore()
+            job.statistics, judge.last = statistics, before
+            self._refused.update((x.rung, x.name) for x in choice.remedies)
+        name = [rung.value for rung, names in rungs.items() if names][-1]
+        return Improvement(name, kept, *scores, f"{detail}; about {added:.0%} more time")

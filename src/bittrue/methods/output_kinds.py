@@ -1,0 +1,153 @@
+"""Telling what an output is from its float values, and so which of its errors users would see."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_GOOD_DB, _GOOD_PROBABILITIES_DB, _GOOD_TOKENS_DB, _GOOD_SIGNAL_DB = 20.0, 15.0, 25.0, 30.0
+_GOOD_LANGUAGE_DB, _GOOD_BOXES_DB, _GOOD_SCORES_DB = 10.0, 28.0, 18.0
+FEW_COLUMNS = 16
+_LEAST_CLASSES, _MOST_COLUMNS, _LEAST_ANCHORS, _LEAST_WAVE = 5, 4096, 16, 256
+
+
+@dataclass(frozen=True)
+class View:
+    """`of` makes (rows, columns) of an output, given the float output too."""
+
+    of: Callable[[Tensor, Tensor], Tensor]
+    by_column: bool = False  # each column counts alike, whatever its size
+    centred: bool = False  # only the variation about each column's mean is signal
+    stricter: float = 0.0  # the dB that it needs more than its kind does
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    least: float  # dB
+    views: tuple[View, ...]
+    chooses: bool = False  # the highest along the last axis is the model's answer
+
+
+def _columns(axis: int, y: Tensor, _: Tensor) -> Tensor:
+    return y.movedim(axis, -1).reshape(-1, y.shape[axis])
+
+
+def _flat(y: Tensor, _: Tensor) -> Tensor:
+    return y.reshape(-1, 1)
+
+
+def _logits(y: Tensor, _: Tensor) -> Tensor:
+    """A row's mean changes no probability."""
+    return (y - y.mean(-1, keepdim=True)).flatten(0, -2)
+
+
+def _is_share(y: Tensor) -> bool:
+    return bool(y.min() >= 0 and y.max() <= 1)
+
+
+def confidences(y: Tensor, axis: int) -> Tensor:
+    """(batch, anchors, classes). With the anchors first, an objectness comes before the classes."""
+    scores = y.movedim(axis, -1)[..., 4:]
+    return scores[..., 1:] * scores[..., :1] if axis == 2 and scores.shape[-1] > 1 else scores
+
+
+def detection_axis(y: Tensor) -> int | None:
+    """That along which a detector's output has four numbers of a box and then its scores."""
+    if y.dim() != 3:
+        return None
+    for axis in 2, 1:
+        rows = y.movedim(axis, -1)
+        fits = rows.shape[2] > 4 and rows.shape[1] >= _LEAST_ANCHORS
+        if fits and _is_share(rows[..., 4:]) and not _is_share(rows[..., :4]):
+            return axis
+    return None
+
+
+def _scores(axis: int, y: Tensor, _: Tensor) -> Tensor:
+    return confidences(y, axis).reshape(-1, 1)
+
+
+def _boxes(axis: int, decoded: bool, y: Tensor, expected: Tensor) -> Tensor:
+    """One plus each error in units of the box's size, weighted by float's confidence in it."""
+    ours, theirs = (x.movedim(axis, -1)[..., :4] for x in (y, expected))
+    sizes = theirs[..., [2, 3, 2, 3]].clamp(min=1e-6) if decoded else 1.0
+    weight = confidences(expected, axis).amax(-1, keepdim=True)
+    return (weight * (1 + (ours - theirs) / sizes)).reshape(-1, 1)
+
+
+def _is_smooth(y: Tensor) -> bool:
+    """Whether neighbours along the last axis are alike, as they are in sound and in pictures."""
+    return y.shape[-1] > 1 and bool(y.diff().square().mean() < y.var(-1).mean())
+
+
+def may_be_waveform(shape: Sequence[int]) -> bool:
+    return (len(shape) == 2 or (len(shape) == 3 and shape[1] <= 2)) and shape[-1] >= _LEAST_WAVE
+
+
+def is_waveform(y: Tensor) -> bool:
+    """A flattened picture is smooth too, but does not swing about zero."""
+    if not (may_be_waveform(y.shape) and y.is_floating_point()):
+        return False
+    return _is_smooth(y) and bool(y.mean().abs() < 0.2 * y.std() and -y.min() > 0.2 * y.max())
+
+
+def is_picture(y: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """A mask or a depth map is none: it is not on the scale of an input."""
+    if y.dim() != 4 or min(y.shape[1], y.shape[3]) > 4 or not _is_smooth(y.flatten(2)):
+        return False
+    images = (x.float() for x in inputs if x.dim() == 4)
+    return any(abs(x.mean() - y.mean()) + abs(x.std() - y.std()) < 0.4 * x.std() for x in images)
+
+
+def _are_classes(y: Tensor) -> bool:
+    """No column stands apart from the others, as a quantity with a unit of its own would."""
+    if y.dim() != 2 or y.shape[1] < _LEAST_CLASSES:
+        return False
+    sizes = _logits(y, y).square().mean(0).sqrt()
+    spreads = y.std(0) if len(y) > 3 else sizes.new_ones(1)
+    return bool(sizes.max() < 20 * sizes.median() and spreads.max() < 30 * spreads.min())
+
+
+def _column_axes(y: Tensor, is_sequence: bool) -> list[int]:
+    if y.dim() < 3 or is_sequence:
+        return [-1] * (y.dim() > 1)
+    if y.dim() == 3:  # (layers, batch, channels), or either order of channels and time
+        return [0] * (y.shape[0] <= 4) + [1, -1]
+    return [1 if y.shape[1] <= y.shape[-1] or y.shape[-1] == y.shape[-2] else -1]
+
+
+def kind_of(
+    name: str, y: Tensor, inputs: Sequence[Tensor], sizes: Sequence[int | str], is_sequence: bool
+) -> Kind:
+    """`sizes` names each axis that varies. If `is_sequence`, the last axis has the features."""
+    rank, is_logits = len(sizes), "logits" in name
+    if is_logits and rank == 3 and y.shape[-1] > 1:
+        return Kind("tokens", _GOOD_TOKENS_DB, (View(_logits),), chooses=True)
+    if (axis := detection_axis(y)) is not None:
+        decoded = bool(y.movedim(axis, -1)[..., 2:4].min() >= 0)
+        boxes = View(partial(_boxes, axis, decoded), stricter=_GOOD_BOXES_DB - _GOOD_SCORES_DB)
+        return Kind("boxes with scores", _GOOD_SCORES_DB, (View(partial(_scores, axis)), boxes))
+    if (is_waveform(y) and not (is_sequence or is_logits)) or is_picture(y, inputs):
+        return Kind("signal", _GOOD_SIGNAL_DB, (View(_flat, centred=True),))
+    is_embedding = any(word in name for word in ("hidden_state", "embed", "pooler"))
+    chooses = rank == 2 and y.shape[1] > 1 and not is_embedding
+    if rank > 1 and _is_share(y) and y.shape[1:].numel() > 1:
+        sums_to_one = any(((y.sum(axis) - 1).abs() < 1e-3).all() for axis in (1, -1))
+        if sums_to_one or y.shape[1:].numel() > FEW_COLUMNS:
+            return Kind("probabilities", _GOOD_PROBABILITIES_DB, (View(_flat),), chooses)
+    if chooses and _are_classes(y):
+        return Kind("classes", _GOOD_DB, (View(_logits),), chooses=True)
+    whole = y if y.dim() == rank else y[None]  # a batch's tokens may have been put in one row
+    axes = [a for a in _column_axes(whole, is_sequence) if isinstance(sizes[a], int)]
+    columns: list[Any] = [partial(_columns, a) for a in axes if 1 < whole.shape[a] <= _MOST_COLUMNS]
+    views = tuple(View(of, by_column=True, centred=True) for of in columns or [_flat])
+    return Kind("embeddings" if is_embedding else "values", _GOOD_DB, views, chooses and is_logits)
+
+
+LANGUAGE = Kind("next tokens", _GOOD_LANGUAGE_DB, (View(_logits),), chooses=True)
+# Whole numbers, such as the result of an argmax, where only a file's outputs are at hand.
+LABELS = Kind("labels", 10.0, (View(lambda y, expected: _flat(torch.eq(y, expected), y).float()),))

@@ -1,0 +1,152 @@
+"""The steps that would bring a model nearer to float: what each removes, and what it costs."""
+
+import enum
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bittrue.calibration.misfits import WIDE_FAMILIES
+from bittrue.methods.costs import Costs
+from bittrue.methods.isolation import Errors
+from bittrue.methods.samples import Sample
+from bittrue.methods.sensitivity import ChannelStatistics
+from bittrue.methods.weight_harm import left_by_rounding, weight_harm
+from bittrue.model.quantized_model import QuantizedModel
+from bittrue.planning import Kind, Step
+from bittrue.planning.regions import only_returned
+from bittrue.planning.widening import WIDE
+
+# ONNX Runtime computes these in float at 16 bits, by steps that round alike on every CPU.
+_EXACT_FAMILIES = {
+    "conv", "depthwise_conv", "conv_transpose", "linear", "add", "mul", "concat", "max_pool",
+    "leaky_relu", "relu", "relu6", "clip", "reshape", "transpose", "slice", "nearest", "pad",
+    "pixel_shuffle",
+}  # fmt: skip
+
+
+class Rung(enum.Enum):
+    """In the order in which they are tried."""
+
+    ACTIVATIONS = "widen_activations"
+    WEIGHTS = "widen_weights"
+    FLOAT = "leave_float"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    rung: Rung
+    name: str  # of the tensor or the layer
+    changes: dict[str, Any]  # by node, as overrides are written
+    removes: frozenset[tuple[str, str]]  # the errors: "activation" or "weight", and a key
+    costs: dict[str, float]  # by step. Two remedies that widen one step pay for it once
+    left: float = 0.0  # the share of those errors that stays
+
+
+class Remedies:
+    def __init__(self, qmodel: QuantizedModel, overrules: bool) -> None:
+        """Unless it `overrules`, a layer that one of the user's overrides names is left alone."""
+        self._qmodel, self._plan, self._target = qmodel, qmodel.plan, qmodel.target
+        self._graph, self._returned = (graph := qmodel.simulation.graph), only_returned(graph)
+        self._named = set() if overrules else qmodel.simulation.overridden()
+        self._touching: dict[str, list[Step]] = defaultdict(list)
+        for step in self._plan.steps:
+            keys = step.grid, *(self._plan.producers[name].grid for name in step.operands)
+            for key in filter(None, dict.fromkeys(keys)):
+                self._touching[key].append(step)
+        self.costs = Costs(self._plan, graph, self._target)
+
+    def harm(
+        self, samples: list[Sample], rounded: bool, progress: bool | None
+    ) -> dict[tuple[str, str], float]:
+        """The noise that each tensor adds to these samples' outputs, in no particular unit."""
+        errors = Errors(self._qmodel)
+        measured = ChannelStatistics(self._qmodel, samples, progress, errors)
+        found: dict[tuple[str, str], float] = defaultdict(float)
+        for name, harm in measured.rounding.items():
+            found["activation", self._plan.producers[name].grid or ""] += harm
+        for layer in (x for x in errors.layers.values() if x.step.has_bias):
+            left = left_by_rounding(layer, measured.rows) if rounded else 1.0
+            found["weight", layer.key] += weight_harm(layer, layer.format.bits, measured) * left
+        return found
+
+    def on(self, rung: Rung) -> list[Remedy]:
+        makers = self._activations, self._weights, self._floats
+        found = makers[list(Rung).index(rung)]()
+        return [remedy for remedy in found if self._named.isdisjoint(remedy.changes)]
+
+    def _takes_16_bits(self, step: Step) -> bool:
+        if step.within or step.kind in (Kind.RECURRENT, Kind.PER_TOKEN, Kind.JOIN):
+            return False
+        if step.kind in (Kind.QUANTIZE, Kind.EMULATED):
+            return True
+        node, operator = self._graph[step.name], step.operator(self._graph)
+        if self._target.abilities.compiled:
+            return operator.family(node, self._graph) in WIDE_FAMILIES
+        pools_all = (
+            operator.kernel == "average_pool" and operator.facts(node, self._graph, 1)["global"]
+        )
+        return pools_all or operator.family(node, self._graph) in _EXACT_FAMILIES
+
+    def _activations(self) -> Iterator[Remedy]:
+        simulation, bits = self._qmodel.simulation, self._target.activations.bits
+        free = simulation.free_to_widen(self._plan, simulation.setup.options)
+        for key, grid in self._plan.grids.items():
+            steps, removes = self._touching[key], frozenset({("activation", key)})
+            writers = [step for step in steps if step.grid == key and step.kind is not Kind.MOVE]
+            name = grid.observed
+            if self._target.wide_outputs and all(
+                step.weight and step.operands and step.output in self._returned for step in writers
+            ):
+                changes: dict[str, Any] = {step.name: {"wide_output": True} for step in writers}
+                costs = self.costs.of_wide_grid(key, writers)
+                yield Remedy(Rung.ACTIVATIONS, name, changes, removes, costs)
+                continue
+            wider = 8 if grid.format.bits < 8 and 8 in bits else WIDE
+            possible = wider == 8 or key in free or all(map(self._takes_16_bits, steps))
+            if possible and wider in bits and grid.format.bits < wider:
+                changes = {step.output: {"activation_bits": wider} for step in writers}
+                costs = self.costs.of_wide_grid(key, steps) if wider > 8 else {}
+                left = 4.0 ** (grid.format.bits - wider)
+                yield Remedy(Rung.ACTIVATIONS, name, changes, removes, costs, left)
+
+    def _sharing(self) -> list[list[Step]]:
+        """The layers, in groups that have one parameter as their weight."""
+        groups: dict[str, list[Step]] = defaultdict(list)
+        for step in self._plan.layers.values():
+            if step.name not in step.folded and (ref := self._graph[step.name].args.get("weight")):
+                groups[ref.name].append(step)
+        return [group for group in groups.values() if not any(step.within for step in group)]
+
+    def _weights(self) -> Iterator[Remedy]:
+        for steps in self._sharing():
+            fmt = self._plan.weights[steps[0].weight or ""].format
+            wider = 8 if fmt.bits < 8 else WIDE
+            if wider in self._target.weights.bits and fmt.bits < wider:
+                changes = {step.name: {"weight_bits": wider, "block_size": None} for step in steps}
+                removes = frozenset(("weight", step.weight or "") for step in steps)
+                size = math.prod(self._graph[self._graph[steps[0].name].args["weight"]].example)
+                costs = (
+                    self.costs.of_wide_weight(steps) if wider > 8 else {steps[0].weight or "": size}
+                )
+                left = 4.0 ** (fmt.bits - wider)
+                yield Remedy(Rung.WEIGHTS, steps[0].name, changes, removes, costs, left)
+
+    def _floats(self) -> Iterator[Remedy]:
+        """A layer's weight, with its result, and with its input if it alone reads that."""
+        abilities = self._target.abilities
+        for steps in () if abilities.integers_only else self._sharing():
+            removes = {("weight", step.weight or "") for step in steps}
+            for step in steps:
+                ends = [step.grid] * (step.output in self._returned)
+                read = (self._plan.producers[name] for name in step.operands)
+                ends += [
+                    s.grid
+                    for s in read
+                    if s.kind is Kind.QUANTIZE and self._graph.only_user(s.output)
+                ]
+                removes.update(("activation", key) for key in ends if key)
+            changes = {name: "float" for step in steps for name in step.covers}
+            costs = self.costs.of_float(steps)
+            yield Remedy(Rung.FLOAT, steps[0].name, changes, frozenset(removes), costs)
