@@ -10,6 +10,7 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import imagenet
 import numpy as np
@@ -34,6 +35,11 @@ class Task:
     shapes: dict | None = None  # its dynamic axes
     # Given float's outputs and another model's: a further figure, in words.
     note: Callable = field(default=lambda *_: "")
+    file: Path | None = None  # the ONNX file that the model is from
+
+    @property
+    def is_transformer(self):
+        return any(isinstance(module, torch.nn.LayerNorm) for module in self.model.modules())
 
 
 def mean_of(values):
@@ -133,8 +139,8 @@ def detector(data):
             about = {"bbox": list(box), "area": box[2] * box[3], "iscrowd": 0}
             truth.append({"image_id": index, "category_id": int(kind)} | about)
     batches = ([x for x, _ in part] for part in (calibration, evaluation))
-    model = bt.from_onnx(data / "models/yolov5n.onnx").eval()
-    return Task(model, *batches, partial(mean_precision, truth))
+    model = bt.from_onnx(file := data / "models/yolov5n.onnx").eval()
+    return Task(model, *batches, partial(mean_precision, truth), file=file)
 
 
 def super_resolution(data):
@@ -154,7 +160,8 @@ def super_resolution(data):
         ]
         return mean_of([float(10 * (255**2 / e.mean()).log10()) for e in errors])
 
-    return Task(bt.from_onnx(data / "models/rlfn-s-x2.onnx").eval(), calibration, low, scorer)
+    model = bt.from_onnx(file := data / "models/rlfn-s-x2.onnx").eval()
+    return Task(model, calibration, low, scorer, file=file)
 
 
 def speech(data):

@@ -4,36 +4,29 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bittrue.graph.float_run import FloatRun
-from bittrue.ir.values import as_pairs
 from bittrue.methods.isolation import Errors, IsolatedRun, Key
-from bittrue.methods.samples import Sample
+from bittrue.methods.measures import Measures
+from bittrue.methods.samples import Sample, changed, judged
+from bittrue.methods.sensitivity import signed_terms
 from bittrue.terminal import progress as progress_bar
 
 MEASURED = 12
 
 
-def _floats(outputs: list[Any]) -> list[Tensor]:
-    tensors = [as_pairs(y) for y in outputs if isinstance(y, Tensor)]
-    return [y.nan_to_num(0, 0, 0) for y in tensors if y.is_floating_point()]
-
-
 def output_noise(
     errors: Errors, samples: list[Sample], progress: bool | None
 ) -> tuple[dict[Key, float], set[Key]]:
-    """Per tensor, the outputs' noise over their signal; and the tensors measured directly.
+    """Per tensor, the outputs' noise over their signal, as the judge weighs them;
+    and the tensors measured directly.
 
     One backward pass with random signs gives a first-order estimate for every tensor, so the
     cost grows with the model's size and not with its square.
     """
-    model = errors.qmodel.model
-    expected = [_floats(FloatRun(s.graph, model, s.inputs).run()) for s in samples]
-    columns = list(zip(*expected, strict=False))
-    sizes = [
-        (sum(y.double().square().sum() for y in ys) * len(columns)) ** 0.5 + 1e-30 for ys in columns
-    ]
+    model, samples = errors.qmodel.model, changed(samples, judged)
+    expected = [FloatRun(s.graph, model, s.inputs).run() for s in samples]
+    units = Measures()
     noise = torch.zeros(len(errors.keys), dtype=torch.float64)
     total = len(samples) + min(MEASURED, len(errors.keys))
     with progress_bar("Measuring each tensor's harm", total, progress) as advance:
@@ -43,27 +36,21 @@ def output_noise(
                     len(errors.keys), device=errors.qmodel.simulation.device, requires_grad=True
                 )
                 amounts = dict(zip(errors.keys, zeros.unbind(), strict=True))
-                outputs = _floats(IsolatedRun(errors, sample.graph, sample.inputs, amounts).run())
-                terms = [
-                    (y * (torch.randint(2, y.shape) * 2 - 1).to(y.device)).sum() / size
-                    for y, size in zip(outputs, sizes, strict=False)
-                    if y.requires_grad
-                ]
+                outputs = IsolatedRun(errors, sample.graph, sample.inputs, amounts).run()
+                terms = signed_terms(sample, outputs, units)
                 if terms:
                     noise += (
                         torch.autograd.grad(terms, zeros)[0].cpu().double().nan_to_num().square()
                     )
             advance()
-        found = dict(zip(errors.keys, noise.tolist(), strict=True))
+        found = dict(zip(errors.keys, (noise / max(units.samples, 1)).tolist(), strict=True))
         worst = sorted(found, key=lambda key: -found[key])[:MEASURED]
         for key in worst:
-            found[key] = 0.0
-            for sample, wanted in zip(samples, expected, strict=True):
-                outputs = _floats(
-                    IsolatedRun(errors, sample.graph, sample.inputs, {key: 1.0}).run()
-                )
-                for y, f, size in zip(outputs, wanted, sizes, strict=False):
-                    found[key] += float(((y - f).double() / size).square().sum())
+            measures = Measures()
+            for s, wanted in zip(samples, expected, strict=True):
+                outputs = IsolatedRun(errors, s.graph, s.inputs, {key: 1.0}).run()
+                measures.add(s.graph, s.inputs, s.tokens, s.rows, wanted, outputs)
+            found[key] = 10 ** (-measures.score() / 10) if measures.each else 0.0
             advance()
     return found, set(worst)
 

@@ -12,6 +12,7 @@ from bittrue.planning import Plan
 
 _MOST_STRETCH = 8.0  # three bits
 _LEAST_BITS = 8
+_LAST_CODE = {"sigmoid": 6.5, "tanh": 3.3, NORMAL_CDF: 3.0}
 
 
 def bounded_grids(plan: Plan, graph: Graph) -> dict[str, Bounds]:
@@ -26,10 +27,21 @@ def bounded_grids(plan: Plan, graph: Graph) -> dict[str, Bounds]:
         if node.op in limits:
             found[key] = limits[node.op]
         elif step and is_split:
-            found[key] = step.bounds if step.clamps else grid.window
+            found[key] = step.bounds if step.clamps else _window(plan, graph, key)
         elif not any(_is_gate(user, graph) for user in graph.users[node.name]):
-            found[key] = grid.window
+            found[key] = _window(plan, graph, key)
     return {key: ends for key, ends in found.items() if math.isfinite(ends[1] - ends[0])}
+
+
+def _window(plan: Plan, graph: Graph, key: str) -> Bounds:
+    """A function whose result has 8 bits reaches its last code sooner."""
+    name, window = plan.grids[key].observed, plan.grids[key].window
+    while (user := graph.only_user(name)) and user.op in graph.rearrangements:
+        name = user.name
+    step = plan.producers.get(user.name) if user and user.op in _LAST_CODE else None
+    if user is None or step is None or plan.grids[step.grid or ""].format.bits > _LEAST_BITS:
+        return window
+    return max(window[0], -_LAST_CODE[user.op]), min(window[1], _LAST_CODE[user.op])
 
 
 def _is_gate(function: Node, graph: Graph) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ def load_encodings(
 
 
 def _take_their_form(qmodel: QuantizedModel, load: Callable[[QuantizedModel], object]) -> None:
-    """Encodings that are whole only for a transformer's float form bring that form with them."""
+    """Encodings that are whole only for another form of a transformer bring that form along."""
     simulation = qmodel.simulation
 
     def is_completed(twin: QuantizedModel) -> bool:
@@ -78,7 +79,8 @@ def _take_their_form(qmodel: QuantizedModel, load: Callable[[QuantizedModel], ob
     setup = simulation.setup
     if is_completed(twin_of(qmodel, setup.variants.main, qmodel.target, setup.options)):
         return
-    for earlier in earlier_forms(simulation, "float", setup.options):
+    forms = (earlier_forms(simulation, form, setup.options.asked) for form in ("integer", "float"))
+    for earlier in chain.from_iterable(forms):
         plan = (twin := twin_of(qmodel, *earlier)).plan
         if is_completed(twin):
             simulation.switch(*earlier, plan)

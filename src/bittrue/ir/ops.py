@@ -5,7 +5,7 @@ to that type's range. An output without a type is left in float.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import torch.nn.functional as F
@@ -102,6 +102,8 @@ class Weighted(Op):
     weight: Weight
     bias: Tensor | None  # int32
     bias_shift: int | None  # set if the bias is 8 bits, shifted left by this much
+    # Its codes go to a float kernel as whole numbers. No sum passes 2 ** 24, so none is rounded.
+    in_whole_floats: bool = field(default=False, kw_only=True)
     channel_axis: ClassVar[int] = 1
 
     @property

@@ -11,8 +11,8 @@ from bittrue.planning import Kind, Plan, Step
 from bittrue.targets import Target
 
 _PASS, _FLOAT_PASS = 60.0, 300.0  # over one element, as codes and by way of floats
-_FLOAT_PRODUCT, _SUMMING_PRODUCT = 3.0, 4.5  # the second is a convolution's that hands on its sums
-_LEAST_TAPS = 150  # a depthwise layer that hands on its sums takes as long as one with so many
+_FLOAT_PRODUCT = 3.0
+_LEAST_TAPS = 30  # a depthwise layer in float takes as long as one with so many
 _LEAST_ROOM = 5e7  # a tiny model's time is that of its calls
 _UNACCELERATED = 20.0  # on a runtime's reference kernels, or on the CPU beside an accelerator
 _SHARE_OF_SAVING, _SHARE_ON_DEVICE = 0.8, 0.5
@@ -52,18 +52,16 @@ class Costs:
     def _summing(self, step: Step) -> float:
         """One run of a layer on ONNX Runtime that gives its sums as floats."""
         is_linear = self._graph[step.name].op == "linear"
-        each = (
-            self._products(step)
-            if is_linear
-            else _SUMMING_PRODUCT * self._products(step, _LEAST_TAPS)
+        dense = _FLOAT_PRODUCT * self._products(step, _LEAST_TAPS)
+        return (self._products(step) if is_linear else dense) + _FLOAT_PASS * self._elements(
+            step.output
         )
-        return each + _FLOAT_PASS * self._elements(step.output)
 
     def _on_device(self, steps: list[Step]) -> dict[str, float]:
         rate = _UNACCELERATED if self._has_fast_floats else 1.0
         return {step.name: rate * self._work(step) for step in steps}
 
-    def of_wide_grid(self, key: str, steps: list[Step]) -> dict[str, float]:
+    def of_wide_grid(self, key: str, steps: list[Step], bits: int = 16) -> dict[str, float]:
         """What each step that reads or writes the grid takes longer."""
         if self._abilities.compiled:
             return self._on_device(steps)
@@ -71,15 +69,17 @@ class Costs:
         for step in steps:
             read = [x for x in step.operands if self._plan.producers[x].grid == key]
             costs[step.name] = _FLOAT_PASS * max(map(self._elements, [step.output, *read]))
-            if step.weight and step.kind is Kind.INTEGER:  # it runs once for each byte of its input
-                runs = self._summing(step) * (2 if read else 1) - self._work(step)
-                costs[step.name] = runs + 2 * _FLOAT_PASS * sum(map(self._elements, read))
+            if step.weight and step.kind is Kind.INTEGER:
+                by_bytes = read and (bits == 16 or self._graph[step.name].op == "linear")
+                entering = _FLOAT_PASS * sum(map(self._elements, step.operands)) / 2
+                once = self._summing(step) + entering
+                costs[step.name] = (2 * (once + entering) if by_bytes else once) - self._work(step)
         return costs
 
     def of_wide_weight(self, steps: list[Step]) -> dict[str, float]:
         if self._abilities.compiled:
             return self._on_device(steps)
-        return {f"{step.name}.weight": 2 * self._summing(step) for step in steps}
+        return {step.name: 2 * self._summing(step) for step in steps}
 
     def of_float(self, steps: list[Step]) -> dict[str, float]:
         is_apart = self._abilities.compiled and not self._has_fast_floats

@@ -44,8 +44,9 @@ def change_options(qmodel: QuantizedModel, options: Options, samples: list[Sampl
         old, histogram = before.grids.get(key), statistics.histograms[key]
         if grid.scaling and plan.scalings[grid.scaling].smoothed and any(ranges[index]):
             continue
-        if grid.format.bits > 12 and not (old and old.format.bits > 12):
-            low, high = (x * _HEADROOM for x in choose_range(histogram, grid.format, "minmax"))
+        if grid.format.bits > max(old.format.bits if old else 8, 8):
+            room = _HEADROOM if grid.format.bits > 12 else 1.0
+            low, high = (x * room for x in choose_range(histogram, grid.format, "minmax"))
             ranges[index] = max(low, grid.held_window[0]), min(high, grid.held_window[1])
         elif not any(ranges[index]) or (old and old.format != grid.format):
             ranges[index] = choose_range(histogram, grid.format, "auto", window=grid.held_window)
@@ -138,7 +139,7 @@ class Loop:
         self._goal.shortfall(self._judge)
 
     def _harm(self, remedies: Remedies) -> dict[tuple[str, str], float]:
-        job, poor = self._job, {x.name for x in self._judge.quality.outputs if not x.good}
+        job, poor = self._job, {x.name for x in self._judge.quality.outputs if x.margin < 0}
 
         def only_poor(graph: Any) -> Any:
             pairs = zip((graph := judged(graph)).output_names, graph.outputs, strict=True)
@@ -153,6 +154,8 @@ class Loop:
         job, is_bound = self._job, self._goal.is_stated
         remedies = Remedies(job.qmodel, overrules=is_bound)
         offered = {rung: remedies.on(rung) for rung in Rung if rung in job.free}
+        if not is_bound and self._judge.quality.good:
+            offered.pop(Rung.FLOAT, None)
         if not any(offered.values()):
             return None
         self._work, self._room = (
@@ -196,7 +199,7 @@ class Loop:
         judge.measure()
         scores = judge.score(before), judge.score(judge.last)
         gain = max(judge.quality.margin - margin, scores[1] - scores[0])
-        kept = gain > _LEAST_GAIN_DB or (judge.quality.good and margin < 0)
+        kept = gain > _LEAST_GAIN_DB or margin < 0 <= judge.quality.margin
         rungs = {rung: [x.name for x in choice.remedies if x.rung is rung] for rung in Rung}
         detail = ", ".join(f"{_WHAT[rung]} for {and_more(x)}" for rung, x in rungs.items() if x)
         added = (sum(choice.paid.values()) - sum(self._paid.values())) / self._work

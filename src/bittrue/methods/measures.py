@@ -101,7 +101,7 @@ class Measure:
         if self.kind.chooses:
             same = (expected.argmax(-1) == actual.argmax(-1)) & ~actual.isnan().all(-1)
             self._choices, self._same = self._choices + same.numel(), self._same + int(same.sum())
-        if self.kind is LANGUAGE:
+        if self.kind.diverges:
             self._kl += float(divergence(expected, actual).sum())
         expected, actual = _unmasked(expected, expected), _unmasked(actual, expected)
         for columns in self._columns:
@@ -124,7 +124,7 @@ class Measure:
             return None
         agreement = self._same / self._choices if self._choices else None
         agreement = 1 - noise if self.kind is LABELS else agreement
-        kl = min(self._kl / self._choices, _MOST_NOISE) if self.kind is LANGUAGE else None
+        kl = min(self._kl / self._choices, _MOST_NOISE) if self.kind.diverges else None
         figures = in_decibels(noise), self.kind.least, agreement, kl
         return OutputQuality(self.name, self.kind.name, *figures)
 

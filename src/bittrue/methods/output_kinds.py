@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_GOOD_DB, _GOOD_PROBABILITIES_DB, _GOOD_TOKENS_DB, _GOOD_SIGNAL_DB = 20.0, 15.0, 25.0, 30.0
-_GOOD_LANGUAGE_DB, _GOOD_BOXES_DB, _GOOD_SCORES_DB = 10.0, 28.0, 18.0
+from bittrue.model.quality import CLASSES
+
+_GOOD_DB, _GOOD_PROBABILITIES_DB, _GOOD_TOKENS_DB, _GOOD_SIGNAL_DB = 20.0, 15.0, 25.0, 32.0
+_GOOD_LANGUAGE_DB, _GOOD_BOXES_DB, _GOOD_SCORES_DB = 10.0, 26.0, 16.0
+_FAINT, _SURE = 0.01, 0.4
 FEW_COLUMNS = 16
 _LEAST_CLASSES, _MOST_COLUMNS, _LEAST_ANCHORS, _LEAST_WAVE = 5, 4096, 16, 256
 
@@ -30,6 +33,7 @@ class Kind:
     least: float  # dB
     views: tuple[View, ...]
     chooses: bool = False  # the highest along the last axis is the model's answer
+    diverges: bool = False  # its softmax gives probabilities that are worth comparing
 
 
 def _columns(axis: int, y: Tensor, _: Tensor) -> Tensor:
@@ -68,14 +72,15 @@ def detection_axis(y: Tensor) -> int | None:
 
 
 def _scores(axis: int, y: Tensor, _: Tensor) -> Tensor:
-    return confidences(y, axis).reshape(-1, 1)
+    """Faint detections count in a detector's precision too, and so the root is taken."""
+    return ((confidences(y, axis).clamp(min=0) + _FAINT).sqrt() - _FAINT**0.5).reshape(-1, 1)
 
 
 def _boxes(axis: int, decoded: bool, y: Tensor, expected: Tensor) -> Tensor:
     """One plus each error in units of the box's size, weighted by float's confidence in it."""
     ours, theirs = (x.movedim(axis, -1)[..., :4] for x in (y, expected))
     sizes = theirs[..., [2, 3, 2, 3]].clamp(min=1e-6) if decoded else 1.0
-    weight = confidences(expected, axis).amax(-1, keepdim=True)
+    weight = (confidences(expected, axis).amax(-1, keepdim=True) + _FAINT).sqrt() - _FAINT**0.5
     return (weight * (1 + (ours - theirs) / sizes)).reshape(-1, 1)
 
 
@@ -140,7 +145,8 @@ def kind_of(
         if sums_to_one or y.shape[1:].numel() > FEW_COLUMNS:
             return Kind("probabilities", _GOOD_PROBABILITIES_DB, (View(_flat),), chooses)
     if chooses and _are_classes(y):
-        return Kind("classes", _GOOD_DB, (View(_logits),), chooses=True)
+        is_sure = bool(y.softmax(1).amax(1).mean() > _SURE)
+        return Kind(CLASSES, _GOOD_DB, (View(_logits),), chooses=True, diverges=is_sure)
     whole = y if y.dim() == rank else y[None]  # a batch's tokens may have been put in one row
     axes = [a for a in _column_axes(whole, is_sequence) if isinstance(sizes[a], int)]
     columns: list[Any] = [partial(_columns, a) for a in axes if 1 < whole.shape[a] <= _MOST_COLUMNS]
@@ -148,6 +154,6 @@ def kind_of(
     return Kind("embeddings" if is_embedding else "values", _GOOD_DB, views, chooses and is_logits)
 
 
-LANGUAGE = Kind("next tokens", _GOOD_LANGUAGE_DB, (View(_logits),), chooses=True)
+LANGUAGE = Kind("next tokens", _GOOD_LANGUAGE_DB, (View(_logits),), chooses=True, diverges=True)
 # Whole numbers, such as the result of an argmax, where only a file's outputs are at hand.
 LABELS = Kind("labels", 10.0, (View(lambda y, expected: _flat(torch.eq(y, expected), y).float()),))

@@ -228,7 +228,7 @@ def improve(
         for kind in methods if held else ():
             if (each := kind(job)).applies():
                 job.tried.append(found := _attempt(each, judge, score))
-                score, job.is_poor = found.after if found.kept else score, not judge.quality.good
+                score, job.is_poor = found.after if found.kept else score, judge.quality.margin < 0
         Loop(job, judge, goal).run()
         qmodel.improvements, qmodel.quality = tuple(job.tried), judge.quality
 

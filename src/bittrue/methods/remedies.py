@@ -5,19 +5,25 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bittrue.calibration.misfits import WIDE_FAMILIES
+from bittrue.ir import ops
+from bittrue.lowering.passes.bytewise import largest_sum
 from bittrue.methods.costs import Costs
 from bittrue.methods.isolation import Errors
 from bittrue.methods.samples import Sample
 from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.methods.weight_harm import left_by_rounding, weight_harm
 from bittrue.model.quantized_model import QuantizedModel
+from bittrue.numerics.formats import EXACT_SUM
 from bittrue.planning import Kind, Step
 from bittrue.planning.regions import only_returned
 from bittrue.planning.widening import WIDE
 
+_LEAST_WIDE, _WIDE_WEIGHT = 10, 12
+_SPARE = 1.2  # for weights that are rounded again
 # ONNX Runtime computes these in float at 16 bits, by steps that round alike on every CPU.
 _EXACT_FAMILIES = {
     "conv", "depthwise_conv", "conv_transpose", "linear", "add", "mul", "concat", "max_pool",
@@ -89,6 +95,30 @@ class Remedies:
         )
         return pools_all or operator.family(node, self._graph) in _EXACT_FAMILIES
 
+    def _wide_bits(self, key: str, steps: list[Step]) -> int:
+        """On ONNX Runtime: the most with which each convolution that reads it runs only once."""
+        grids, now = self._plan.producers, self._plan.grids[key].format.bits
+        layers = {
+            s.name for s in steps if s.weight and s.operands and grids[s.operands[0]].grid == key
+        }
+        if not (sums := [self._sums[name] for name in layers & self._sums.keys()]):
+            return WIDE
+        bits = min(now + int(math.log2(EXACT_SUM / (_SPARE * max(sums)))), WIDE - 1)
+        return bits if bits >= max(now + 2, _LEAST_WIDE) else WIDE
+
+    @cached_property
+    def _sums(self) -> dict[str, float]:
+        if self._target.abilities.compiled or not set(range(9, 17)) <= set(
+            self._target.activations.bits
+        ):
+            return {}
+        found = (
+            op
+            for op in self._qmodel.simulation.program(self._graph, ())
+            if isinstance(op, ops.Weighted)
+        )
+        return {op.call.name: largest_sum(op) + 1 for op in found if not isinstance(op, ops.Linear)}
+
     def _activations(self) -> Iterator[Remedy]:
         simulation, bits = self._qmodel.simulation, self._target.activations.bits
         free = simulation.free_to_widen(self._plan, simulation.setup.options)
@@ -103,11 +133,11 @@ class Remedies:
                 costs = self.costs.of_wide_grid(key, writers)
                 yield Remedy(Rung.ACTIVATIONS, name, changes, removes, costs)
                 continue
-            wider = 8 if grid.format.bits < 8 and 8 in bits else WIDE
+            wider = 8 if grid.format.bits < 8 and 8 in bits else self._wide_bits(key, steps)
             possible = wider == 8 or key in free or all(map(self._takes_16_bits, steps))
             if possible and wider in bits and grid.format.bits < wider:
                 changes = {step.output: {"activation_bits": wider} for step in writers}
-                costs = self.costs.of_wide_grid(key, steps) if wider > 8 else {}
+                costs = self.costs.of_wide_grid(key, steps, wider) if wider > 8 else {}
                 left = 4.0 ** (grid.format.bits - wider)
                 yield Remedy(Rung.ACTIVATIONS, name, changes, removes, costs, left)
 
@@ -122,7 +152,8 @@ class Remedies:
     def _weights(self) -> Iterator[Remedy]:
         for steps in self._sharing():
             fmt = self._plan.weights[steps[0].weight or ""].format
-            wider = 8 if fmt.bits < 8 else WIDE
+            is_conv = steps[0].name in self._sums and fmt.bits < _WIDE_WEIGHT
+            wider = 8 if fmt.bits < 8 else _WIDE_WEIGHT if is_conv else WIDE
             if wider in self._target.weights.bits and fmt.bits < wider:
                 changes = {step.name: {"weight_bits": wider, "block_size": None} for step in steps}
                 removes = frozenset(("weight", step.weight or "") for step in steps)

@@ -59,11 +59,14 @@ def probe(
             advance()
 
 
-def send_signs_back(sample: Sample, outputs: list[Any], measures: Measures) -> None:
+def signed_terms(sample: Sample, outputs: list[Any], measures: Measures) -> list[Tensor]:
     """`measures` keeps each output's size, from the first sample on."""
     scaled = measures.scaled(sample.graph, sample.inputs, sample.tokens, sample.rows, outputs)
-    terms = [(y * (torch.randint(2, y.shape) * 2 - 1).to(y.device)).sum() for y in scaled]
-    if terms:
+    return [(y * (torch.randint(2, y.shape) * 2 - 1).to(y.device)).sum() for y in scaled]
+
+
+def send_signs_back(sample: Sample, outputs: list[Any], measures: Measures) -> None:
+    if terms := signed_terms(sample, outputs, measures):
         torch.stack(terms).sum().backward()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bittrue.terminal import table
 
 MOST_KL = 0.3  # nats a token, which adds about a third to the perplexity
+CLASSES, MOST_CLASS_KL, _LEAST_CLASS_DB = "classes", 0.2, 8.0
 
 
 @dataclass(frozen=True)
@@ -17,22 +18,26 @@ class OutputQuality:
     sqnr: float
     least: float
     agreement: float | None = None  # the share of float's choices that it makes too
-    kl: float | None = None  # of a language model's probabilities, in nats a token
+    kl: float | None = None  # of its probabilities from float's, in nats a choice
 
     @property
     def margin(self) -> float:
-        """How many dB more noise it could take. It is negative if the output is poor."""
-        room = math.inf if self.kl is None else 10 * math.log10(MOST_KL / min(self.kl + 1e-9, 1e9))
-        return min(self.sqnr - self.least, room)
+        """How many dB more noise it could take. It is negative if it falls short of `least`."""
+        if self.kl is None or self.kind == CLASSES:
+            return self.sqnr - self.least
+        return min(self.sqnr - self.least, 10 * math.log10(MOST_KL / (self.kl + 1e-9)))
 
     @property
     def good(self) -> bool:
-        return self.margin >= 0
+        """Most of a classifier's scores decide nothing, so its probabilities can speak for it."""
+        is_near = self.kind == CLASSES and self.kl is not None and self.kl <= MOST_CLASS_KL
+        return self.margin >= 0 or (is_near and self.sqnr >= _LEAST_CLASS_DB)
 
     def __str__(self) -> str:
         text = f"SQNR {self.sqnr:.1f} dB, where {self.least:g} is good"
         if self.kl is not None:
-            text += f"; KL divergence {self.kl:.2g}, where {MOST_KL:g} is good"
+            most = MOST_CLASS_KL if self.kind == CLASSES else MOST_KL
+            text += f"; KL divergence {self.kl:.2g}, where {most:g} is good"
         if self.agreement is not None:
             text += f"; float's choice on {self.agreement:.1%}"
         return text
@@ -60,7 +65,7 @@ class Quality:
 
     @property
     def problem(self) -> str:
-        worst = min(self.outputs, key=lambda output: output.margin)
+        worst = min(self.outputs, key=lambda output: (output.good, output.margin))
         return f"its output {worst.name!r} has {worst}"
 
     def rows(self) -> list[tuple[str, str]]:

@@ -135,6 +135,8 @@ def window_of(graph: Graph, name: str) -> Bounds:
     users = graph.users[name]
     if name in graph.outputs:
         return UNBOUNDED
+    if len(users) == 1 and users[0].op in graph.rearrangements:
+        return window_of(graph, users[0].name)
     if len(users) == 1:
         return operator_for(users[0]).window(users[0])
     found = gate_of(users[1], graph) if len(users) == 2 else None

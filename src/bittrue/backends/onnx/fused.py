@@ -244,9 +244,25 @@ def _(op: ops.MatMul, e: Fused) -> ir.Value:
     return e.op("Mul", sums, e.constant(op.unit, np.float32))
 
 
+def _in_whole_floats(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:
+    stored, zero_point = e.weight(op.weight, can_saturate=False)
+    parameters = [e.op("Cast", stored, to=ir.DataType.FLOAT)]
+    if zero_point:
+        parameters = [e.op("Sub", parameters[0], e.constant(zero_point, np.float32))]
+    if op.bias is not None:
+        bias = e.constant(op.bias, np.int32, f"{e.scope}.bias")
+        parameters.append(e.op("Cast", bias, to=ir.DataType.FLOAT))
+    x = e.dequantize(codes, replace(op.inputs[0].grid, scale=1.0))
+    # The runtime would fold the unit into the weights, and their products would then be rounded.
+    sums = e.barrier(e.op("Conv", x, *parameters, main=True, **options))
+    return e.op("Mul", sums, e.constant(op.unit.view(-1, *[1] * (op.weight.codes.dim() - 2))))
+
+
 def _conv(e: Fused, op: ops.Weighted, codes: ir.Value, **options: Any) -> ir.Value:
     weight, grid, shape = op.weight, op.inputs[0].grid, op.weight.codes.shape
     options["kernel_shape"] = shape[2:]
+    if op.in_whole_floats:
+        return _in_whole_floats(e, op, codes, **options)
     if _has_wide_weight(op):
         return _from_sums(e, op, e.sums("ConvInteger", codes, grid.zero_point, weight, **options))
     if op.output.type is None and op.bias is not None and max(weight.type.bits, grid.bits) <= 8:

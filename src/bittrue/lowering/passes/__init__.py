@@ -38,6 +38,7 @@ IMPLIED_PASSES: dict[str, Callable[[Program], Program]] = {
     "cache_codes": caching.cache_codes,
     "fold_constants": folding.fold_constants,
     "fold_smoothing": smoothing.fold_smoothing,
+    "whole_floats": bytewise.whole_floats,
     "wide_means": bytewise.wide_means,
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,
@@ -47,12 +48,12 @@ ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not alway
 
 def for_eval(graph: Graph, target: Target, by_bytes: bool) -> tuple[str, ...]:
     own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
-    own = *["wide_means"] * by_bytes, *own
+    wide = ("wide_means", "whole_floats", "bytewise", "whole_floats") if by_bytes else ()
     if not graph.is_transformer:
-        return *["bytewise"] * by_bytes, *own
+        return *wide, *own
     if target.abilities.compiled:
         return "lookups_as_moves", *own, "widen"
-    return "fold_smoothing", "bytewise", *own
+    return "fold_smoothing", *(wide or ["bytewise"]), *own
 
 
 def for_file(graph: Graph, target: Target, by_bytes: bool, merges: bool) -> tuple[str, ...]:

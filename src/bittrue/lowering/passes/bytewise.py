@@ -9,13 +9,15 @@ from bittrue.ir import ops
 from bittrue.ir.program import Program
 from bittrue.ir.types import QType
 from bittrue.ir.values import Value
+from bittrue.numerics.formats import EXACT_SUM
+from bittrue.targets.arithmetic import integer
 
 
 def bytewise(program: Program) -> Program:
     """Each byte of a wide input is multiplied by itself, and a wide result is rounded after."""
 
     def rewrite(op: ops.Op) -> list[ops.Op]:
-        if not isinstance(op, ops.Weighted) or op.in_float or op.activation:
+        if not isinstance(op, ops.Weighted) or op.in_float or op.activation or op.in_whole_floats:
             return [op]
         (x,), grid = op.inputs, op.output.type
         if x.grid.bits <= 8 and (grid is None or grid.bits <= 8):
@@ -24,6 +26,29 @@ def bytewise(program: Program) -> Program:
         steps = _by_bytes(op, sums) if x.grid.bits > 8 else [_into(op, sums)]
         last = ops.Quantize(inputs=(sums,), output=op.output, limits=op.limits)
         return [*steps, last] if grid else steps
+
+    return program.rewritten(rewrite)
+
+
+def largest_sum(op: ops.Weighted) -> float:
+    """That a partial sum of the layer can reach, with its bias."""
+    bias = 0 if op.bias is None else int(op.bias.abs().max())
+    return integer.largest_sum(op.weight.codes.float().flatten(1), op.inputs[0].grid) + bias
+
+
+def whole_floats(program: Program) -> Program:
+    """ONNX Runtime's float convolution is faster than the integer one that hands on its sums."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        if not isinstance(op, ops.Conv | ops.ConvTranspose | ops.ChannelScale):
+            return [op]
+        grid, bits = op.output.type, max(op.inputs[0].grid.bits, op.weight.type.bits)
+        is_plain = not (op.in_float or op.activation or op.weight.blocks or op.in_whole_floats)
+        if not is_plain or (grid and max(grid.bits, bits) <= 8) or largest_sum(op) > EXACT_SUM:
+            return [op]
+        sums = replace(op.output, name=f"{op.call.name}/sums", type=None) if grid else op.output
+        last = ops.Quantize(inputs=(sums,), output=op.output, limits=op.limits)
+        return [_into(replace(op, in_whole_floats=True), sums), *[last] * bool(grid)]
 
     return program.rewritten(rewrite)
 
