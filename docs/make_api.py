@@ -7,6 +7,7 @@ import bittrue as bt
 from bittrue.analysis.diagnosis import Analysis
 from bittrue.analysis.inspection import Inspection
 from bittrue.model.encodings.editing import Encodings
+from bittrue.model.quality import Quality
 from bittrue.verification.result import Verification
 
 INTRODUCTION = """\
@@ -30,6 +31,7 @@ SECTIONS = {
         bt.QuantizedModel.float_state_dict,
         (Encodings, "get set set_range set_bits freeze is_frozen format group owns_grid modules"),
         (bt.Encoding, "from_range"),
+        (Quality, ""),
     ],
     "Improving it": [bt.equalize, bt.correct_bias, bt.adaround, bt.mix_precision],
     "Training it": [(bt.GradBoost, "__init__"), bt.reestimate_batch_norm, bt.oscillation_penalty],

@@ -71,7 +71,7 @@ def test_folders_that_are_no_classes_give_no_score(run, tmp_path):
     assert code == 0 and json.loads(out)["accuracy"] is None and "guessing" in err
     (tmp_path / "data/z red").rename(tmp_path / "red")
     code, out, err = run(f"verify {COMMON} --max-drop 1")
-    assert code == 3 and "accuracy" not in out and "not one of the model's classes" in err
+    assert code == 0 and "accuracy" not in out and "not one of the model's classes" in err
 
 
 def test_arrays_with_labels(run):

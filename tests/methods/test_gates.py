@@ -3,9 +3,10 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
-from support import Lambda, calibrated, is_near, sqnr, train_steps
+from support import TESTS, Lambda, calibrated, is_near, sqnr, train_steps
 from torch import nn
 
 import bittrue as bt
@@ -127,3 +128,11 @@ def test_equalize_splits_gates_too_and_keeps_an_optimizer():
     bt.equalize(qmodel, pictures())
     assert sqnr(model(x), qmodel(x)) > before + 10
     assert set(map(id, qmodel.parameters())) == held
+
+
+def test_a_version_9_checkpoint_opens_whole():
+    """It has a split gate, a wide output and a verdict."""
+    qmodel = bt.load(TESTS / "data/checkpoint-v9.safetensors", gated(F.silu))
+    recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v9-outputs.safetensors")
+    assert torch.equal(qmodel(recorded["x"]), recorded["y"]) and qmodel.quality.good
+    assert [x.name for x in qmodel.improvements if x.detail] == ["widen_ends", "equalize"]

@@ -53,7 +53,7 @@ def test_a_large_column_or_an_offset_hides_nothing(head, target):
     assert variation(model(x), poorly(lambda: calibrated(model, rows(), target=target))(x)) < 6
     qmodel = bt.quantize(model, rows(), target=target)
     assert variation(model(x), qmodel(x)) > 20 and qmodel.quality.good
-    assert "more time" in qmodel.improvements[-1].detail
+    assert qmodel.improvements[0].detail == "wider activations for '2'"
     assert target != "onnxruntime" or verified(qmodel, [x]).exact
 
 
@@ -84,9 +84,9 @@ def test_features_of_very_different_sizes(end, target):
 def test_a_bounded_function_keeps_its_whole_range():
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)).eval()
     qmodel = calibrated(model, [0.6 * x for x in rows()])
-    seen = qmodel.encodings
-    assert (seen["1"].min, seen["1"].max) == pytest.approx((-1, 1), abs=0.01)
-    assert seen["0"].min < -3 and seen["0"].max > 3
+    before, after = map(qmodel.encodings.get, "01")
+    assert (*after.min, *after.max) == pytest.approx((-1, 1), abs=0.01)
+    assert before.min[0] < -3 and before.max[0] > 3
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "litert"])

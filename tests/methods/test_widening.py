@@ -21,7 +21,8 @@ def with_outliers():
 @pytest.mark.parametrize("target", ["litert", "qualcomm-htp"])
 def test_the_default_effort_widens_what_needs_it_and_the_state_carries_that(target, tmp_path):
     model, data = with_outliers()
-    narrow, qmodel = calibrated(model, data, target=target), bt.quantize(model, data, target=target)
+    narrow = calibrated(model, data, target=target, activation_bits=8)
+    qmodel = bt.quantize(model, data, target=target)
     x = data[0]
     assert sqnr(model(x), qmodel(x)) > 22 > 15 > sqnr(model(x), narrow(x))
     assert qmodel.plan["input"].format.bits == qmodel.plan["0"].format.bits == 16
@@ -36,10 +37,20 @@ def test_the_default_effort_widens_what_needs_it_and_the_state_carries_that(targ
 @pytest.mark.parametrize(("loss", "bits"), [(0.1, 16), (2, 8)])
 def test_widening_that_loses_narrowly_is_judged_with_float_weights(loss, bits):
     model, data = with_outliers()
-    with mock.patch.object(Judge, "__call__", side_effect=[30 - loss * n for n in range(9)]):
+    with (
+        mock.patch.object(Judge, "__call__", side_effect=[30 - loss * n for n in range(9)]),
+        mock.patch("bittrue.calibration.ranges.heavy_tailed", return_value=set()),
+    ):
         qmodel = bt.quantize(model, data, target="litert")
     assert qmodel.plan["input"].format.bits == bits
     assert (sqnr(model(data[0]), qmodel(data[0])) > 20) == (bits == 16)
+
+
+@pytest.mark.parametrize("target", ["litert", "qualcomm-htp"])
+def test_calibration_alone_widens_what_a_few_huge_values_would_ruin(target):
+    model, data = with_outliers()
+    bt.calibrate(qmodel := bt.prepare(model, data[0], target=target), data)
+    assert qmodel.plan["input"].format.bits == 16 and qmodel.plan["2"].format.bits == 8
 
 
 def test_a_width_that_was_asked_for_stays():
@@ -79,7 +90,7 @@ def test_calibration_widens_attention_whose_scores_are_large(size, bits, tmp_pat
         return nn.functional.scaled_dot_product_attention(m.q(x), m.k(x), x)
 
     model, data = Lambda(forward, q=nn.Linear(16, 16), k=nn.Linear(16, 16)), torch.randn(8, 9, 16)
-    qmodel = calibrated(model, [data * size])
+    qmodel = calibrated(model, [data * size], transformers="integer")
     assert qmodel.plan["q"].format.bits == qmodel.plan["k"].format.bits == bits
     assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "m.onnx"), [data * size]).exact
 
@@ -94,9 +105,9 @@ def test_smoothed_ranges_leave_room_for_channels_that_calibration_saw_quiet():
     data, new = list(rare_features(64).split(8)), rare_features(200)
     with torch.no_grad():
         model.norm.weight.copy_(torch.rand(256) + 0.5)
-    qmodel = bt.quantize(model, data)
+    qmodel = bt.quantize(model, data, transformers="integer")
     steps = [step.name for step in qmodel.improvements]
-    plain = calibrated(model, data)
+    plain = calibrated(model, data, transformers="integer")
     assert (
         "leave_room" in steps and sqnr(model(new), qmodel(new)) > sqnr(model(new), plain(new)) + 3
     )

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from support import Lambda, calibrated, is_near, run_file, run_file_on, sqnr
 from torch import nn
-from transformer_cases import LENGTH, SIZES, TEXT, first, tokens
+from transformer_cases import LENGTH, SIZES, TEXT, Block, first, tokens
 
 import bittrue as bt
 from bittrue.analysis.vela import compiled
@@ -77,7 +77,7 @@ def test_signed_weights_of_long_rows_give_the_same_bits_on(cpu, tmp_path):
     model = hf.BertModel(
         hf.BertConfig(**SIZES | {"hidden_size": 256}, initializer_range=0.05)
     ).eval()
-    qmodel, batch = calibrated(model, [tokens(), tokens()]), tokens()
+    qmodel, batch = calibrated(model, [tokens(), tokens()], transformers="integer"), tokens()
     path = bt.export(qmodel, tmp_path / "m.onnx")
     matrices = [x for x in onnx.load(path).graph.initializer if list(x.dims)[1:] == [256]]
     signed = [x.dims[0] for x in matrices if x.data_type == onnx.TensorProto.INT8]
@@ -183,3 +183,30 @@ def test_training_goes_through_all_of_it(target):
         optimizer.step()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in qmodel.model.parameters())
     assert qmodel.eval() and loss(data[0]) < before / 3
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "dilation"), [(10, 5, 0, 1), (3, 2, 1, 2), (1, 1, 0, 1)]
+)
+def test_a_transformers_convolution_over_time_scales_each_frame(
+    taps, stride, padding, dilation, tmp_path
+):
+    conv = torch.nn.Conv1d(4, 16, taps, stride, padding, dilation, bias=False)
+    model = Lambda(lambda m, x: m.norm(m.conv(x).mT), conv=conv, norm=torch.nn.LayerNorm(16))
+    shapes = (({2: torch.export.Dim("time")},),)
+    qmodel = calibrated(model, [torch.randn(4, 4, 60)], dynamic_shapes=shapes)
+    x = torch.randn(3, 4, 91) * torch.logspace(1, -1.5, 91)  # loud, and then ever quieter
+    assert sqnr(model(x), qmodel(x)) > 35 and sqnr(qmodel(x), qmodel.train()(x)) > 40
+    assert bt.verify(qmodel.eval(), bt.export(qmodel, tmp_path / "m.onnx"), [x]).exact
+    bt.save(qmodel, tmp_path / "m.safetensors")
+    assert torch.equal(bt.load(tmp_path / "m.safetensors", model)(x), qmodel(x))
+
+
+def test_a_state_of_fixed_ranges_loads_into_todays_default_form():
+    model, batch = Block().eval(), tokens()
+    fixed, by_token = calibrated(model, [batch], transformers="integer"), calibrated(model, [batch])
+    assert by_token.plan.scales_tokens and not fixed.plan.scales_tokens
+    without_plan = {k: v for k, v in fixed.state_dict().items() if "extra_state" not in k}
+    for state in fixed.state_dict(), without_plan:
+        (fresh := bt.prepare(model, batch).eval()).load_state_dict(state)
+        assert torch.equal(fresh(**batch), fixed(**batch))

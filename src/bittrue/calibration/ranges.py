@@ -13,6 +13,7 @@ from torch import Tensor
 from bittrue.calibration import corrections, tokens
 from bittrue.calibration.bounded import bounded_grids, whole_range
 from bittrue.calibration.data_pass import feed, is_function
+from bittrue.calibration.heavy_tails import heavy_tailed
 from bittrue.calibration.large_states import outgrown
 from bittrue.calibration.misfits import misfits, shifted_gates
 from bittrue.calibration.observation import Observation, Observer, Statistics
@@ -258,7 +259,7 @@ def apply_statistics(
 ) -> None:
     seen, qmodel.quality = (qmodel.simulation, statistics.histograms), None
     wide = too_coarse(*seen) | outgrown(*seen) | tokens.coarse_keys(seen[0], statistics)
-    if wide := wide | misfits(*seen).wide:
+    if wide := wide | heavy_tailed(*seen) | misfits(*seen).wide:
         qmodel.simulation.widen(wide)
     # Rounding offsets suit one set of weight scales only, so those stay while the offsets do.
     if not (rounded := len(qmodel.quantizers.weight_offset) > 0):

@@ -1,4 +1,4 @@
-"""What the closed loop aims at: a good verdict, or the drop that the user has allowed."""
+"""What the closed loop aims at: the judge's own figures, or the drop that the user has allowed."""
 
 import math
 from collections.abc import Callable
@@ -22,13 +22,13 @@ class BudgetError(QuantizationError):
 
 
 class Goal:
-    """The judge's own verdict."""
+    """The judge's own aim for each output."""
 
     is_stated, rounds = False, 3
 
     def shortfall(self, judge: Judge) -> float:
         """The dB by which the noise should fall, for the model as the judge last saw it."""
-        return -judge.quality.margin
+        return -judge.margin
 
     def check(self) -> None:
         """Raise if the result may not be used."""

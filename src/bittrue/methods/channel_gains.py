@@ -21,7 +21,9 @@ _CAUTION, _CAUTION_BEFORE_GATES = 4.0, 2.0  # no ReLU has made such channels spa
 _WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
 _NEAR_CEILING = 0.9
-_MOST_CODE = 127
+_MOST_CODE, _ROUNDED_DOWN = 127, 0.2  # a code that is rounded down stretches its channel
+# The share of a tensor's reach that a tuned range keeps, and the octaves that double its noise.
+_KEPT, _CLIPPABLE = 0.8, 0.35
 
 # From the gains of each scaling to twelve times the energy that one tensor's rounding adds.
 Term = Callable[[dict[str, Tensor]], Tensor]
@@ -220,8 +222,28 @@ class Gains:
                 gain[each.index[key]] = own.maximum(
                     (own * group.reach[1].minimum(room)).max() / room
                 )
+        gain = gain * self._filling(each, gain)
         undoing = [x for x in self._unscalings(each) if not x.format.per_channel]
         return _snapped(gain, abs(float(undoing[0].affine[0][0]))) if undoing else gain
+
+    def _filling(self, each: _Set, gain: Tensor) -> float:
+        """The common factor with which the set's tensors best fill grids of powers of two."""
+        plan, measured = self._plan, self._measured
+        factors = 2 ** torch.linspace(-0.5, 0.5, 17, dtype=torch.float64)
+        noise = torch.zeros_like(factors)
+        for key, name in self._nodes[each] if measured else ():
+            fmt, place = (
+                plan.grids[plan.producers[name].grid or ""].format,
+                (name, plan.scalings[key].axis),
+            )
+            if fmt.power_of_two and measured and place in measured.reach:
+                own = gain[each.index[key]]
+                over = ((measured.reach[place] * own).max() * _KEPT * factors + 1e-30).log2() % 1
+                # Just over a power of two, clipping costs less than the next one does.
+                loss = torch.minimum(4 ** (1 - over), 1 + (over / _CLIPPABLE) ** 2)
+                size = (measured.reach[place] * own).max() ** 2
+                noise += loss * size * (measured.harm[place] / own**2).sum()
+        return float(factors[noise.argmin()]) if noise.any() else 1.0
 
     def _unscalings(self, each: _Set) -> list[Layer]:
         return [
@@ -252,9 +274,8 @@ class Gains:
 
 def _snapped(gain: Tensor, slope: float) -> Tensor:
     """Gains for which the weights `slope / gain` are whole codes at one power-of-two scale."""
-    codes = (gain.min() / gain * _MOST_CODE).ceil()
-    scale = (slope / (gain * codes).median()).log2().round().exp2()
-    return slope / (codes * scale)
+    scale = (slope / gain.min() / _MOST_CODE).log2().ceil().exp2()
+    return slope / ((slope / gain / scale - _ROUNDED_DOWN).ceil().clamp(min=1) * scale)
 
 
 def _soft_max(values: Tensor) -> Tensor:

@@ -76,6 +76,12 @@ class Costs:
                 costs[step.name] = (2 * (once + entering) if by_bytes else once) - self._work(step)
         return costs
 
+    def of_wide_tokens(self, steps: list[Step]) -> dict[str, float]:
+        read = (self._elements(self._graph[step.name].first.name) for step in steps)
+        return {
+            s.name: self._summing(s) + 2 * _FLOAT_PASS * n for s, n in zip(steps, read, strict=True)
+        }
+
     def of_wide_weight(self, steps: list[Step]) -> dict[str, float]:
         if self._abilities.compiled:
             return self._on_device(steps)

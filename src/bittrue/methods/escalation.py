@@ -5,16 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from bittrue.calibration.observation import Statistics
 from bittrue.calibration.ranges import set_weight_clips
 from bittrue.errors import and_more
-from bittrue.graph.float_run import FloatRun
 from bittrue.methods.budget import Goal
 from bittrue.methods.judging import Judge
-from bittrue.methods.method import Job, Method
-from bittrue.methods.output_kinds import is_waveform, may_be_waveform
+from bittrue.methods.method import Job
 from bittrue.methods.reconstruction import QUICK, reconstruct
 from bittrue.methods.remedies import Remedies, Remedy, Rung
 from bittrue.methods.samples import Sample, changed, judged, observed, restorer, thinned
@@ -26,8 +22,9 @@ from bittrue.planning import Options
 _SPARE_DB = 1.5  # since the prediction is rough
 _LEAST_PREDICTED_DB, _LEAST_GAIN_DB = 1.0, 0.3
 _FEW_LAYERS, _FEW_SHARE = 3, 0.25  # that may be left in float: without a budget, and with one
-_HEADROOM = 1.25
-_WHAT = {
+_LEFT_BY_FLOAT = 0.25
+_HEADROOM = 0.15  # of the span, on each side
+WHAT = {
     Rung.ACTIVATIONS: "wider activations",
     Rung.WEIGHTS: "wider weights",
     Rung.FLOAT: "float",
@@ -45,8 +42,9 @@ def change_options(qmodel: QuantizedModel, options: Options, samples: list[Sampl
         if grid.scaling and plan.scalings[grid.scaling].smoothed and any(ranges[index]):
             continue
         if grid.format.bits > max(old.format.bits if old else 8, 8):
-            room = _HEADROOM if grid.format.bits > 12 else 1.0
-            low, high = (x * room for x in choose_range(histogram, grid.format, "minmax"))
+            room = _HEADROOM * (histogram.high - histogram.low) * (grid.format.bits > 12)
+            low, high = choose_range(histogram, grid.format, "minmax")
+            low, high = low and low - room, high and high + room
             ranges[index] = max(low, grid.held_window[0]), min(high, grid.held_window[1])
         elif not any(ranges[index]) or (old and old.format != grid.format):
             ranges[index] = choose_range(histogram, grid.format, "auto", window=grid.held_window)
@@ -56,52 +54,12 @@ def change_options(qmodel: QuantizedModel, options: Options, samples: list[Sampl
     return statistics
 
 
-def _take(job: Job, remedies: Collection[Remedy]) -> None:
+def take(job: Job, remedies: Collection[Remedy]) -> None:
     raised = dict((options := job.qmodel.simulation.setup.options).raised)
     for name, change in (pair for remedy in remedies for pair in remedy.changes.items()):
         old = raised.get(name, {})
         raised[name] = "float" if "float" in (old, change) else old | change
     job.statistics = change_options(job.qmodel, replace(options, raised=raised), job.samples)
-
-
-class WidenSound(Method):
-    """A waveform's quiet parts are heard as well as its loud ones, and 8 bits drown them."""
-
-    name = "widen_sound"
-    is_judged = False
-
-    def applies(self) -> bool:
-        job, sample = self.job, self.job.samples[0]
-        graph, plan = sample.graph, self.qmodel.plan
-        ends = (graph[name] for name in (*graph.inputs, *graph.outputs))
-        if Rung.ACTIVATIONS not in job.free or not any(
-            x.is_float and x.rank > 1 and may_be_waveform(x.example) for x in ends
-        ):
-            return False
-        sounds = {n for n, x in zip(graph.inputs, sample.inputs, strict=True) if is_waveform(x)}
-        outputs = FloatRun(graph, self.qmodel.model, sample.inputs).run()
-        pairs = zip(graph.outputs, outputs, strict=True)
-        sounds.update(name for name, y in pairs if torch.is_tensor(y) and is_waveform(y))
-        for name in list(sounds):  # its grid may lie a few moves away
-            while (
-                name not in plan.producers
-                and (user := graph.only_user(name))
-                and not user.args.get("weight")
-            ):
-                sounds.add(name := user.name)
-        keys = {
-            ("activation", plan.producers[name].grid) for name in sounds & plan.producers.keys()
-        }
-        found = Remedies(self.qmodel, False).on(Rung.ACTIVATIONS) if keys else []
-        self._remedies = [remedy for remedy in found if remedy.removes & keys]
-        return bool(self._remedies)
-
-    @property
-    def detail(self) -> str:
-        return f"{_WHAT[Rung.ACTIVATIONS]} for {and_more([x.name for x in self._remedies])}"
-
-    def run(self) -> None:
-        _take(self.job, self._remedies)
 
 
 @dataclass
@@ -139,7 +97,7 @@ class Loop:
         self._goal.shortfall(self._judge)
 
     def _harm(self, remedies: Remedies) -> dict[tuple[str, str], float]:
-        job, poor = self._job, {x.name for x in self._judge.quality.outputs if x.margin < 0}
+        job, poor = self._job, {name for name, margin in self._judge.margins.items() if margin < 0}
 
         def only_poor(graph: Any) -> Any:
             pairs = zip((graph := judged(graph)).output_names, graph.outputs, strict=True)
@@ -182,8 +140,9 @@ class Loop:
                 trial.add(
                     max(left, key=lambda x: trial.gain(x) / (trial.cost(x) + 1e-3 * self._work))
                 )
-            # Float is only worth its price if that settles the matter.
-            if rung is not Rung.FLOAT or is_bound or noise <= wanted * 10 ** (_SPARE_DB / 10):
+            # Float is only worth its price where a few layers make most of the noise.
+            settles = noise <= max(wanted, _LEFT_BY_FLOAT * sum(choice.harm.values()))
+            if rung is not Rung.FLOAT or is_bound or settles:
                 choice = trial
         least = min(_LEAST_PREDICTED_DB, needed - _SPARE_DB)
         helps = choice.remedies and sum(choice.harm.values()) < total * 10 ** (-least / 10)
@@ -192,16 +151,16 @@ class Loop:
     def _attempt(self, choice: _Choice) -> Improvement:
         job, judge = self._job, self._judge
         restore, statistics, before = restorer(job.qmodel), job.statistics, judge.last
-        margin = judge.quality.margin
-        _take(job, choice.remedies)
+        margin = judge.margin
+        take(job, choice.remedies)
         if job.rounds_weights:
             reconstruct(job.qmodel, job.fitting, QUICK, job.progress)
         judge.measure()
         scores = judge.score(before), judge.score(judge.last)
-        gain = max(judge.quality.margin - margin, scores[1] - scores[0])
-        kept = gain > _LEAST_GAIN_DB or margin < 0 <= judge.quality.margin
+        gain = max(judge.margin - margin, scores[1] - scores[0])
+        kept = gain > _LEAST_GAIN_DB or margin < 0 <= judge.margin
         rungs = {rung: [x.name for x in choice.remedies if x.rung is rung] for rung in Rung}
-        detail = ", ".join(f"{_WHAT[rung]} for {and_more(x)}" for rung, x in rungs.items() if x)
+        detail = ", ".join(f"{WHAT[rung]} for {and_more(x)}" for rung, x in rungs.items() if x)
         added = (sum(choice.paid.values()) - sum(self._paid.values())) / self._work
         if kept:
             self._paid = choice.paid

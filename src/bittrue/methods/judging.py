@@ -1,6 +1,7 @@
 """Scoring a model against its float original, on a few samples."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -102,9 +103,22 @@ class Judge:
         """At the last measurement."""
         return self.last.quality(but=_GUIDE)
 
+    @property
+    def margins(self) -> dict[str, float]:
+        return self.last.margins(but=_GUIDE)
+
+    @property
+    def margin(self) -> float:
+        """That of the output that falls furthest short of its aim, in dB."""
+        return min(self.margins.values(), default=math.inf)
+
+    def _with_only(self, grids: Collection[str]) -> Measures:
+        errors, amounts = Errors(self._qmodel), {("activation", key): 1 for key in grids}
+        return self._measured(lambda s: IsolatedRun(errors, s.graph, s.inputs, amounts).run())
+
+    def margin_with(self, grids: Collection[str]) -> float:
+        """If nothing but these grids were quantized."""
+        return min(self._with_only(grids).margins(but=_GUIDE).values(), default=math.inf)
+
     def with_float_weights(self) -> float:
-        errors = Errors(self._qmodel)
-        amounts = {key: 1 for key in errors.keys if key[0] == "activation"}
-        return self.score(
-            self._measured(lambda s: IsolatedRun(errors, s.graph, s.inputs, amounts).run())
-        )
+        return self.score(self._with_only(self._qmodel.plan.grids))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bittrue.graph.nodes import Graph
 from bittrue.ir.values import as_pairs
-from bittrue.methods.output_kinds import FEW_COLUMNS, LABELS, LANGUAGE, Kind, View, kind_of
+from bittrue.methods.output_kinds import FEW_COLUMNS, LABELS, LANGUAGE, LIMITS, Kind, View, kind_of
 from bittrue.methods.samples import logits_of
 from bittrue.model.padding import without_padding
 from bittrue.model.quality import OutputQuality, Quality
@@ -58,11 +58,11 @@ class _Columns:
         error = (y if y.shape == f.shape else y.reshape(-1, 1)) - f
         self._error += torch.stack([error.sum(0), error.square().sum(0)])
 
-    def _signal(self) -> Tensor:
+    def _signal(self, least_rows: int) -> Tensor:
         """Each column's, for one row."""
         mean, square, busy = self._float / max(self.rows, 1)
         signal = square
-        if self.view.centred and self.rows >= _ENOUGH_ROWS:
+        if self.view.centred and self.rows >= least_rows:
             # A column that float32 can hardly tell from a constant is judged as one.
             signal = (square - mean**2).where(square - mean**2 > 1e-11 * square, square)
         if not self.view.by_column:
@@ -72,18 +72,20 @@ class _Columns:
 
     def noise(self, unbiased: bool) -> float | None:
         """As a share of the signal. None if there is no signal."""
-        if not self.rows or not (signal := self._signal()).any():
+        if not self.rows or not (signal := self._signal(2)).any():
             return None
         mean, square = self._error / self.rows
         shares = (square - mean**2 * (unbiased and self.rows >= _ENOUGH_ROWS)) / signal
         if self.view.by_column:
+            # A few rows show too little of some columns' variation, and this makes up for that.
+            shares *= max(self.rows - 3, 0.3) / self.rows if self.rows > 1 else 1
             few = len(shares) <= FEW_COLUMNS
             shares = shares.max() if few else shares.clamp(max=max(float(shares.median()), 1))
         return float(shares.mean()) * 10 ** (self.view.stricter / 10)
 
     def scaled(self, y: Tensor, samples: int) -> Tensor:
         """An error's squares in this add up, over one sample, to about its share of the signal."""
-        viewed, signal = self.view.of(y, y.detach()), self._signal()
+        viewed, signal = self.view.of(y, y.detach()), self._signal(_ENOUGH_ROWS)
         energy = signal * len(signal) * self.rows / samples / 10 ** (self.view.stricter / 10)
         weight = energy.rsqrt().nan_to_num(0, 0, 0).to(viewed)
         return viewed * (weight if len(weight) == viewed.shape[1] else weight.mean())
@@ -125,7 +127,7 @@ class Measure:
         agreement = self._same / self._choices if self._choices else None
         agreement = 1 - noise if self.kind is LABELS else agreement
         kl = min(self._kl / self._choices, _MOST_NOISE) if self.kind.diverges else None
-        figures = in_decibels(noise), self.kind.least, agreement, kl
+        figures = in_decibels(noise), LIMITS[self.kind.name][0], agreement, kl
         return OutputQuality(self.name, self.kind.name, *figures)
 
 
@@ -200,6 +202,10 @@ class Measures:
             10 ** (-in_decibels(x) / 10) for m in chosen if (x := m.noise(unbiased)) is not None
         ]
         return in_decibels(sum(shares) / len(shares)) if shares else 0.0
+
+    def margins(self, but: str | None = None) -> dict[str, float]:
+        """The dB by which each output passes the closed loop's aim."""
+        return {x.name: x.sqnr - LIMITS[x.kind][1] for x in self.quality(but).outputs}
 
     def quality(self, but: str | None = None) -> Quality:
         results = (m.result() for m in self.each.values() if m.name != but)

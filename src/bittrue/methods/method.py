@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from bittrue.calibration.observation import Statistics
 from bittrue.calibration.ranges import apply_statistics
+from bittrue.methods.judging import Judge
 from bittrue.methods.remedies import Rung
 from bittrue.methods.samples import Sample, observed, updated
 from bittrue.model.quantized_model import Improvement, QuantizedModel
@@ -24,7 +25,7 @@ class Job:
     progress: bool | None
     free: Collection[Rung] = ()  # what the user has left for `quantize` to raise
     rounds_weights: bool = True
-    is_poor: bool = False  # by the judge's last verdict
+    judge: Judge | None = None
     tried: list[Improvement] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)  # what one method works out for another
 

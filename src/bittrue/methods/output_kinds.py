@@ -10,8 +10,19 @@ from torch import Tensor
 
 from bittrue.model.quality import CLASSES
 
-_GOOD_DB, _GOOD_PROBABILITIES_DB, _GOOD_TOKENS_DB, _GOOD_SIGNAL_DB = 20.0, 15.0, 25.0, 32.0
-_GOOD_LANGUAGE_DB, _GOOD_BOXES_DB, _GOOD_SCORES_DB = 10.0, 26.0, 16.0
+# For each kind, in dB: the least SQNR that is good, and the one that the closed loop aims at.
+LIMITS = {
+    CLASSES: (15.0, 20.0),
+    "probabilities": (10.0, 15.0),
+    "tokens": (20.0, 32.0),
+    "next tokens": (10.0, 10.0),
+    "embeddings": (10.0, 20.0),
+    "boxes with scores": (14.0, 16.0),
+    "signal": (28.0, 32.0),
+    "values": (10.0, 22.0),
+    "labels": (10.0, 10.0),
+}
+_BOXES_OVER_SCORES_DB = 10.0
 _FAINT, _SURE = 0.01, 0.4
 FEW_COLUMNS = 16
 _LEAST_CLASSES, _MOST_COLUMNS, _LEAST_ANCHORS, _LEAST_WAVE = 5, 4096, 16, 256
@@ -30,7 +41,6 @@ class View:
 @dataclass(frozen=True)
 class Kind:
     name: str
-    least: float  # dB
     views: tuple[View, ...]
     chooses: bool = False  # the highest along the last axis is the model's answer
     diverges: bool = False  # its softmax gives probabilities that are worth comparing
@@ -112,9 +122,14 @@ def _are_classes(y: Tensor) -> bool:
     """No column stands apart from the others, as a quantity with a unit of its own would."""
     if y.dim() != 2 or y.shape[1] < _LEAST_CLASSES:
         return False
-    sizes = _logits(y, y).square().mean(0).sqrt()
+    sizes = (y - y.median(1, keepdim=True).values).square().mean(0).sqrt()
     spreads = y.std(0) if len(y) > 3 else sizes.new_ones(1)
-    return bool(sizes.max() < 20 * sizes.median() and spreads.max() < 30 * spreads.min())
+    if y.shape[1] <= FEW_COLUMNS:
+        return bool(sizes.max() < 20 * sizes.median() and spreads.max() < 30 * spreads.min())
+    # Among many classes, a few samples show some as the answer and leave most of them flat.
+    return bool(
+        sizes.max() < 200 * sizes.median() and spreads.median() < 20 * spreads.quantile(0.05)
+    )
 
 
 def _column_axes(y: Tensor, is_sequence: bool) -> list[int]:
@@ -131,29 +146,29 @@ def kind_of(
     """`sizes` names each axis that varies. If `is_sequence`, the last axis has the features."""
     rank, is_logits = len(sizes), "logits" in name
     if is_logits and rank == 3 and y.shape[-1] > 1:
-        return Kind("tokens", _GOOD_TOKENS_DB, (View(_logits),), chooses=True)
+        return Kind("tokens", (View(_logits),), chooses=True)
     if (axis := detection_axis(y)) is not None:
         decoded = bool(y.movedim(axis, -1)[..., 2:4].min() >= 0)
-        boxes = View(partial(_boxes, axis, decoded), stricter=_GOOD_BOXES_DB - _GOOD_SCORES_DB)
-        return Kind("boxes with scores", _GOOD_SCORES_DB, (View(partial(_scores, axis)), boxes))
+        boxes = View(partial(_boxes, axis, decoded), stricter=_BOXES_OVER_SCORES_DB)
+        return Kind("boxes with scores", (View(partial(_scores, axis)), boxes))
     if (is_waveform(y) and not (is_sequence or is_logits)) or is_picture(y, inputs):
-        return Kind("signal", _GOOD_SIGNAL_DB, (View(_flat, centred=True),))
+        return Kind("signal", (View(_flat, centred=True),))
     is_embedding = any(word in name for word in ("hidden_state", "embed", "pooler"))
     chooses = rank == 2 and y.shape[1] > 1 and not is_embedding
     if rank > 1 and _is_share(y) and y.shape[1:].numel() > 1:
         sums_to_one = any(((y.sum(axis) - 1).abs() < 1e-3).all() for axis in (1, -1))
         if sums_to_one or y.shape[1:].numel() > FEW_COLUMNS:
-            return Kind("probabilities", _GOOD_PROBABILITIES_DB, (View(_flat),), chooses)
+            return Kind("probabilities", (View(_flat),), chooses)
     if chooses and _are_classes(y):
         is_sure = bool(y.softmax(1).amax(1).mean() > _SURE)
-        return Kind(CLASSES, _GOOD_DB, (View(_logits),), chooses=True, diverges=is_sure)
+        return Kind(CLASSES, (View(_logits),), chooses=True, diverges=is_sure)
     whole = y if y.dim() == rank else y[None]  # a batch's tokens may have been put in one row
     axes = [a for a in _column_axes(whole, is_sequence) if isinstance(sizes[a], int)]
     columns: list[Any] = [partial(_columns, a) for a in axes if 1 < whole.shape[a] <= _MOST_COLUMNS]
     views = tuple(View(of, by_column=True, centred=True) for of in columns or [_flat])
-    return Kind("embeddings" if is_embedding else "values", _GOOD_DB, views, chooses and is_logits)
+    return Kind("embeddings" if is_embedding else "values", views, chooses and is_logits)
 
 
-LANGUAGE = Kind("next tokens", _GOOD_LANGUAGE_DB, (View(_logits),), chooses=True, diverges=True)
+LANGUAGE = Kind("next tokens", (View(_logits),), chooses=True, diverges=True)
 # Whole numbers, such as the result of an argmax, where only a file's outputs are at hand.
-LABELS = Kind("labels", 10.0, (View(lambda y, expected: _flat(torch.eq(y, expected), y).float()),))
+LABELS = Kind("labels", (View(lambda y, expected: _flat(torch.eq(y, expected), y).float()),))

@@ -145,8 +145,8 @@ class TuneAndRound(TuneRanges):
     name = "tune_and_round"
 
     def applies(self) -> bool:
-        tried = self.job.tried
-        return self.job.is_poor and any(x.name == TuneRanges.name and not x.kept for x in tried)
+        refused = any(x.name == TuneRanges.name and not x.kept for x in self.job.tried)
+        return refused and self.job.judge is not None and self.job.judge.margin < 0
 
     def run(self) -> None:
         super().run()

@@ -28,13 +28,14 @@ from bittrue.errors import (
 )
 from bittrue.methods.budget import Budget, Goal, Metric, check_budget
 from bittrue.methods.cross_layer_equalization import Equalize
-from bittrue.methods.escalation import Loop, WidenSound
+from bittrue.methods.escalation import Loop
 from bittrue.methods.input_smoothing import SmoothInputs
 from bittrue.methods.judging import Judge
 from bittrue.methods.method import Job, Method
 from bittrue.methods.range_tuning import LeaveRoom, TuneAndRound, TuneRanges
 from bittrue.methods.reconstruction import AdaRound, CorrectBias, RoundWeights
 from bittrue.methods.remedies import Rung
+from bittrue.methods.rotation import Rotate
 from bittrue.methods.samples import (
     Reservoir,
     Sample,
@@ -45,6 +46,7 @@ from bittrue.methods.samples import (
     undone_on_error,
     updated,
 )
+from bittrue.methods.wide_ends import WidenEnds
 from bittrue.methods.widening import Widen
 from bittrue.model import batches
 from bittrue.model.host import with_float64
@@ -54,7 +56,7 @@ from bittrue.numerics import ranges
 from bittrue.training.guard import is_distributed
 
 Effort = Literal["fast", "default", "best"]
-_RANGES = SmoothInputs, WidenSound, Widen, Equalize, LeaveRoom, TuneRanges
+_RANGES = WidenEnds, SmoothInputs, Rotate, Widen, Equalize, LeaveRoom, TuneRanges
 EFFORTS: dict[Effort, tuple[type[Method], ...]] = {
     "fast": (),
     "default": (*_RANGES, RoundWeights, TuneAndRound, CorrectBias),
@@ -223,12 +225,12 @@ def improve(
             qmodel.quality = judge.quality
         return
     with undone_on_error(qmodel):
-        judge = Judge(qmodel, held or samples)
+        judge = job.judge = Judge(qmodel, held or samples)
         score = judge()
         for kind in methods if held else ():
             if (each := kind(job)).applies():
                 job.tried.append(found := _attempt(each, judge, score))
-                score, job.is_poor = found.after if found.kept else score, judge.quality.margin < 0
+                score = found.after if found.kept else score
         Loop(job, judge, goal).run()
         qmodel.improvements, qmodel.quality = tuple(job.tried), judge.quality
 

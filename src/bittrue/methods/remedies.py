@@ -45,7 +45,7 @@ class Remedy:
     rung: Rung
     name: str  # of the tensor or the layer
     changes: dict[str, Any]  # by node, as overrides are written
-    removes: frozenset[tuple[str, str]]  # the errors: "activation" or "weight", and a key
+    removes: frozenset[tuple[str, str]]  # the errors: "activation", "tokens" or "weight", and a key
     costs: dict[str, float]  # by step. Two remedies that widen one step pay for it once
     left: float = 0.0  # the share of those errors that stays
 
@@ -72,9 +72,14 @@ class Remedies:
         found: dict[tuple[str, str], float] = defaultdict(float)
         for name, harm in measured.rounding.items():
             found["activation", self._plan.producers[name].grid or ""] += harm
+        found |= {("tokens", name): harm for name, harm in measured.by_token.items()}
         for layer in (x for x in errors.layers.values() if x.step.has_bias):
             left = left_by_rounding(layer, measured.rows) if rounded else 1.0
-            found["weight", layer.key] += weight_harm(layer, layer.format.bits, measured) * left
+            # A device may need coarser scales than the weight does, such as for a large bias.
+            scale = errors.deployment.weight_of(layer.step.name).scale
+            found["weight", layer.key] += (
+                weight_harm(layer, layer.format.bits, measured, scale) * left
+            )
         return found
 
     def on(self, rung: Rung) -> list[Remedy]:
@@ -119,8 +124,18 @@ class Remedies:
         )
         return {op.call.name: largest_sum(op) + 1 for op in found if not isinstance(op, ops.Linear)}
 
+    def _tokens(self) -> Iterator[Remedy]:
+        readers: dict[str, list[Step]] = defaultdict(list)
+        for step in (step for step in self._plan.steps if 0 < step.token_bits < WIDE):
+            readers[self._graph[step.name].first.name].append(step)
+        for name, steps in readers.items():
+            changes = {step.name: {"activation_bits": WIDE} for step in steps}
+            removes, costs = frozenset({("tokens", name)}), self.costs.of_wide_tokens(steps)
+            yield Remedy(Rung.ACTIVATIONS, steps[0].name, changes, removes, costs)
+
     def _activations(self) -> Iterator[Remedy]:
         simulation, bits = self._qmodel.simulation, self._target.activations.bits
+        yield from self._tokens() if WIDE in bits else ()
         free = simulation.free_to_widen(self._plan, simulation.setup.options)
         for key, grid in self._plan.grids.items():
             steps, removes = self._touching[key], frozenset({("activation", key)})
@@ -154,7 +169,10 @@ class Remedies:
             fmt = self._plan.weights[steps[0].weight or ""].format
             is_conv = steps[0].name in self._sums and fmt.bits < _WIDE_WEIGHT
             wider = 8 if fmt.bits < 8 else _WIDE_WEIGHT if is_conv else WIDE
-            if wider in self._target.weights.bits and fmt.bits < wider:
+            in_float = wider > 8 and any(
+                step.token_bits for step in steps
+            )  # the last rung has that
+            if wider in self._target.weights.bits and fmt.bits < wider and not in_float:
                 changes = {step.name: {"weight_bits": wider, "block_size": None} for step in steps}
                 removes = frozenset(("weight", step.weight or "") for step in steps)
                 size = math.prod(self._graph[self._graph[steps[0].name].args["weight"]].example)

@@ -91,7 +91,9 @@ class ChannelStatistics:
         progress: bool | None,
         errors: Errors | None = None,
     ) -> None:
-        """With `errors`, `rounding` has the harm of each rounded node's present error."""
+        """With `errors`, `rounding` has the harm of each rounded node's present error, and
+        `by_token` that of each one that layers scale by token.
+        """
         plan = qmodel.plan
         axes: dict[str, set[int]] = {}
         for layer in qmodel.simulation.layers():
@@ -112,6 +114,10 @@ class ChannelStatistics:
         self.rows = sum(sample.rows for sample in samples)
         self.rounding: dict[str, float] = defaultdict(float)
         rounded = errors.bound.activations if errors else {}
+        by_token = (
+            {x.source: x for x in errors.layers.values() if x.step.token_bits} if errors else {}
+        )
+        self.by_token: dict[str, float] = defaultdict(float)
         visits: Counter[tuple[str, int]] = Counter()
 
         def visit(_: Sample, name: str, values: Tensor, gradient: Tensor) -> None:
@@ -119,6 +125,9 @@ class ChannelStatistics:
                 effect = torch.atleast_2d(errors.of_activation(name, values) * gradient)
                 effect = by_channel(1 if effect.dim() > 3 else -1, effect.nan_to_num_(0, 0, 0))[0]
                 self.rounding[name] += float(_energy(effect).sum())
+            if layer := by_token.get(name):
+                effect = layer.token_error(values, layer.step.token_bits) * gradient
+                self.by_token[name] += float(effect.square_().sum())
             for axis in axes.get(name, ()):
                 key, (x, grad) = (name, axis), by_channel(axis, values, gradient)
                 # Exact zeros, as after a ReLU, are on every grid.

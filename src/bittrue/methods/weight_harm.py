@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.numerics import blocks
@@ -13,12 +14,15 @@ from bittrue.numerics.ranges import choose_weight_clip, row_extremes
 from bittrue.quantized.layers import Layer
 
 
-def weight_harm(layer: Layer, bits: int, measured: ChannelStatistics) -> float:
-    """The output error energy that this layer's weights add at a width."""
+def weight_harm(
+    layer: Layer, bits: int, measured: ChannelStatistics, least: Tensor | None = None
+) -> float:
+    """The output error energy that this layer's weights add at a width, and with `least` scales."""
     fmt, rows = replace(layer.format, bits=bits), layer.weight.flatten(1)
     clip = 1.0 if fmt.block else choose_weight_clip(rows, fmt)
     low, high = row_extremes(rows, fmt.per_channel)
     scale, first, last = (part[:, None] for part in fit(low * clip, high * clip, fmt))
+    scale = scale if least is None else scale.maximum(least.view(-1, 1))
     steps = (rows / scale).view(layer.weight.shape)
     if fmt.block:
         codes = blocks.rounded(steps, blocks.multipliers(steps, fmt), fmt).flatten(1)

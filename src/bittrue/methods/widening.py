@@ -95,7 +95,7 @@ def grids_to_widen(
         for key, by in candidates.items()
         if not (plan.is_kept(key) or any(step.within for step in by))
     }
-    if not candidates:
+    if not candidates or simulation.setup.options.keeps_activation_bits:
         return []
     harm = _harm(qmodel, samples, progress)
     noise, chosen = sum(harm.values()), []

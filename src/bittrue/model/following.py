@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bittrue.capture.checking import Capture
@@ -35,7 +36,8 @@ def follow(simulation: Simulation, state: Mapping[str, Any], complete: bool) -> 
 
     options = options_in(facts, own)
     if record and record.options.asked == own.asked:
-        options, plan = record.options, restored(record.plan)
+        options = replace(record.options, keeps_activation_bits=own.keeps_activation_bits)
+        plan = restored(record.plan)
         if (options, plan.steps) != (own, simulation.plan.steps):
             main = simulation.rewritten(target, options)
             if record.mark == mark_of(target, main.graph):

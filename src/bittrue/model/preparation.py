@@ -81,7 +81,7 @@ def prepare(
     options = Options(weight_bits, bits, given, bool(wide_outputs), block_size)
     options.check(hardware)
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
-    options = replace(options, overrides=own)
+    options = replace(options, overrides=own, keeps_activation_bits=activation_bits is not None)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     given_example = Call.from_example(model, example_inputs)

@@ -1,12 +1,11 @@
 """How near a quantized model is to its float original. docs/accuracy.md gives the measures."""
 
-import math
 from dataclasses import dataclass
 
 from bittrue.terminal import table
 
-MOST_KL = 0.3  # nats a token, which adds about a third to the perplexity
-CLASSES, MOST_CLASS_KL, _LEAST_CLASS_DB = "classes", 0.2, 8.0
+_MOST_KL = 0.3  # nats a token, which adds about a third to the perplexity
+CLASSES, _MOST_CLASS_KL, _LEAST_CLASS_DB = "classes", 0.2, 8.0
 
 
 @dataclass(frozen=True)
@@ -21,23 +20,21 @@ class OutputQuality:
     kl: float | None = None  # of its probabilities from float's, in nats a choice
 
     @property
-    def margin(self) -> float:
-        """How many dB more noise it could take. It is negative if it falls short of `least`."""
-        if self.kl is None or self.kind == CLASSES:
-            return self.sqnr - self.least
-        return min(self.sqnr - self.least, 10 * math.log10(MOST_KL / (self.kl + 1e-9)))
+    def _most_kl(self) -> float:
+        return _MOST_CLASS_KL if self.kind == CLASSES else _MOST_KL
 
     @property
     def good(self) -> bool:
-        """Most of a classifier's scores decide nothing, so its probabilities can speak for it."""
-        is_near = self.kind == CLASSES and self.kl is not None and self.kl <= MOST_CLASS_KL
-        return self.margin >= 0 or (is_near and self.sqnr >= _LEAST_CLASS_DB)
+        if self.kl is None:
+            return self.sqnr >= self.least
+        if self.kind == CLASSES:  # most of whose scores decide nothing
+            return self.sqnr >= (_LEAST_CLASS_DB if self.kl <= self._most_kl else self.least)
+        return self.sqnr >= self.least and self.kl <= self._most_kl
 
     def __str__(self) -> str:
         text = f"SQNR {self.sqnr:.1f} dB, where {self.least:g} is good"
         if self.kl is not None:
-            most = MOST_CLASS_KL if self.kind == CLASSES else MOST_KL
-            text += f"; KL divergence {self.kl:.2g}, where {most:g} is good"
+            text += f"; KL divergence {self.kl:.2g}, where {self._most_kl:g} is good"
         if self.agreement is not None:
             text += f"; float's choice on {self.agreement:.1%}"
         return text
@@ -60,20 +57,21 @@ class Quality:
         return all(output.good for output in self.outputs)
 
     @property
-    def margin(self) -> float:
-        return min((output.margin for output in self.outputs), default=math.inf)
+    def _worst_first(self) -> list[OutputQuality]:
+        return sorted(self.outputs, key=lambda output: (output.good, output.sqnr - output.least))
 
     @property
     def problem(self) -> str:
-        worst = min(self.outputs, key=lambda output: (output.good, output.margin))
+        worst = self._worst_first[0]
         return f"its output {worst.name!r} has {worst}"
 
     def rows(self) -> list[tuple[str, str]]:
-        lines = [(f"  {x.name}", f"{'POOR ' * (not x.good)}{x.kind}: {x}") for x in self.outputs]
-        worst = sorted(range(len(lines)), key=lambda index: self.outputs[index].margin)[:8]
+        lines = [
+            (f"  {x.name}", f"{'POOR ' * (not x.good)}{x.kind}: {x}") for x in self._worst_first
+        ]
         more = f"; the worst 8 of {len(lines)} outputs follow" * (len(lines) > 8)
         verdict = f"{'good' if self.good else 'POOR'} on {self.samples:,} samples{more}"
-        return [("quality", verdict), *(lines[index] for index in sorted(worst))]
+        return [("quality", verdict), *lines[:8]]
 
     def __repr__(self) -> str:
         return table(self.rows())

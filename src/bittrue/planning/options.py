@@ -53,6 +53,8 @@ class Options:
     split_gates: tuple[str, ...] = ()
     smoothed_inputs: tuple[str, ...] = ()  # each of their features has a scale of its own
     per_token: bool = False  # for a transformer's linear layers, if no form was asked for
+    rotates: bool = False  # their inputs, as a language model's are
+    keeps_activation_bits: bool = False  # the user has given them
     raised: dict[str, Any] = field(default_factory=dict)  # by node: what the closed loop overrides
 
     @property

@@ -50,7 +50,7 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
     return replace(step, rule=rule, weight=draft.weight(node, operator, ()), token_bits=bits)
 
 
-def with_token_scalings(plan: Plan, graph: Graph, smooths: bool) -> Plan:
+def with_token_scalings(plan: Plan, graph: Graph, smooths: bool, rotates: bool) -> Plan:
     """Smooth and turn the layers' inputs, and give each channel of a cache a scale of its own."""
     steps = {step.name: step for step in plan.steps}
     grids, weights, scalings = dict(plan.grids), dict(plan.weights), dict(plan.scalings)
@@ -72,7 +72,7 @@ def with_token_scalings(plan: Plan, graph: Graph, smooths: bool) -> Plan:
         if not all(other.kind in (Kind.PER_TOKEN, Kind.LOOKUP) for other in sharers):
             continue
         width = source.example[-1]
-        rotation = math.gcd(width, MOST_CHANNELS) if plan.can_decode else 1
+        rotation = math.gcd(width, MOST_CHANNELS) if plan.can_decode or rotates else 1
         weights[step.weight] = replace(weights[step.weight], rotation=rotation)
         if smooths and sum(other.kind is Kind.PER_TOKEN for other in sharers) == 1:
             key = keys.setdefault(source.name, f"{step.name}.input")

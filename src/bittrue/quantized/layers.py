@@ -13,6 +13,7 @@ from bittrue.graph.float_run import Constants
 from bittrue.graph.nodes import Graph, Node
 from bittrue.numerics.device_constants import kept_on_device
 from bittrue.numerics.hadamard_rotation import turn_weight, turned
+from bittrue.numerics.rounding import rounded_by_token
 from bittrue.numerics.rows import spans
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
@@ -148,6 +149,13 @@ class Layer:
             gain, shift = (along(factor, axis, x.dim()) for factor in self.input_factors)
             x = (x - shift) * gain
         return turned(x, self.rotation)
+
+    def token_error(self, x: Tensor, bits: int) -> Tensor:
+        """What a grid for each token adds to a float input."""
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            held = self.deployed_input(x.float())
+            error = turned(rounded_by_token(held, bits) - held, self.rotation)
+            return error / self.input_factors[0] if self.input_factors else error
 
     def bias(self) -> Tensor:
         """The deployed bias, in float64."""

@@ -23,7 +23,6 @@ from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import Format, Rounding
 from bittrue.numerics.hadamard_rotation import turned
 from bittrue.numerics.levels import Levels
-from bittrue.numerics.rounding import rounded_by_token
 from bittrue.planning import Kind, Step
 from bittrue.quantized.layers import Layer, along
 from bittrue.quantized.quantizers import Quantizers
@@ -47,15 +46,6 @@ def _turned(weight: Tensor, layer: Layer) -> Tensor:
         return weight
     with torch.autocast(weight.device.type, enabled=False):
         return turned(weight.float(), layer.rotation)
-
-
-def _by_token(layer: Layer, x: Tensor, bits: int) -> Tensor:
-    """The input with the error that a grid for each token gives it."""
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        held = layer.deployed_input(x.float())
-        error = turned(rounded_by_token(held, bits) - held, layer.rotation)
-        error = error / layer.input_factors[0] if layer.input_factors else error
-    return x + error.to(x.dtype)
 
 
 class TrainingRun(FloatRun):
@@ -130,7 +120,8 @@ class TrainingRun(FloatRun):
         if node.name in bound.weights:
             layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
             if bits := layer.step.token_bits:
-                replaced["input"] = _by_token(layer, self.values[node.first.name], bits)
+                x = self.values[node.first.name]
+                replaced["input"] = x + layer.token_error(x, bits).to(x.dtype)
             return self._layer(layer, node, weight, replaced)
         if node.name in program.norms and self._defers(node, self._arguments(node, replaced)):
             return replaced.get("input", self.values[node.first.name])

@@ -1,11 +1,11 @@
 """Layers with 16-bit activations, for a runtime whose integer kernels take 8 bits."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from bittrue.ir import ops
+from bittrue.ir.exact import FINE
 from bittrue.ir.program import Program
 from bittrue.ir.types import QType
 from bittrue.ir.values import Value
@@ -72,23 +72,19 @@ def _by_bytes(op: ops.Weighted, sums: Value) -> list[ops.Op]:
 
 
 def wide_means(program: Program) -> Program:
-    """In float64 the sum of a wide tensor's values is exact, in whatever order it is taken."""
+    """A wide tensor's mean is taken in float, by steps that give the same bits on every CPU."""
 
     def rewrite(op: ops.Op) -> list[ops.Op]:
         if not (isinstance(op, ops.Mean) and op.in_float):
             return [op]
         x = replace(op.inputs[0], name=f"{op.call.name}/real", type=None)
-        steps: list[ops.Op] = [ops.Dequantize(inputs=op.inputs, output=x)]
-        for label, like, dtype, name, args in (
-            ("double", x, torch.float64, "to.dtype", {"dtype": torch.float64}),
-            ("mean", op.output, torch.float64, "mean.dim", {"dim": op.axes, "keepdim": op.keep}),
-            ("single", op.output, torch.float32, "to.dtype", {"dtype": torch.float32}),
-        ):
-            y = replace(like, name=f"{op.call.name}/{label}", type=None, dtype=dtype)
-            form: Any = dict(zip(("op", "overload"), name.split("."), strict=True))
-            form |= {"shape": y.shape, "example": y.example, "dtype": dtype}
-            call = replace(op.call, args={"self": x} | args, **form)
-            steps.append(ops.FloatOp(inputs=(x,), output=(x := y), aten=call))
-        return [*steps, ops.Quantize(inputs=(x,), output=op.output)]
+        y = replace(op.output, name=f"{op.call.name}/mean", type=None)
+        args = {"self": x, "dim": op.axes, "keepdim": op.keep, "dtype": None}
+        call = replace(op.call, op="mean", overload="dim", args=args)
+        return [
+            ops.Dequantize(inputs=op.inputs, output=x),
+            ops.Exact(inputs=(x,), output=y, aten=call, index_bits=FINE),
+            ops.Quantize(inputs=(y,), output=op.output),
+        ]
 
     return program.rewritten(rewrite)

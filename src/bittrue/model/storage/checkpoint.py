@@ -35,7 +35,7 @@ from bittrue.planning.stored import StoredPlan, restored, stored
 from bittrue.targets import Target
 from bittrue.training.run import TrainingSettings
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 _FIRST_WITH_DIGEST = 8
 _MAX_EXAMPLE_ELEMENTS = 2**31
 
