@@ -16,7 +16,8 @@ from bittrue.quantized.layers import Layer, rows_like
 
 # A norm of this order stands in for each maximum, which makes the problem smooth.
 _ORDER = 16
-_CAUTION, _CAUTION_BEFORE_GATES = 4.0, 2.0  # no ReLU has made such channels sparse
+_CAUTION = 4.0
+_BEFORE_GATES = 2.0, 1.0  # less caution, and less of the swing: no ReLU has made them sparse
 # Second-order rounding later removes most of the noise that weights cause.
 _WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
@@ -151,8 +152,8 @@ class Gains:
         sums = [(key, layer.step.last_folded) for key, layer in self._writers(each)]
         swing = each.most(self._seen(peaks, sums)).amax(0)
         apart = (seen + 0.01 * seen.median() + 1e-20).log().diff(dim=0)[0].abs().clamp(max=5)
-        caution = _CAUTION_BEFORE_GATES if self._unscalings(each) else _CAUTION
-        return reach * (caution * (apart + apart.square().mean().sqrt())).exp() + swing
+        caution, swings = _BEFORE_GATES if self._unscalings(each) else (_CAUTION, 1.0)
+        return reach * (caution * (apart + apart.square().mean().sqrt())).exp() + swings * swing
 
     def _reach_of(self, key: str, name: str) -> Tensor:
         """One tensor may need less than its set does, as a gated activation's result does below."""
