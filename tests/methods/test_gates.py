@@ -62,7 +62,7 @@ def test_channel_scales_pass_through_a_gate(gate, tmp_path):
     model, (x,) = gated(GATES[gate]), pictures(1)
     plain, qmodel = calibrated(model, pictures()), quantized(model)
     assert sqnr(model(x), qmodel(x)) > max(sqnr(model(x), plain(x)) + 10, 25)
-    assert "1 gated activation" in qmodel.improvements[0].detail
+    assert "for 1 of the gated activations" in qmodel.improvements[0].detail
     check(qmodel, tmp_path)
 
 
@@ -74,6 +74,26 @@ def test_they_do_so_on_devices(gate, target, tmp_path):
     model, (x,) = gated(GATES[gate]), pictures(1)
     plain, qmodel = calibrated(model, pictures(), target=target), quantized(model, target=target)
     assert sqnr(model(x), qmodel(x)) > sqnr(model(x), plain(x)) + 4
+    check(qmodel, tmp_path)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "litert", "qualcomm-htp", "tidl-tda4vm"])
+def test_an_excitation_that_is_nearly_shut_gets_scales_of_its_own(target, tmp_path):
+    def forward(m, x):
+        x = F.relu(m.a(x))
+        return m.b(x * F.hardsigmoid(m.excite(x.mean((2, 3), keepdim=True))))
+
+    parts = {"a": nn.Conv2d(3, 8, 3), "excite": nn.Conv2d(8, 8, 1), "b": nn.Conv2d(8, 8, 1)}
+    model, (x,) = Lambda(forward, **parts).eval(), pictures(1)
+    with torch.no_grad():  # four gates lie near 0.02, and the others are open
+        model.excite.weight *= 0.3
+        model.excite.bias[:4], model.excite.bias[4:] = -2.85, 4
+        model.b.weight[:, :4] *= 40
+    qmodel = quantized(model, target=target)
+    assert "hardsigmoid fused" in qmodel.plan["excite"].rule
+    plain = calibrated(model, pictures(), target=target)
+    assert sqnr(model(x), qmodel(x)) > sqnr(model(x), plain(x)) + 8
+    assert sqnr(qmodel(x), copy.deepcopy(qmodel).train()(x)) > 30
     check(qmodel, tmp_path)
 
 

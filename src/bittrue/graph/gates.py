@@ -79,8 +79,21 @@ def gated(graph: Graph, with_gelu: bool) -> list[str]:
     return [node.name for node in wide if is_gated(node)]
 
 
+def excitations(graph: Graph) -> dict[str, str]:
+    """Each hard-sigmoid that weighs another tensor's channels, and their product."""
+    pairs = ((n, graph.only_user(n.name)) for n in graph if n.op == "hardsigmoid")
+    found = ((gate, user) for gate, user in pairs if user and user.op == "mul")
+    return {gate.name: user.name for gate, user in found if graph.only_user(gate.first.name)}
+
+
 def split(graph: Graph, names: Collection[str], fuses_clip: bool) -> Graph:
-    """Where a layer takes in a clamp, it is the whole gate of a hard-swish."""
+    """Where a layer takes in a clamp, it is the whole gate of a hard-swish. One of `excitations`
+    becomes part of the layer before it in the same way, so that its result can have scales too.
+    """
+
+    def hard_gate(e: Editor, x: Ref, label: str) -> Ref:
+        line = e.binary("shifted", "add", e.binary("sixth", "div", x, 6.0), 0.5)
+        return e.add(label, "hardtanh", e.shape(x), self=line, min_val=0.0, max_val=1.0)
 
     def unscaled(e: Editor, x: Ref) -> Ref:
         ones = torch.ones(e[x].example[1], *[1] * (e[x].rank - 2))
@@ -92,11 +105,12 @@ def split(graph: Graph, names: Collection[str], fuses_clip: bool) -> Graph:
         if found := gate_of(node, graph):
             x, first = Ref(found[0]), found[1][0]
             e.between(x, e.nodes[first.name], lambda: unscaled(e, x))
+        elif node.op == "hardsigmoid":
+            hard_gate(e, node.first, "")
         elif node.op in ("hardswish", "gelu"):
             gate, shape = unscaled(e, node.first), e.shape(node)
             if node.op == "hardswish" and fuses_clip:
-                gate = e.binary("shifted", "add", e.binary("sixth", "div", gate, 6.0), 0.5)
-                gate = e.add("gate", "hardtanh", shape, self=gate, min_val=0.0, max_val=1.0)
+                gate = hard_gate(e, gate, "gate")
             else:
                 curve = NORMAL_CDF if node.op == "gelu" else "hardsigmoid"
                 gate = e.add("gate", curve, shape, self=gate)

@@ -11,13 +11,13 @@ from bittrue.graph.gates import is_unscaling
 from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.numerics.formats import Format
-from bittrue.planning.scalings import tied_sets, ties
+from bittrue.planning.scalings import products, tied_sets, ties
 from bittrue.quantized.layers import Layer, rows_like
 
 # A norm of this order stands in for each maximum, which makes the problem smooth.
 _ORDER = 16
 _CAUTION = 4.0
-_BEFORE_GATES = 2.0, 1.0  # less caution, and less of the swing: no ReLU has made them sparse
+_BEFORE_GATES = 2.0, 0.25  # less caution, and less of the swing: no ReLU has made them sparse
 # Second-order rounding later removes most of the noise that weights cause.
 _WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
@@ -89,9 +89,12 @@ class Gains:
         self._qmodel, self._plan, self._measured = qmodel, qmodel.plan, measured
         plan, graph = qmodel.plan, qmodel.simulation.graph
         self._layers = [layer for layer in qmodel.simulation.layers() if layer.step.operands]
-        links, free = list(ties(plan, graph)), tied_sets(plan, graph)
+        links, free = list(ties(plan, graph)), tied_sets(plan, graph, with_products=False)
         self.sets = [_Set(qmodel, k, links) for k in free if not plan.scalings[k[0]].smoothed]
         self._set_of = {key: each for each in self.sets for key in each.keys}
+        self._products = products(plan)
+        derived = {self._set_of[key] for key, *_ in self._products}
+        self._free = [each for each in self.sets if each not in derived]
         self._nodes: dict[_Set, list[tuple[str, str]]] = {each: [] for each in self.sets}
         for name in (name for grid in plan.grids.values() for name in grid.nodes):
             if (key := plan.scaling_of(name)) in self._set_of:
@@ -190,14 +193,17 @@ class Gains:
             return _under_one_ceiling(log.exp(), self._whole[each], self._ceilings[each])
         return log.exp()
 
-    @staticmethod
-    def _by_key(gains: dict[_Set, Tensor]) -> dict[str, Tensor]:
-        return {
-            key: gain[index] for each, gain in gains.items() for key, index in each.index.items()
-        }
+    def _by_key(self, gains: dict[_Set, Tensor]) -> dict[str, Tensor]:
+        """From those of the free sets."""
+        found = {key: gain[at] for each, gain in gains.items() for key, at in each.index.items()}
+        for key, first, second in self._products:
+            each, product = self._set_of[key], found[first] * found[second]
+            gain = product.new_ones(each.size).scatter(0, each.index[key], product)
+            found |= {own: gain[at] for own, at in each.index.items()}
+        return found
 
     def _solved(self) -> dict[_Set, Tensor]:
-        logs = {each: torch.zeros(each.size).double().requires_grad_() for each in self.sets}
+        logs = {each: torch.zeros(each.size).double().requires_grad_() for each in self._free}
         # Adam takes like steps for every channel, however little its layer adds to the total.
         optimizer, steps = torch.optim.Adam(logs.values(), betas=(0.8, 0.95), eps=1e-12), 60
         with torch.enable_grad():
@@ -258,11 +264,18 @@ class Gains:
         unit = 12 * (self._measured.rows if self._measured else 1)
         gains = self._by_key(self._gains)
         after, found = [float(term(gains)) / unit for _, term in self._terms], []
+        joined = [{self._set_of[key] for key in keys} for keys in self._products]
         for each in self.sets:
             if layers := self._unscalings(each):
-                without = gains | self._by_key({each: torch.ones(each.size).double()})
-                pairs = zip(self._terms, after, strict=True)
-                gain = sum(float(term(without)) / unit - x for (of, term), x in pairs if each in of)
+                related = {each}.union(*(sets for sets in joined if each in sets))
+                ones = {x: torch.ones_like(own) for x, own in self._gains.items() if x in related}
+                without, pairs = (
+                    self._by_key(self._gains | ones),
+                    zip(self._terms, after, strict=True),
+                )
+                gain = sum(
+                    float(term(without)) / unit - x for (of, term), x in pairs if of & related
+                )
                 found.append((layers, gain))
         return sum(after), found
 

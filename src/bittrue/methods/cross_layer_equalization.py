@@ -15,7 +15,7 @@ from bittrue.calibration.ranges import (
     set_weight_clips,
 )
 from bittrue.errors import QuantizationError
-from bittrue.graph.gates import gated, is_unscaling
+from bittrue.graph.gates import excitations, gated, is_unscaling
 from bittrue.graph.nodes import Graph
 from bittrue.methods.channel_gains import Gains
 from bittrue.methods.method import Method
@@ -90,10 +90,14 @@ def _opened(qmodel: QuantizedModel) -> Options | None:
     unsplit = replace(simulation.setup.options, split_gates=())
     whole = simulation.rewritten(simulation.target, unsplit).graph
     names = gated(whole, with_gelu=simulation.target.functions is None)
-    options, opened, graph = _planned_with(qmodel, names)
-    used = [s.name for s in opened.steps if s.reads_scaled and is_unscaling(graph[s.name])]
-    if len(used) < len(names):
-        options, opened, graph = _planned_with(qmodel, [_product_after(x, graph) for x in used])
+    excited = excitations(whole)
+    options, opened, graph = _planned_with(qmodel, [*names, *excited])
+    undoing = (s.name for s in opened.steps if s.reads_scaled and is_unscaling(graph[s.name]))
+    scaled = {step.name for step in opened.steps if step.writes_scaled}
+    used = [_product_after(name, graph) for name in undoing]
+    used += [gate for gate, product in excited.items() if product in scaled]
+    if len(used) < len(options.split_gates):
+        options, opened, graph = _planned_with(qmodel, used)
     return options if opened.scalings.keys() != plan.scalings.keys() else None
 
 
@@ -172,8 +176,8 @@ class Equalize(Method):
 
     @property
     def detail(self) -> str:
-        count = len(self.qmodel.simulation.setup.options.split_gates)
-        return f"{count} gated activations have a depthwise layer more" if count else ""
+        count = sum(map(is_unscaling, self.qmodel.simulation.graph))
+        return f"a depthwise layer more for {count} of the gated activations" if count else ""
 
     def may_appeal(self) -> bool:
         return not self.job.has_narrow_weights

@@ -2,13 +2,16 @@
 
 A *family* is a set of tensors that have the same factors, such as a layer's result and its pooled
 form. It becomes one scaling. A concat or a slice ties the channels of several families together.
+Where a layer with a clamp makes a gate, the product has the factors of both of its operands.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
+from bittrue.graph.gates import is_unscaling
 from bittrue.graph.nodes import Graph
 from bittrue.numerics.formats import UNBOUNDED
 from bittrue.operators import Role
@@ -28,7 +31,10 @@ def _connected(names: Iterable[str], near: Callable[[str], Iterable[str]]) -> It
 
 
 class _Finder:
-    def __init__(self, plan: Plan, graph: Graph, entering: set[str], deep: bool) -> None:
+    def __init__(
+        self, plan: Plan, graph: Graph, entering: set[str], deep: bool, products: set[str]
+    ) -> None:
+        self.products = products
         self.plan, self.graph, self.entering = plan, graph, entering
         self.readers: dict[str, list[Step]] = defaultdict(list)
         self.grid_writers: dict[str | None, set[str]] = defaultdict(set)
@@ -46,7 +52,7 @@ class _Finder:
 
     def _carried(self, step: Step, deep: bool) -> list[str]:
         plain = step.bounds in (UNBOUNDED, (0, math.inf)) and step.grid and step.operands
-        if not plain or step.activation:
+        if not plain or step.activation or step.name in self.products:
             return []
         operator, node = step.operator(self.graph), self.graph[step.name]
         if len(operator.operands(node, self.graph)) != len(step.operands):
@@ -91,6 +97,12 @@ class _Finder:
         """That of the channels, if these tensors can all be rescaled."""
         plan, graph, smoothed = self.plan, self.graph, self.is_smoothed(members)
         writers, users = self.writers(members), self.users(members)
+        in_product = any(step.name in self.products for step in writers + users)
+        if any(step.name in self.products for step in writers):  # whose factors are not free
+            if writers[1:] or any(is_unscaling(graph[step.name]) for step in users):
+                return None
+            writers = []
+        is_read, users = bool(users), [step for step in users if step.name not in self.products]
         if smoothed:
             possible = all(graph[step.name].op == "linear" for step in users)
         else:
@@ -106,10 +118,10 @@ class _Finder:
             )
         # An embedding that shares a layer's weight can undo the gains on the rows that it reads.
         tied = smoothed and graph.is_transformer
-        if not (possible and users and all(self._is_layer(step, tied) for step in users)):
+        if not (possible and is_read and all(self._is_layer(step, tied) for step in users)):
             return None
         axes = {_axis(step, graph) for step in users + ([] if smoothed else writers)}
-        axis = axes.pop()
+        axis = (axes := axes | ({1} if in_product else set())).pop()
         fixed = all(isinstance(graph[name].sizes[axis], int) for name in members[:1])
         return None if axes or (axis != 1 and len(members) > 1) or not fixed else axis
 
@@ -117,6 +129,9 @@ class _Finder:
         by_channel = self.plan.hardware.clamps_by_channel
         return (
             len(members) == 1
+            and self.products.isdisjoint(
+                s.name for s in self.writers(members) + self.users(members)
+            )
             and not any(_pads(step, self.graph) for step in self.users(members))
             and not any(
                 step.activation or not (by_channel or step.bounds[1] == math.inf)
@@ -125,20 +140,49 @@ class _Finder:
         )
 
 
+def _is_gated_product(step: Step, plan: Plan, graph: Graph) -> bool:
+    node = graph[step.name] if step.kind is Kind.INTEGER else None
+    if not (node and node.op == "mul" and len(set(step.operands)) == 2 and node.rank > 1):
+        return False
+    gates = (plan.producers[name] for name in step.operands)
+    has_gate = any(
+        s.weight and s.bounds == (0, 1) and not is_unscaling(graph[s.name]) for s in gates
+    )
+    alike = all(
+        graph[x].rank == node.rank and graph[x].sizes[1] == node.sizes[1] for x in step.operands
+    )
+    return has_gate and alike and step.bounds == UNBOUNDED and not step.activation
+
+
+def _sets(
+    plan: Plan, graph: Graph, entering: set[str], deep: bool
+) -> tuple[_Finder, list[tuple[list[str], int]]]:
+    """The tensors that can be rescaled, in sets that are tied together, each with its axis."""
+    products = [step for step in plan.steps if deep and _is_gated_product(step, plan, graph)]
+    while True:
+        finder = _Finder(plan, graph, entering, deep, {step.name for step in products})
+        starts = (name for name in plan.producers if name not in graph.probes)
+        sets = _connected(starts, partial(finder.near, with_ties=True))
+        found = [(members, axis) for members in sets if (axis := finder.axis(members)) is not None]
+        scaled = {name for members, _ in found for name in members}
+        whole = [step for step in products if scaled.issuperset([step.output, *step.operands])]
+        if len(whole) == len(products):
+            return finder, found
+        products = whole
+
+
 def find_scalings(plan: Plan, graph: Graph, entering: set[str], deep: bool) -> Plan:
     """`entering` are the float tensors that may be smoothed. Only if `deep` do factors pass
     through products, concats and slices.
     """
-    finder = _Finder(plan, graph, entering, deep)
+    finder, found = _sets(plan, graph, entering, deep)
     steps, grids, scalings = {step.name: step for step in plan.steps}, dict(plan.grids), {}
-    starts = (name for name in plan.producers if name not in graph.probes)
-    for members in _connected(starts, lambda name: finder.near(name, True)):
-        if (axis := finder.axis(members)) is None:
-            continue
+    for members, axis in found:
         smoothed, shiftable = finder.is_smoothed(members), finder.is_shiftable(members)
         families = list(_connected(members, lambda name: finder.near(name, False)))
         for family in families:
-            key, users = plan.producers[family[0]].name, finder.users(family)
+            key = plan.producers[family[0]].name
+            users = [step for step in finder.users(family) if step.name not in finder.products]
             scalings[key] = ScalingPlan(graph[family[0]].example[axis], axis, shiftable, smoothed)
             for step in finder.writers(family):
                 rule = step.rule + "; outlier channels smoothed" * smoothed
@@ -161,10 +205,18 @@ def ties(plan: Plan, graph: Graph) -> Iterator[tuple[str, str, int]]:
             yield step.scaling or "", plan.scaling_of(name) or "", start
 
 
-def tied_sets(plan: Plan, graph: Graph) -> list[list[str]]:
+def products(plan: Plan) -> list[tuple[str, ...]]:
+    """Each scaling whose gains are the product of two others', and then those two."""
+    steps = (step for step in plan.steps if step.writes_scaled and len(step.operands) == 2)
+    return [tuple(plan.scaling_of(x) or "" for x in (s.output, *s.operands)) for s in steps]
+
+
+def tied_sets(plan: Plan, graph: Graph, with_products: bool = True) -> list[list[str]]:
     """The scalings, in sets whose factors have to change together."""
     near: dict[str, list[str]] = defaultdict(list)
-    for first, second, _ in ties(plan, graph):
+    pairs = [(first, second) for first, second, _ in ties(plan, graph)]
+    pairs += [(key, other) for key, *others in products(plan) for other in others if with_products]
+    for first, second in pairs:
         near[first].append(second)
         near[second].append(first)
     return list(_connected(plan.scalings, near.__getitem__))
