@@ -6,6 +6,7 @@ some samples to their metric, so that two models can be compared on the same res
 
 import contextlib
 import csv
+import inspect
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -201,7 +202,9 @@ def text_task(name, kind, calibration, evaluation, scorer, **more):
 
     def batches(rows):
         parts = (map(list, zip(*rows[i : i + 16], strict=True)) for i in range(0, len(rows), 16))
-        return [dict(tokenizer(*x, padding=True, return_tensors="pt")) for x in parts]
+        taken = inspect.signature(model.forward).parameters
+        made = (tokenizer(*x, padding=True, return_tensors="pt") for x in parts)
+        return [{key: x for key, x in batch.items() if key in taken} for batch in made]
 
     calibration, evaluation = batches(calibration), batches(evaluation)
     shapes = dict.fromkeys(calibration[0], LENGTH)
@@ -247,7 +250,7 @@ def similarity(data):
 
     texts = [(text,) for row in pairs for text in row[:2]]
     name, calibration = "sentence-transformers/all-MiniLM-L6-v2", sentences(data, "calibration")
-    task = text_task(name, hf.AutoModel, calibration, texts, scorer)
+    task = text_task(name, hf.AutoModel, calibration, texts, scorer)  # which `scorer` reads
     return task
 
 

@@ -9,10 +9,19 @@ from torch import Tensor
 
 from bittrue.graph.nodes import Graph
 from bittrue.ir.values import as_pairs
-from bittrue.methods.output_kinds import FEW_COLUMNS, LABELS, LANGUAGE, LIMITS, Kind, View, kind_of
+from bittrue.methods.output_kinds import (
+    AIMED_CLASS_KL,
+    FEW_COLUMNS,
+    LABELS,
+    LANGUAGE,
+    LIMITS,
+    Kind,
+    View,
+    kind_of,
+)
 from bittrue.methods.samples import logits_of
 from bittrue.model.padding import without_padding
-from bittrue.model.quality import OutputQuality, Quality
+from bittrue.model.quality import CLASSES, OutputQuality, Quality
 
 _ENOUGH_ROWS = 4  # to tell a column's variation
 _MASKED = 1e9
@@ -205,7 +214,12 @@ class Measures:
 
     def margins(self, but: str | None = None) -> dict[str, float]:
         """The dB by which each output passes the closed loop's aim."""
-        return {x.name: x.sqnr - LIMITS[x.kind][1] for x in self.quality(but).outputs}
+        found = {}
+        for x in self.quality(but).outputs:
+            found[x.name] = x.sqnr - LIMITS[x.kind][1]
+            if x.kind == CLASSES and x.kl is not None and x.good:
+                found[x.name] = max(found[x.name], in_decibels(x.kl / AIMED_CLASS_KL))
+        return found
 
     def quality(self, but: str | None = None) -> Quality:
         results = (m.result() for m in self.each.values() if m.name != but)

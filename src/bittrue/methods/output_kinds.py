@@ -22,6 +22,7 @@ LIMITS = {
     "values": (10.0, 22.0),
     "labels": (10.0, 10.0),
 }
+AIMED_CLASS_KL = 0.02  # which will do too
 _BOXES_OVER_SCORES_DB = 10.0
 _FAINT, _SURE = 0.01, 0.4
 FEW_COLUMNS = 16

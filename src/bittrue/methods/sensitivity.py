@@ -76,9 +76,9 @@ def by_channel(axis: int, *tensors: Tensor) -> list[Tensor]:
     return [x.reshape(len(x) if x.dim() > 1 else 1, -1, x.shape[-1]) for x in moved]
 
 
-def _energy(effects: Tensor) -> Tensor:
+def _energy(effects: Tensor, coherent: float = _COHERENT) -> Tensor:
     """For each channel of (rows, positions, channels), which it overwrites."""
-    return _COHERENT * effects.sum(1).square_().sum(0) + effects.square_().sum((0, 1))
+    return coherent * effects.sum(1).square_().sum(0) + effects.square_().sum((0, 1))
 
 
 class ChannelStatistics:
@@ -118,6 +118,8 @@ class ChannelStatistics:
             {x.source: x for x in errors.layers.values() if x.step.token_bits} if errors else {}
         )
         self.by_token: dict[str, float] = defaultdict(float)
+        # After a ReLU a flat channel is mostly zero, and so exact. After a gate it is not.
+        coherent = _COHERENT * bool(qmodel.simulation.setup.options.split_gates)
         visits: Counter[tuple[str, int]] = Counter()
 
         def visit(_: Sample, name: str, values: Tensor, gradient: Tensor) -> None:
@@ -131,7 +133,7 @@ class ChannelStatistics:
             for axis in axes.get(name, ()):
                 key, (x, grad) = (name, axis), by_channel(axis, values, gradient)
                 # Exact zeros, as after a ReLU, are on every grid.
-                harm = _energy(x.sign().abs_().mul_(grad))
+                harm = _energy(x.sign().abs_().mul_(grad), coherent)
                 self.harm[key] = self.harm.get(key, 0) + harm.cpu().double()
                 peaks = self.peaks.setdefault(key, torch.zeros(2, x.shape[2]).double())
                 ends = torch.stack([x.amin((0, 1)), x.amax((0, 1))]).cpu().double()
