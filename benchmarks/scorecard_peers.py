@@ -29,7 +29,7 @@ def float_file(task, path):
         return shutil.copyfile(task.file, path)
     batch = _named(task.calibration[0], task)
     model = _FirstOutput(task.model, list(batch)).eval() if task.shapes else task.model
-    axes = dict.fromkeys(batch, {0: "batch"} | ({1: "length"} if task.shapes else {}))
+    axes = {name: {0: "batch"} | ({1: "length"} if task.shapes else {}) for name in batch}
     options = {"input_names": list(batch), "dynamic_axes": axes, "opset_version": 17}
     torch.onnx.export(model, tuple(batch.values()), str(path), dynamo=False, **options)
     return path

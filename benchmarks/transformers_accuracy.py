@@ -127,7 +127,9 @@ def row(name, args, folder):
     load, score = JOBS[name]
     (model, calibration, held, shapes), start = load(args), time.perf_counter()
     options = {"target": args.target, "effort": args.effort, "dynamic_shapes": shapes}
-    qmodel = bt.quantize(model.eval(), calibration, activation_bits=args.bits, **options)
+    qmodel = bt.quantize(
+        model.eval(), calibration, activation_bits=args.bits, transformers="integer", **options
+    )
     seconds = time.perf_counter() - start
     batch_size = 1 if qmodel.target.file.static_shapes else None
     path = bt.export(qmodel, folder / f"m{qmodel.target.abilities.suffix}", batch_size=batch_size)

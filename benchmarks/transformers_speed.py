@@ -29,7 +29,8 @@ def files(model, calibration, folder):
     for kind in (QuantType.QInt8, QuantType.QUInt8):
         found[f"quantize_dynamic, {kind.name}"] = path = folder / f"{kind.name}.onnx"
         quantize_dynamic(found["float"], path, weight_type=kind)
-    for name, form in ('bittrue, transformers="float"', "float"), ("bittrue", None):
+    for form in "float", "integer":
+        name = f'bittrue, transformers="{form}"'
         qmodel = bt.quantize(model, calibration, dynamic_shapes=LENGTH, transformers=form)
         start = time.perf_counter()
         found[name] = bt.export(qmodel, folder / f"{form}.onnx")

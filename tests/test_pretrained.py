@@ -1,4 +1,4 @@
-"""Two rows of the scorecard that need no data of their own: real weights, at the default settings."""
+"""Two rows of the scorecard, with real weights and the default settings, on made-up data."""
 
 import pytest
 import timm
@@ -7,6 +7,7 @@ import torchvision.transforms.v2 as T
 import transformers as hf
 from sklearn.datasets import load_sample_images
 from support import run_file, sqnr
+from transformer_cases import LENGTH
 
 import bittrue as bt
 
@@ -46,7 +47,7 @@ def test_a_reranker_that_was_calibrated_on_single_sentences_scores_pairs(tmp_pat
     ]
     single = dict(tokenizer(questions + answers, padding=True, return_tensors="pt"))
     pairs = dict(tokenizer(questions * 4, sorted(answers * 4), padding=True, return_tensors="pt"))
-    shapes = dict.fromkeys(single, {1: torch.export.Dim("length")})
+    shapes = dict.fromkeys(single, LENGTH)
     qmodel = bt.quantize(model, [single], dynamic_shapes=shapes)
     expected = model(**pairs).logits
     assert expected.max() > 5 and (qmodel(**pairs).logits - expected).abs().mean() < 0.15

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from bittrue.graph.nodes import Graph
 from bittrue.model.padding import token_rows, without_padding
 
 _EMBEDDINGS = re.compile("hidden_state|embed|pooler")
@@ -15,8 +16,8 @@ _EMBEDDINGS = re.compile("hidden_state|embed|pooler")
 class FirstOutput:
     """Scores of classes are judged by their top class, and embeddings by their direction."""
 
-    name: str  # the output's
-    is_transformer: bool
+    graph: Graph
+    index: int  # of the output
     classes: list[Tensor] = field(default_factory=list)  # (2, samples): float's, and the file's
     _tokens: list[Tensor] = field(default_factory=list)  # the same, where each token has scores
     _cosines: list[Tensor] = field(default_factory=list)
@@ -28,8 +29,9 @@ class FirstOutput:
             return
         if actual.shape != expected.shape:
             actual = torch.full_like(expected, torch.nan)
-        embeds, scores = bool(_EMBEDDINGS.search(self.name)), "logits" in self.name
-        if embeds or (self.is_transformer and not scores):
+        name = self.graph.output_names[self.index]
+        embeds, scores = bool(_EMBEDDINGS.search(name)), "logits" in name
+        if embeds or (self.graph.is_transformer and not scores):
             a, b = (_pooled(y, tokens) for y in (expected, actual))
             self._cosines.append(torch.cosine_similarity(a, b).nan_to_num(0.0))
         if expected.dim() == 2 and not embeds:

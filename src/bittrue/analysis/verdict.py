@@ -103,7 +103,7 @@ def judge_file(
     main = qmodel.simulation.graph
     logits = logits_of(main)
     every, draws = Measures(), any(node.impure for node in main)
-    measures = FirstOutput(main.output_names[logits or 0], main.is_transformer)
+    measures = FirstOutput(main, logits or 0)
     text = TextScores()
     counts: list[int] = []
     last: list[Call] = []

@@ -50,7 +50,7 @@ def _with_same_draws(run: Callable[[Sample], list[Any]], sample: Sample) -> list
 class Judge:
     """Calling it scores the model as it is now, by one SQNR in dB.
 
-    A transformer's few logits would be decided by one or two samples, so its last norm stands in
+    A few logits would be decided by one or two samples, so the last layer norm, if any, stands in
     for them in that score. The `quality` is always that of the real outputs.
     """
 
@@ -64,7 +64,7 @@ class Judge:
             if graph[name].rank
         )
         is_few = values * sum(sample.rows for sample in samples) < _ENOUGH_VALUES
-        self._is_guided = graph.is_transformer and is_few and not graph.is_language
+        self._is_guided = is_few and not graph.is_language
         folding = Folding(qmodel.simulation)
         self._expected = [
             _with_same_draws(lambda s: FoldedRun(folding, s.graph, s.inputs).run(), sample)
@@ -75,7 +75,8 @@ class Judge:
     def _samples(self) -> list[Sample]:
         def as_judged(graph: Graph) -> Graph:
             if id(graph) not in self._graphs:  # the interpreter knows a graph by its identity
-                own = _with_last_norm(judged(graph)) if self._is_guided else judged(graph)
+                own = judged(logits_alone(graph))
+                own = _with_last_norm(own) if self._is_guided else own
                 self._graphs[id(graph)] = graph, own
             return self._graphs[id(graph)][1]
 

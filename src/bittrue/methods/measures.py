@@ -168,8 +168,9 @@ class Measures:
                 if y.is_floating_point() and logits is None:
                     sizes = (*node.sizes, *[2] * outputs[index].is_complex()) or (1,)
                     given = _unmasked(y.detach(), y.detach()).float()
-                    is_sequence = graph.is_transformer or tokens is not None
-                    kind = kind_of(name, given, inputs, sizes, is_sequence and len(sizes) == 3)
+                    kind = kind_of(
+                        name, given, inputs, sizes, tokens is not None and len(sizes) == 3
+                    )
                 self.each[name] = Measure(name, kind)
             found.append((self.each[name], index, y))
         return found

@@ -100,6 +100,12 @@ class Draft:
         possible = self.target.wide_outputs or (recurs and self.target.abilities.float_sums)
         return bool(wide or (in_stretch and possible))
 
+    def goes_by_bytes(self, weight: Format) -> bool:
+        """Whether a layer with such a weight stays exact at any width of its activations."""
+        if weight.bits > 8:
+            return self.by_bytes and weight.scheme != "asymmetric"
+        return self.by_bytes or self.transformer.is_exact
+
     def follower(self, name: str) -> Node | None:
         user = self.graph.only_user(name)
         return (

@@ -30,7 +30,7 @@ def kernel_step(draft: Draft, node: Node, operator: Operator, operands: list[str
     unrounded = draft.keeps_float(*fused.covers)
     # Wide activations may be multiplied byte by byte, or as whole floats.
     product = node.name in draft.transformer.products
-    any_width = product or bool(weight and _goes_by_bytes(draft, formats[-1]))
+    any_width = product or bool(weight and draft.goes_by_bytes(formats[-1]))
     if product or (weight and (unrounded or draft.hands_on_sums(node, last))):
         draft.unrounded.update([last] * unrounded)
         if not (any_width or _fit_kernels(draft, formats)):
@@ -58,12 +58,6 @@ def kernel_step(draft: Draft, node: Node, operator: Operator, operands: list[str
     if found := approximation(graph[step.activation or node.name], graph, draft.target.arithmetic):
         rule += f"; approximated with {found.note}"
     return replace(step, kind=kind, rule=rule, grid=node.name)
-
-
-def _goes_by_bytes(draft: Draft, weight: Format) -> bool:
-    if weight.bits > 8:
-        return draft.by_bytes and weight.scheme != "asymmetric"
-    return draft.by_bytes or draft.transformer.is_exact
 
 
 def _fit_kernels(draft: Draft, formats: list[Format]) -> bool:

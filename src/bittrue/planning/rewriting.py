@@ -7,7 +7,6 @@ from torch import nn
 
 from bittrue.graph import gates, transformers
 from bittrue.graph.nodes import Rewrite
-from bittrue.graph.transformers.frames import over_frames
 from bittrue.planning.options import Options
 from bittrue.planning.planar import lifted
 from bittrue.targets import Target
@@ -22,7 +21,7 @@ def rewrites_for(
     if target.transformers == "per_token":
         yield transformers.with_kept_keys
     if options.per_token:
-        yield over_frames
+        yield transformers.with_frames
     if abilities.compiled:
         yield partial(
             transformers.in_integers,

@@ -5,7 +5,7 @@ from functools import partial
 
 from bittrue.graph.editor import edited
 from bittrue.graph.nodes import Graph
-from bittrue.graph.transformers import attention, constants, functions, kept, masks, norms
+from bittrue.graph.transformers import attention, constants, frames, functions, kept, masks, norms
 
 
 def taken_apart(graph: Graph, is_language: bool) -> Graph:
@@ -22,6 +22,10 @@ def with_kept_keys(graph: Graph) -> Graph:
     if not graph.is_transformer:
         return graph
     return edited(graph, partial(kept.as_kept, products=kept.attention_products(graph)))
+
+
+def with_frames(graph: Graph) -> Graph:
+    return frames.over_frames(graph) if graph.is_transformer else graph
 
 
 def in_integers(

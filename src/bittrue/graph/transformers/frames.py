@@ -55,7 +55,7 @@ def _as_linear(e: Editor, node: Node) -> None:
 
 
 def over_frames(graph: Graph) -> Graph:
-    names = {node.name for node in graph if graph.is_transformer and _is_plain(node, graph)}
+    names = {node.name for node in graph if _is_plain(node, graph)}
 
     def edit(e: Editor, node: Node) -> None:
         if node.name in names:
