@@ -310,7 +310,7 @@ def test_a_detector_of_torchvision(run):
         module.momentum = None
     model.head(list(model.backbone(torch.rand(2, 3, 320, 320) * 2 - 1).values()))
     torch.save(model.state_dict(), "ssd.pt")
-    flags = f"torchvision:{name} --weights ssd.pt --data blue --json"
+    flags = f"torchvision:{name} --weights ssd.pt --data blue --json --min-sqnr 10"
     Path("data/c blue").rename("blue")
     code, out, err = run(f"quantize {flags} --effort fast --batch-size 2")
     assert code == 0 and json.loads(out)["exact"], err

@@ -361,7 +361,9 @@ def test_analysis_and_mixed_precision_take_a_language_model(llama):
 def test_any_transformer_can_scale_each_token_and_rows_of_zeros_stay_zero():
     layer = torch.nn.TransformerEncoderLayer(24, 2, 48, batch_first=True, bias=False).eval()
     data = [torch.randn(4, 6, 24) * torch.rand(4, 6, 1) for _ in range(4)]
-    qmodel, blank = bt.quantize(layer, data, transformers="per_token"), torch.zeros(1, 6, 24)
+    # The default effort would give the layers biases, to correct their mean errors.
+    qmodel = bt.quantize(layer, data, transformers="per_token", effort="fast")
+    blank = torch.zeros(1, 6, 24)
     assert sqnr(layer(data[0]), qmodel(data[0])) > 35 and not qmodel(blank).any()
     assert verified(qmodel, [blank, data[0], data[1] * 1e4]).exact
     with pytest.raises(bt.QuantizationError, match="cannot do"):

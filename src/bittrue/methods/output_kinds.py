@@ -147,7 +147,8 @@ def kind_of(
     """`sizes` names each axis that varies. If `is_sequence`, the last axis has the features."""
     rank, is_logits = len(sizes), "logits" in name
     if is_logits and rank == 3 and y.shape[-1] > 1:
-        return Kind("tokens", (View(_logits),), chooses=True)
+        # Others, such as a detector's cls_logits, are of anchors that mostly hold nothing.
+        return Kind("tokens" if name == "logits" else CLASSES, (View(_logits),), chooses=True)
     if (axis := detection_axis(y)) is not None:
         decoded = bool(y.movedim(axis, -1)[..., 2:4].min() >= 0)
         boxes = View(partial(_boxes, axis, decoded), stricter=_BOXES_OVER_SCORES_DB)
@@ -160,14 +161,14 @@ def kind_of(
         sums_to_one = any(((y.sum(axis) - 1).abs() < 1e-3).all() for axis in (1, -1))
         if sums_to_one or y.shape[1:].numel() > FEW_COLUMNS:
             return Kind("probabilities", (View(_flat),), chooses)
-    if chooses and _are_classes(y):
+    if chooses and (is_logits or _are_classes(y)):
         is_sure = bool(y.softmax(1).amax(1).mean() > _SURE)
         return Kind(CLASSES, (View(_logits),), chooses=True, diverges=is_sure)
     whole = y if y.dim() == rank else y[None]  # a batch's tokens may have been put in one row
     axes = [a for a in _column_axes(whole, is_sequence) if isinstance(sizes[a], int)]
     columns: list[Any] = [partial(_columns, a) for a in axes if 1 < whole.shape[a] <= _MOST_COLUMNS]
     views = tuple(View(of, by_column=True, centred=True) for of in columns or [_flat])
-    return Kind("embeddings" if is_embedding else "values", views, chooses and is_logits)
+    return Kind("embeddings" if is_embedding else "values", views)
 
 
 LANGUAGE = Kind("next tokens", (View(_logits),), chooses=True, diverges=True)

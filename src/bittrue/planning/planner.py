@@ -97,7 +97,7 @@ def _decide(draft: Draft, node: Node) -> Step:
 
 
 def _index_bits(draft: Draft, node: Node) -> int:
-    return draft.transformer.index_bits(node, draft.format(node.name).bits)
+    return draft.transformer.index_bits(node, draft.format(node.name).bits, draft.options.per_token)
 
 
 def _recurrence(draft: Draft, node: Node) -> Step:

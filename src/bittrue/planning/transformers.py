@@ -70,7 +70,7 @@ class Transformer:
         norms = self.target.abilities.whole_norms
         return self.integers_only and node.op in (SOFTMAX, RSQRT, "embedding", *norms)
 
-    def index_bits(self, node: Node, activation_bits: int) -> int:
+    def index_bits(self, node: Node, activation_bits: int, is_fine: bool = False) -> int:
         """Zero unless the node is to take an exact formula. A short table is the faster."""
         if not (
             self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
@@ -80,7 +80,7 @@ class Transformer:
         if node.op == "tanh" and by_token:  # a soft cap scales its error by 30 or 50
             return exact.SLOPED
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
-        coarse = hidden and activation_bits <= 8 and not by_token
+        coarse = hidden and activation_bits <= 8 and not (by_token or is_fine)
         return exact.COARSE if coarse else exact.FINE
 
 

@@ -28,7 +28,8 @@ def library(name: str, extra: str) -> Any:
 
 
 def outputs_of(model: Any, batch: Any) -> list[Tensor]:
-    return flatten(model(**batch) if isinstance(batch, dict) else model(batch))[0]
+    given = batch if isinstance(batch, tuple) else (batch,)
+    return flatten(model(**batch) if isinstance(batch, dict) else model(*given))[0]
 
 
 def picture(image: Image.Image) -> str:

@@ -81,7 +81,8 @@ def task_of(samples: Samples, source: Source, labels: Path | None) -> Task | Non
         batch, outputs = first_outputs(samples, source)
         y = outputs[0] if outputs else torch.zeros(())
         if samples.kind == "speech" and type(source.model).__name__.endswith("ForCTC"):
-            task = Transcription(samples, _tokenizer(source), labels)
+            tokenizer = _tokenizer(source, is_needed=labels is not None)
+            task = None if tokenizer is None else Transcription(samples, tokenizer, labels)
         elif samples.kind == "images" and y.dim() == 4 and torch.is_tensor(batch):
             given = holds_pictures(labels) and source.preprocessing.channels in y.shape[1::2]
             if given or (
@@ -100,11 +101,13 @@ def task_of(samples: Samples, source: Source, labels: Path | None) -> Task | Non
     return task
 
 
-def _tokenizer(source: Source) -> Any:
+def _tokenizer(source: Source, is_needed: bool) -> Any:
     name = source.model.config.name_or_path  # type: ignore[union-attr]
     try:
         return library("transformers", "hf").AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, TypeError) as error:
+        if not is_needed:  # only the report's samples are lost
+            return None
         raise QuantizationError(
             f"The tokenizer of {name!r} cannot be loaded ({first_line(error)}), so its letters "
             "cannot be read. Put its files beside the model's."
