@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bittrue.terminal import table
 
 _MOST_KL = 0.3  # nats a token, which adds about a third to the perplexity
-CLASSES, _MOST_CLASS_KL, _LEAST_CLASS_DB = "classes", 0.2, 8.0
+CLASSES, _MOST_CLASS_KL, _LEAST_CLASS_DB = "classes", 0.2, 10.0
 
 
 @dataclass(frozen=True)
