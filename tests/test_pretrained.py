@@ -47,7 +47,7 @@ def test_a_reranker_that_was_calibrated_on_single_sentences_scores_pairs(tmp_pat
     ]
     single = dict(tokenizer(questions + answers, padding=True, return_tensors="pt"))
     pairs = dict(tokenizer(questions * 4, sorted(answers * 4), padding=True, return_tensors="pt"))
-    shapes = dict.fromkeys(single, LENGTH)
+    shapes = dict.fromkeys(single, LENGTH["input_ids"])
     qmodel = bt.quantize(model, [single], dynamic_shapes=shapes)
     expected = model(**pairs).logits
     assert expected.max() > 5 and (qmodel(**pairs).logits - expected).abs().mean() < 0.15
