@@ -84,6 +84,12 @@ def test_a_detector_is_scored_by_its_mean_average_precision(run, photographs):
     assert moved == pytest.approx(result["metric"]["float"]) and swapped < 60
 
 
+def test_a_classifier_is_not_letterboxed_for_the_boxes_beside_its_images(run, photographs):
+    job = "net.py:build --weights weights.pt --size 8 --mean 0 --std 1 --data set/images"
+    result = json.loads(run(f"quantize {job} --effort fast --json")[1])
+    assert "letterbox" not in result["preprocessing"]
+
+
 def test_labels_of_another_task_are_refused(run, photographs):
     code, _, err = run(
         "quantize net.py:build --size 8 --mean 0 --std 1 --data data --labels coco.json"

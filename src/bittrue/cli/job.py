@@ -24,7 +24,8 @@ from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled, split
 from bittrue.cli.tasks.base import Tally
 from bittrue.cli.tasks.box_labels import beside
-from bittrue.cli.tasks.choice import holds_boxes, holds_pictures
+from bittrue.cli.tasks.choice import holds_boxes, holds_pictures, task_of
+from bittrue.cli.tasks.detection import Detection
 from bittrue.errors import WriteError, printable
 from bittrue.exporting.formats import device_batch, device_ends, export_graph
 from bittrue.files import all_or_nothing, identities
@@ -84,6 +85,12 @@ class Job:
             preprocessing = replace(preprocessing, letterbox=place)
         preprocessing = replace(preprocessing, bgr=self.recipe.bgr or base.bgr)
         self.source = replace(self.source, preprocessing=preprocessing)
+
+    def _boxes_beside(self, data: Path) -> Path | None:
+        """Only for a detector: any other model may be calibrated on a detector's photographs."""
+        found = beside(data)
+        task = found and task_of(self._samples(data), self.source, None)
+        return found if isinstance(task, Detection) else None
 
     def _suit(self, labels: Path | None) -> None:
         """A crop would lose labelled boxes, and scaling would blur what is to be restored."""
@@ -206,7 +213,7 @@ class Job:
         labels: Path | None,
         max_drop: float | None,
     ) -> tuple[bt.QuantizedModel, Scoring, Record]:
-        self._suit(labels or beside(evaluation or data))
+        self._suit(labels or self._boxes_beside(evaluation or data))
         if self.recipe.camera:
             target, self.source = camera.target_for_frames(target), camera.on_frames(self.source)
         self._fix_length(data)
