@@ -41,6 +41,7 @@ class Recipe(BaseModel):
     weight_bits: int = 8
     activation_bits: int | None = None
     block_size: int | None = None
+    narrow_all: bool = False
     wide_outputs: bool = False
     transformers: Literal["integer", "per_token", "float"] | None = None
     overrides: dict[str, Any] = {}
@@ -58,7 +59,7 @@ class Recipe(BaseModel):
     def prepare_options(self) -> dict[str, Any]:
         keys = {"target", "activation_bits", "wide_outputs", "overrides"}
         keys |= {"weight_bits"} & self.model_fields_set  # one that is given is kept
-        return self.model_dump(include=keys | {"transformers", "block_size"})
+        return self.model_dump(include=keys | {"transformers", "block_size", "narrow_all"})
 
 
 def load_recipe(path: Path | None, flags: dict[str, Any]) -> Recipe:

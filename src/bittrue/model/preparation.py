@@ -37,6 +37,7 @@ from bittrue.planning import Options, make_plan
 from bittrue.planning.per_token import float_layers
 from bittrue.planning.plan import approximated
 from bittrue.planning.rewriting import rewrites_for
+from bittrue.planning.sparing import SPARED_BITS
 from bittrue.targets import Target
 from bittrue.targets.target import Transformers
 
@@ -54,6 +55,7 @@ def prepare(
     wide_outputs: bool = False,
     transformers: Transformers | None = None,
     block_size: int | None = None,
+    narrow_all: bool = False,
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
@@ -73,6 +75,8 @@ def prepare(
       `"integer"` gives every tensor a fixed range. By default, other transformers on a CPU scale
       each token for their linear layers, and keep fixed ranges in their attention.
     - `block_size` gives the weights a scale for each so many inputs.
+    - Below 8 bits, the model's inputs and outputs, small first and last layers, and tensors that no
+      product reads keep 8 bits. `narrow_all` narrows them too, and so does an override.
     """
     require_float_model(model)
     hardware = _with_transformers(Target.load(target), transformers)
@@ -82,6 +86,7 @@ def prepare(
     options.check(hardware)
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
     options = replace(options, overrides=own, keeps_activation_bits=activation_bits is not None)
+    options = replace(options, spares=min(weight_bits, bits) < SPARED_BITS and not narrow_all)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     given_example = Call.from_example(model, example_inputs)

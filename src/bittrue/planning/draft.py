@@ -14,6 +14,7 @@ from bittrue.planning import regions
 from bittrue.planning.blocks import in_blocks
 from bittrue.planning.options import Options, resolve
 from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
+from bittrue.planning.sparing import SPARED_BITS, narrow_activations, small_ends
 from bittrue.planning.transformers import SHARES, Transformer
 from bittrue.targets import Target
 
@@ -40,6 +41,9 @@ class Draft:
         self.by_bytes = bool(options.raised) and not target.abilities.compiled
         self.before_layers = regions.before_layers(graph)
         self.only_returned = regions.only_returned(graph)
+        self._narrow: set[str] | None = None  # the only tensors that get under 8 bits by default
+        if options.spares and options.activation_bits < SPARED_BITS in target.activations.bits:
+            self._narrow = narrow_activations(graph, small_ends(graph), target.shared_grids)
         self.steps: list[Step] = []
         self.grids: dict[str, GridPlan] = {}
         self.weights: dict[str, WeightPlan] = {}
@@ -119,7 +123,9 @@ class Draft:
         asked = [
             bits for name in names if isinstance(bits := self.choices[name].activation_bits, int)
         ]
-        bits, activations = (asked or [self.options.activation_bits])[-1], self.target.activations
+        spared = self._narrow is not None and names[-1] not in self._narrow
+        default = SPARED_BITS if spared else self.options.activation_bits
+        bits, activations = (asked or [default])[-1], self.target.activations
         if self.graph[names[-1]].wide:
             return activations.format(max(activations.bits))
         fmt = activations.format(bits - (activations.reduce_range and bits == 8 and not whole))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from bittrue.errors import QuantizationError, suggest
 from bittrue.graph.nodes import Graph
-from bittrue.planning import blocks
+from bittrue.planning import blocks, sparing
 from bittrue.planning.support import float_weights, unrounded
 from bittrue.targets import Target
 
@@ -46,6 +46,7 @@ class Options:
     overrides: dict[str, Any] = field(default_factory=dict)
     wide_outputs: bool = False
     block_size: int | None = None
+    spares: bool = False  # below 8 bits, what gains nothing by it keeps 8: see `sparing`
     left_float: tuple[str, ...] = ()  # nodes for which calibration has found no integer form
     # Equalization sets these two. Its factors then pass through products, concats and slices, and
     # through the activations that are named.
@@ -161,6 +162,7 @@ def resolve(
             for name in names:
                 known.setdefault(name, []).append(node.name)
     matches: dict[str, list[str]] = {}
+    named: set[str] = set()  # those whose weights an override gives a format
     for glob, value in options.overrides.items():
         literal = not set(glob) & set("*?[")
         hits = (
@@ -178,6 +180,11 @@ def resolve(
         change = {"float_by": glob} if value == "float" else {"float_by": None, **value}
         for name in matches[glob]:
             choices[name] = replace(choices[name], **change)
+        named.update(matches[glob] if change.keys() & {"weight_bits", "block_size"} else ())
+    spares = options.spares and options.weight_bits < sparing.SPARED_BITS in target.weights.bits
+    for name in sparing.small_ends(graph) - named if spares else ():
+        if choices[name].weight_bits != "float":
+            choices[name] = replace(choices[name], weight_bits=sparing.SPARED_BITS, block_size=None)
     for name, value in options.raised.items():
         change = {"float_by": RAISED} if value == "float" else value
         choices[name] = replace(choices[name], **change)

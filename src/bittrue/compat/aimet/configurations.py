@@ -77,7 +77,7 @@ def prepared(
     ):
         if bits not in allowed:
             raise refuse(caller, option, bits, f"Choose from: {', '.join(map(str, allowed))}")
-    widths = {"weight_bits": weight_bits, "activation_bits": activation_bits}
+    widths = {"weight_bits": weight_bits, "activation_bits": activation_bits, "narrow_all": True}
     return bt.prepare(
         model, dummy_input, target=target, overrides=overrides, transformers="float", **widths
     )

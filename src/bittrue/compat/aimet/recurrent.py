@@ -84,6 +84,7 @@ class QcQuantizeRecurrent(Foreign, nn.Module):
             target=target,
             weight_bits=8 if in_float else weight_bw,
             activation_bits=8 if in_float else activation_bw,
+            narrow_all=True,
         )
         configure(_NAME, self.simulation, self._scheme, round_mode)
         self._copy.dropout = 0.0  # as in AIMET

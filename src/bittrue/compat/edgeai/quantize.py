@@ -88,7 +88,9 @@ class _QuantModule(Foreign, nn.Module):
             own: dict[str, Any] = {"clip_options": {}, "side_files": []}
             chip = changed.changed(name=f"{chip.name}-custom", file=own)
         widths: Any = {"weight_bits": bitwidth_weights, "activation_bits": bitwidth_activations}
-        self.module = Facade(bt.prepare(module, dummy_input, target=chip, **widths))
+        self.module = Facade(
+            bt.prepare(module, dummy_input, target=chip, narrow_all=True, **widths)
+        )
         self.training, self.total_epochs = module.training, total_epochs
         self._correct_bias = bias_calibration
 

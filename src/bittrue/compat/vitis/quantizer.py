@@ -69,7 +69,7 @@ class torch_quantizer(Exports):
         if recipe and recipe.target and target:
             raise refuse(_NAME, "target", target, "The quant_config_file is for another device")
         asked = dpu_target(_NAME, "target", target) if target else recipe and recipe.target
-        self._options: dict[str, Any] = {"target": asked or "vitis-dpu"}
+        self._options: dict[str, Any] = {"target": asked or "vitis-dpu", "narrow_all": True}
         self._options |= recipe.widths if recipe else {}
         if bitwidth not in (None, self._options.get("weight_bits", 8)):
             raise refuse(

@@ -29,6 +29,7 @@ def replan(simulation: Simulation, options: Options) -> None:
     new = simulation.quantizers
     new.learning.copy_(old.learning)
     new.tracking.copy_(old.tracking)
+    new.recentring.copy_(old.recentring)
     if old.frozen is not None:
         new.pins()
     lost = _carry_scalings(old_plan, old, plan, new, old_sets)
