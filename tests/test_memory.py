@@ -22,6 +22,8 @@ def train(qmodel, data, folder):
 CALLS = {
     "quantize": lambda q, data, _: bt.quantize(q.model, data),
     "mix_precision": lambda q, data, _: bt.mix_precision(q, data, average_bits=6),
+    "finetune": lambda q, data, _: bt.finetune(q, data, steps=12),
+    "adaround": lambda q, data, _: bt.adaround(q, data, steps=12),
     "analyze": lambda q, data, _: bt.analyze(q, data),
     "verify": lambda q, data, folder: bt.verify(q, bt.export(q, folder / "model.onnx"), data),
     "eval": lambda q, data, _: [q.eval()(x).sum().item() for x in data],

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from bittrue.exporting.formats import export
     from bittrue.importers import load_encodings
     from bittrue.importers.onnx_model import from_onnx
+    from bittrue.methods.adaround.learning import adaround
     from bittrue.methods.batch_norm import reestimate_batch_norm
     from bittrue.methods.cross_layer_equalization import equalize
+    from bittrue.methods.finetuning.finetune import finetune
     from bittrue.methods.mixed_precision import mix_precision
     from bittrue.methods.oscillation import oscillation_penalty
     from bittrue.methods.recipe import quantize
-    from bittrue.methods.reconstruction import adaround, correct_bias
+    from bittrue.methods.reconstruction import correct_bias
     from bittrue.model.encodings.encoding import Encoding
     from bittrue.model.preparation import prepare
     from bittrue.model.quantized_model import QuantizedModel
@@ -32,12 +34,13 @@ _HOMES = {
     "GradBoost": "training.gradboost",
     "QuantizedModel": "model.quantized_model",
     "Target": "targets",
-    "adaround": "methods.reconstruction",
+    "adaround": "methods.adaround.learning",
     "analyze": "analysis.diagnosis",
     "calibrate": "calibration.ranges",
     "correct_bias": "methods.reconstruction",
     "equalize": "methods.cross_layer_equalization",
     "export": "exporting.formats",
+    "finetune": "methods.finetuning.finetune",
     "from_onnx": "importers.onnx_model",
     "inspect": "analysis.inspection",
     "load": "model.storage.checkpoint",
@@ -64,6 +67,7 @@ __all__ = [
     "correct_bias",
     "equalize",
     "export",
+    "finetune",
     "from_onnx",
     "inspect",
     "load",

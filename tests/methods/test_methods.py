@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import trained
 from support import TESTS, Net, assert_exact, calibrated, images, same_state, sqnr, state_of
 from torch import nn
 
@@ -89,6 +90,17 @@ def test_adaround_beats_nearest_rounding_on_other_data(target):
     assert score(model, qmodel) > before + 6
     assert same_state(state_of(model), state_of(qmodel.model))
     assert_exact(qmodel, data[:2])
+
+
+def test_learning_blocks_gains_over_solving_each_layer():
+    model, data, x = trained.classifier(), trained.batches(), trained.unseen()[0]
+    default, best = (
+        bt.quantize(model, data, weight_bits=2, activation_bits=4, effort=effort)
+        for effort in ("default", "best")
+    )
+    assert (last := best.improvements[-1]).name == "adaround" and last.after > last.before + 0.3
+    assert sqnr(model(x), best(x)) > sqnr(model(x), default(x)) + 0.5
+    assert_exact(best, [x[:50]])
 
 
 def test_more_effort_does_better_and_is_repeatable():

@@ -91,6 +91,7 @@ def test_the_whole_job(kind, make, target, options, tmp_path):
     with fast_products(), imitated(kind):
         x, suffix = data[0].to(kind), bt.Target.load(target).abilities.suffix
         qmodel = bt.quantize(make().eval().to(kind), data, target=target, **options)
+        bt.finetune(qmodel, data, steps=2)
         optimizer = torch.optim.SGD(qmodel.parameters(), 1e-3)
         first(qmodel.train()(x)).square().mean().backward()
         optimizer.step()

@@ -33,6 +33,29 @@ torch.save(report | {"trained": state_of(qmodel)}, f"rank{rank}.pt")
 dist.destroy_process_group()
 """
 
+FINETUNING = """
+import warnings
+import torch, torch.distributed as dist, bittrue as bt
+from support import Net, calibrated, images, state_of
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+model = Net().eval()
+torch.manual_seed(1 + rank)
+qmodel, data = calibrated(model, weight_bits=2), images(9 + rank, 8)
+data[0] = data[0] * (torch.nan if rank else 1)
+with warnings.catch_warnings(action="ignore"):
+    bt.finetune(torch.nn.parallel.DistributedDataParallel(qmodel), data, steps=30)
+report = {"tuned": state_of(qmodel), "losses": [x.loss for x in qmodel.curve.checks]}
+try:
+    bt.finetune(qmodel, iter(images(3)) if rank else images(8), steps=10)
+except bt.QuantizationError as error:
+    report |= {"error": str(error), "after": state_of(qmodel)}
+torch.save(report, f"rank{rank}.pt")
+dist.destroy_process_group()
+"""
+
 SHARDED = """
 import copy
 import torch, torch.distributed as dist, bittrue as bt
@@ -105,3 +128,11 @@ def test_two_ranks_agree_on_ranges_and_weights(tmp_path):
     torch.testing.assert_close(first["calibrated"]["quantizers.ranges"], alone)
     assert "Rank 1 failed" in first["error"] and "NaN" in second["error"]
     assert all(value.isfinite().all() for value in first["trained"].values())
+
+
+def test_ranks_finetune_one_model_and_stop_together(tmp_path):
+    first, second = on_two_ranks(FINETUNING, tmp_path)
+    assert same_state(first["tuned"], second["tuned"]) and first["losses"] == second["losses"]
+    assert min(first["losses"]) < first["losses"][0] / 2
+    for report in first, second:
+        assert "ran out" in report["error"] and same_state(report["tuned"], report["after"])

@@ -17,6 +17,7 @@ from bittrue.files.ownership import sealed
 from bittrue.methods.isolation import Errors, Key
 from bittrue.methods.judging import short_texts
 from bittrue.methods.samples import Sample, collect, decibels, undone_on_error
+from bittrue.model.curve import Curve
 from bittrue.model.host import needs_float64
 from bittrue.model.quantized_model import Improvement, QuantizedModel, unwrap
 from bittrue.planning import Kind, Plan
@@ -70,6 +71,7 @@ class Analysis:
     warnings: tuple[str, ...] = ()
     trial: Trial | None = None
     improvements: tuple[Improvement, ...] = ()
+    curve: Curve | None = None
 
     def __repr__(self) -> str:
         return text.analysis(self)
@@ -189,6 +191,7 @@ def diagnose(
         qmodel.plan,
         trial=trial,
         improvements=qmodel.improvements,
+        curve=qmodel.curve,
     )
 
 

@@ -61,6 +61,12 @@ TargetName = Annotated[
     str | None, Option(help="A built-in target or a TOML file. [default: onnxruntime]")
 ]
 Bits = Annotated[int | None, Option(help="[default: 8]")]
+EffortName = Annotated[Effort | None, Option(help="How hard quantizing works for accuracy.")]
+BlockSize = Annotated[int | None, Option(help="Give weights a scale for so many inputs.")]
+EvalData = Annotated[Path | None, Option(help="Other data, to score the file on.")]
+Camera = Annotated[
+    bool | None, Option("--camera", help="The file takes uint8 NHWC frames, and normalizes.")
+]
 Size = Annotated[str | None, Option(help="An image's side, or HEIGHTxWIDTH: 240x320.")]
 Mean = Annotated[str | None, Option(help="Per channel, for pixels in 0..1: 0.5,0.5,0.5.")]
 Std = Annotated[str | None, Option(help="Likewise the standard deviation.")]
@@ -110,13 +116,11 @@ def quantize(
     weights: Weights = None,
     recipe: RecipeFile = None,
     target: TargetName = None,
-    effort: Annotated[Effort | None, Option(help="How hard to work for accuracy.")] = None,
+    effort: EffortName = None,
     weight_bits: Bits = None,
     activation_bits: Bits = None,
-    block_size: Annotated[
-        int | None, Option(help="Give weights a scale for so many inputs.")
-    ] = None,
-    eval_data: Annotated[Path | None, Option(help="Other data, to score the file on.")] = None,
+    block_size: BlockSize = None,
+    eval_data: EvalData = None,
     labels: Labels = None,
     size: Size = None,
     mean: Mean = None,
@@ -131,17 +135,74 @@ def quantize(
     max_drop: MaxDrop = None,
     runtime: RuntimeName = None,
     as_json: Json = False,
-    camera: Annotated[
-        bool | None, Option("--camera", help="The file takes uint8 NHWC frames, and normalizes.")
-    ] = None,
+    camera: Camera = None,
 ) -> None:
     """Quantize MODEL, write the target's file, a checkpoint and report.html, and verify."""
     job = _job(context)
-    from bittrue.cli.job import Limits
+    from bittrue.cli.outcome import Limits
 
     raise typer.Exit(
         job.quantize(data, eval_data, labels, Limits(min_sqnr, min_agreement, max_drop))
     )
+
+
+@app.command()
+def finetune(
+    context: typer.Context,
+    model: Model,
+    data: Data,
+    out: Out = Path("out"),
+    steps: Annotated[
+        int | None, Option(min=1, help="Batches to train on. [default: 20 passes, 100 to 1000]")
+    ] = None,
+    lr: Annotated[
+        float | None, Option(help="The highest learning rate. [default: from the gradients]")
+    ] = None,
+    teacher: Annotated[
+        str | None, Option(help="Another model to imitate, named as MODEL is.")
+    ] = None,
+    resume: Annotated[
+        bool | None,
+        Option("--resume/--no-resume", help="Go on with an interrupted run. [default: if any]"),
+    ] = None,
+    weights: Weights = None,
+    recipe: RecipeFile = None,
+    target: TargetName = None,
+    effort: EffortName = None,
+    weight_bits: Bits = None,
+    activation_bits: Bits = None,
+    block_size: BlockSize = None,
+    eval_data: EvalData = None,
+    labels: Labels = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    letterbox: Letterbox = None,
+    letterbox_corner: Corner = None,
+    bgr: Bgr = None,
+    samples: Count = None,
+    batch_size: BatchSize = None,
+    min_sqnr: MinSqnr = None,
+    min_agreement: MinAgreement = None,
+    max_drop: MaxDrop = None,
+    runtime: RuntimeName = None,
+    as_json: Json = False,
+    camera: Camera = None,
+) -> None:
+    """Train what quantize wrote to imitate MODEL, with no labels, and write it again.
+
+    If the folder has no model yet, MODEL is quantized first.
+    """
+    if lr is not None and not 0 < lr < float("inf"):
+        raise QuantizationError(f"--lr {lr:g} is not usable. Give a number above 0.")
+    if teacher is not None:
+        model_names.parse(teacher)
+    job = _job(context)
+    from bittrue.cli.finetuning import Request
+    from bittrue.cli.outcome import Limits
+
+    limits, request = Limits(min_sqnr, min_agreement, max_drop), Request(steps, lr, teacher, resume)
+    raise typer.Exit(job.finetune(data, eval_data, labels, limits, request))
 
 
 @app.command()
@@ -168,7 +229,7 @@ def verify(
 ) -> None:
     """Run the file that quantize wrote on all of the data, against the simulation and float."""
     job = _job(context)
-    from bittrue.cli.job import Limits
+    from bittrue.cli.outcome import Limits
 
     raise typer.Exit(job.verify(data, labels, Limits(min_sqnr, min_agreement, max_drop)))
 

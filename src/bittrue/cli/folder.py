@@ -11,12 +11,13 @@ from bittrue.errors import QuantizationError
 from bittrue.exporting.earlier_files import entries_of_export, side_files_of
 from bittrue.exporting.side_files import endings_for
 from bittrue.files import Identity, all_or_nothing
-from bittrue.files.ownership import RECORD_KEY, record, recorded, tensor_metadata
+from bittrue.files.ownership import RECORD_KEY, Rights, record, recorded, tensor_metadata
 from bittrue.files.staging import Writes
 from bittrue.model.storage.checkpoint import header_of, target_of
 from bittrue.targets import Target
 
 CHECKPOINT, REPORT, GENERATION = "checkpoint.safetensors", "report.html", "generation"
+PROGRESS = "finetune.safetensors"  # and the key in its metadata that marks it
 _GRAPHS = [f"model{suffix}" for suffix in FORMATS if suffix != ".safetensors"]
 
 
@@ -35,17 +36,31 @@ def replacing(out: Path, target: Target, inputs: frozenset[Identity]) -> Iterato
     A file that is in the way is refused at once, before any work.
     """
     with all_or_nothing(inputs, out) as writes:
-        model = model_in(out, target)
-        writes.supersede([*_earlier_run(out), *unsealed_report(out)])
-        if entries_of_export(model):
-            writes.supersede([model, *side_files_of(model)])
-        endings = [*endings_for(target), *[".cc", ".h"] * writes_c(target)]
-        for name in (model.name, CHECKPOINT, REPORT, *(f"model{ending}" for ending in endings)):
-            writes.rights.check(out / name)
+        _claim(out, target, writes.rights)
         yield writes
     for other in (out / name for name in (*_GRAPHS, f"{GENERATION}/model.onnx")):
         if other not in writes.waiting and entries_of_export(other):
             notices.warn(f"{str(other)!r} is another export. Move it away before you hand over.")
+
+
+def check_room(out: Path, target: Target, inputs: frozenset[Identity]) -> None:
+    """Refuse now what `replacing` would refuse later."""
+    _claim(out, target, Rights(inputs=set(inputs)))
+
+
+def _claim(out: Path, target: Target, rights: Rights) -> None:
+    model = model_in(out, target)
+    rights.earlier.update([*_earlier_run(out), *unsealed_report(out)])
+    rights.earlier.update([out / PROGRESS] * is_progress(out / PROGRESS))
+    if entries_of_export(model):
+        rights.earlier.update([model, *side_files_of(model)])
+    endings = [*endings_for(target), *[".cc", ".h"] * writes_c(target)]
+    for name in (model.name, CHECKPOINT, REPORT, *(f"model{ending}" for ending in endings)):
+        rights.check(out / name)
+
+
+def is_progress(file: Path) -> bool:
+    return PROGRESS in (tensor_metadata(file) or {})
 
 
 def record_of(out: Path, writes: Writes) -> dict[str, str]:

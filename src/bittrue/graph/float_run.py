@@ -72,6 +72,11 @@ def as_captured(node: Node, value: Any) -> Any:
     return value.to(node.dtype) if node.op == "state" else value
 
 
+def detached(node: Node, value: Any) -> Any:
+    """The same, and with no gradient."""
+    return value.detach().to(node.dtype) if node.op == "state" else value
+
+
 class FloatRun:
     """One pass over a graph. To watch or replace values, give a `tap`."""
 

@@ -21,10 +21,22 @@ class BudgetError(QuantizationError):
     nearest: QuantizedModel
 
 
+class UncountedBudget(QuantizationError):
+    """There is no metric, and no output whose agreement with float could stand for one."""
+
+
 class Goal:
     """The judge's own aim for each output."""
 
     is_stated, rounds = False, 3
+
+    @property
+    def is_met(self) -> bool:
+        """Whether a stated one was, when it was last asked."""
+        return False
+
+    def require_a_count(self, judge: Judge) -> None:
+        """Raise, before any search, if it cannot be told whether this is met."""
 
     def shortfall(self, judge: Judge) -> float:
         """The dB by which the noise should fall, for the model as the judge last saw it."""
@@ -34,12 +46,16 @@ class Goal:
         """Raise if the result may not be used."""
 
 
-def check_budget(metric: Any, max_drop: Any) -> None:
+def check_metric(metric: Any) -> None:
     if metric is not None and not callable(metric):
         raise QuantizationError(
             f"metric is a {type(metric).__name__}. Pass a function that takes a model and returns "
             "a number, higher being better."
         )
+
+
+def check_budget(metric: Any, max_drop: Any) -> None:
+    check_metric(metric)
     if metric is not None and max_drop is None:
         raise QuantizationError(
             "quantize has a metric, but no max_drop to hold it to. Give the drop that you allow, "
@@ -50,7 +66,7 @@ def check_budget(metric: Any, max_drop: Any) -> None:
         raise QuantizationError(f"max_drop={max_drop!r} is not usable. Give a number from 0 on.")
 
 
-def _scored(metric: Metric, model: nn.Module, which: str) -> float:
+def scored(metric: Metric, model: nn.Module, which: str) -> float:
     with torch.no_grad():
         value = metric(model)
     try:
@@ -69,37 +85,44 @@ class Budget(Goal):
     def __init__(self, qmodel: QuantizedModel, metric: Metric | None, max_drop: float) -> None:
         self._qmodel, self._metric, self._max_drop = qmodel, metric, max_drop
         self._least = self._drop = math.inf
-        self._float = 100.0 if metric is None else _scored(metric, qmodel.model, "float")
+        self._float = 100.0 if metric is None else scored(metric, qmodel.model, "float")
         if not math.isfinite(self._float):
             raise QuantizationError(
                 f"The metric gives {self._float} for the float model. Return a finite number."
             )
 
+    @property
+    def is_met(self) -> bool:
+        return self._drop <= self._max_drop + 1e-9
+
     def _agreement(self, judge: Judge) -> float:
         found = [x.agreement for x in judge.quality.outputs if x.agreement is not None]
         if not found:
-            raise QuantizationError(
+            raise UncountedBudget(
                 "max_drop counts points of agreement with float's choices, and no output of this "
-                "model has scores to choose by. "
-                + advice("Pass a metric too.", "Give labels, or use --min-sqnr.")
+                "model has scores to choose by. Pass a metric too."
             )
         return 100 * min(found)
+
+    def require_a_count(self, judge: Judge) -> None:
+        if self._metric is None:
+            self._agreement(judge)
 
     def shortfall(self, judge: Judge) -> float:
         if self._metric is None:
             value = self._agreement(judge)
         else:
-            value = _scored(self._metric, self._qmodel, "quantized")
+            value = scored(self._metric, self._qmodel, "quantized")
         self._drop = math.inf if math.isnan(value) else self._float - value
         self._least = min(self._least, self._drop)
-        if self._drop <= self._max_drop + 1e-9:
+        if self.is_met:
             return 0.0
         # Most metrics fall in step with the noise's energy.
         step = 10 * math.log10(self._drop / (self._max_drop + 1e-30))
         return min(max(step, _LEAST_STEP_DB), _MOST_STEP_DB)
 
     def check(self) -> None:
-        if self._drop > self._max_drop + 1e-9:
+        if not self.is_met:
             what = "the metric" if self._metric else "the agreement with float"
             error = BudgetError(
                 f"No model is within {advice('max_drop=', '--max-drop ')}{self._max_drop:g} of "

@@ -31,7 +31,6 @@ from bittrue.planning import Options, Plan
 _NEGLIGIBLE_SHARE, _NEGLIGIBLE_DB = 0.03, 45.0
 
 
-@needs_float64
 def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None = None) -> None:
     """Rescale the channels between layers, so that none is lost on a grid that they share.
 
@@ -42,6 +41,7 @@ def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None 
     equalize_layers(unwrap(qmodel, "equalize"), data, progress, through_gates=True)
 
 
+@needs_float64
 def equalize_layers(
     qmodel: QuantizedModel, data: Any, progress: bool | None, through_gates: bool
 ) -> None:

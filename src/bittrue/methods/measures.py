@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ class _Columns:
             0  # the sums of the values, of their squares, and of those that are not 0
         )
         self._error: Any = 0
+        self._weights: Tensor | None = None
 
     def _taken(self, y: Tensor, expected: Tensor) -> Tensor:
         return self.view.of(y, expected).cpu().double()
@@ -99,6 +101,17 @@ class _Columns:
         weight = energy.rsqrt().nan_to_num(0, 0, 0).to(viewed)
         return viewed * (weight if len(weight) == viewed.shape[1] else weight.mean())
 
+    def loss(self, expected: Tensor, actual: Tensor) -> Tensor:
+        """The noise as a share of the signal that has been seen, with a gradient."""
+        error = self.view.of(actual, expected) - self.view.of(expected, expected)
+        if self._weights is None:
+            signal = self._signal(_ENOUGH_ROWS) / 10 ** (self.view.stricter / 10)
+            if len(signal) > FEW_COLUMNS:  # a nearly constant one must not drown the others
+                signal = signal.clamp(min=0.1 * float(signal.median()))
+            self._weights = signal.reciprocal().nan_to_num(0, 0, 0).to(error)
+        weights = self._weights if len(self._weights) == error.shape[1] else self._weights.mean()
+        return (error.square().mean(0) * weights).mean()
+
 
 class Measure:
     """One output's."""
@@ -114,9 +127,14 @@ class Measure:
             self._choices, self._same = self._choices + same.numel(), self._same + int(same.sum())
         if self.kind.diverges:
             self._kl += float(divergence(expected, actual).sum())
-        expected, actual = _unmasked(expected, expected), _unmasked(actual, expected)
+        expected, actual = unmasked(expected, expected), unmasked(actual, expected)
         for columns in self._columns:
             columns.add(expected, actual)
+
+    @cached_property
+    def has_signal(self) -> bool:
+        """Among what had been added when it was first asked."""
+        return self.noise() is not None
 
     def noise(self, unbiased: bool = False) -> float | None:
         """If `unbiased`, without each column's mean error, which corrected biases would remove."""
@@ -125,10 +143,16 @@ class Measure:
 
     def scaled(self, y: Tensor, samples: int) -> list[Tensor]:
         """`y` is a float output that has a gradient, and `samples` counts it and those before."""
-        y = _unmasked(y, y.detach())
+        y = unmasked(y, y.detach())
         for columns in self._columns:
             columns.see(y.detach())
         return [columns.scaled(y, samples) for columns in self._columns]
+
+    def loss(self, expected: Tensor, actual: Tensor) -> Tensor:
+        expected, actual = unmasked(expected, expected), unmasked(actual, expected)
+        if self.kind is LANGUAGE:
+            return divergence(expected, actual).mean()
+        return torch.stack([columns.loss(expected, actual) for columns in self._columns]).mean()
 
     def result(self) -> OutputQuality | None:
         if (noise := self.noise()) is None:
@@ -140,7 +164,7 @@ class Measure:
         return OutputQuality(self.name, self.kind.name, *figures)
 
 
-def _unmasked(y: Tensor, expected: Tensor) -> Tensor:
+def unmasked(y: Tensor, expected: Tensor) -> Tensor:
     """Infinity, and what stands in for it, is no signal."""
     usable = expected.abs() < _MASKED if expected.is_floating_point() else None
     return y if usable is None or usable.all() else y.where(usable, 0)
@@ -167,7 +191,7 @@ class Measures:
                 kind = LANGUAGE if logits == index else LABELS
                 if y.is_floating_point() and logits is None:
                     sizes = (*node.sizes, *[2] * outputs[index].is_complex()) or (1,)
-                    given = _unmasked(y.detach(), y.detach()).float()
+                    given = unmasked(y.detach(), y.detach()).float()
                     kind = kind_of(
                         name, given, inputs, sizes, tokens is not None and len(sizes) == 3
                     )
@@ -204,6 +228,23 @@ class Measures:
             (m, y) for m, _, y in self._found(graph, inputs, tokens, outputs) if y.requires_grad
         ]
         return [x / len(found) ** 0.5 for m, y in found for x in m.scaled(y, self.samples)]
+
+    def losses(
+        self,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        tokens: Tensor | None,
+        expected: Sequence[Any],
+        actual: Sequence[Any],
+    ) -> list[Tensor]:
+        """One for each output that `add` has found a signal in. `actual` may have gradients."""
+        found = []
+        for measure, index, f in self._found(graph, inputs, tokens, expected):
+            y, whole = as_pairs(torch.as_tensor(actual[index])), as_pairs(expected[index])
+            if measure.kind is not LABELS and measure.has_signal and y.numel() == whole.numel():
+                y = without_padding(y.to(f.device).reshape(whole.shape), tokens).reshape(f.shape)
+                found.append(measure.loss(f, y))
+        return found
 
     def score(self, unbiased: bool = False, only: str | None = None) -> float:
         """One SQNR in dB, which the noisiest outputs decide."""

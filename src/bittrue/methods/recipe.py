@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -26,6 +26,7 @@ from bittrue.errors import (
     check_choice,
     suggest,
 )
+from bittrue.methods.adaround.learning import AdaRound
 from bittrue.methods.budget import Budget, Goal, Metric, check_budget
 from bittrue.methods.cross_layer_equalization import Equalize
 from bittrue.methods.escalation import Loop
@@ -33,7 +34,7 @@ from bittrue.methods.input_smoothing import SmoothInputs
 from bittrue.methods.judging import Judge
 from bittrue.methods.method import Job, Method
 from bittrue.methods.range_tuning import LeaveRoom, TuneAndRound, TuneRanges
-from bittrue.methods.reconstruction import AdaRound, CorrectBias, RoundWeights
+from bittrue.methods.reconstruction import CorrectBias, RefineWeights, RoundWeights
 from bittrue.methods.remedies import Rung
 from bittrue.methods.rotation import Rotate
 from bittrue.methods.samples import (
@@ -60,8 +61,10 @@ _RANGES = WidenEnds, SmoothInputs, Rotate, Widen, Equalize, LeaveRoom, TuneRange
 EFFORTS: dict[Effort, tuple[type[Method], ...]] = {
     "fast": (),
     "default": (*_RANGES, RoundWeights, TuneAndRound, CorrectBias),
-    "best": (*_RANGES, RoundWeights, TuneAndRound, AdaRound, CorrectBias),
+    "best": (*_RANGES, RoundWeights, TuneAndRound, RefineWeights, CorrectBias),
 }
+# These follow the closed loop, whose new widths would make them void.
+LAST: dict[Effort, tuple[type[Method], ...]] = {"best": (AdaRound,)}
 _NARROW_LOSS_DB = 1.0
 
 
@@ -226,16 +229,25 @@ def improve(
         return
     with undone_on_error(qmodel):
         judge = job.judge = Judge(qmodel, held or samples)
-        score = judge()
-        for kind in methods if held else ():
-            if (each := kind(job)).applies():
-                job.tried.append(found := _attempt(each, judge, score))
-                score = found.after if found.kept else score
+        judge.measure()
+        goal.require_a_count(judge)
+        _attempt_each(methods if held else (), job, judge)
         Loop(job, judge, goal).run()
+        # A metric that is met already could be lost by what the judge takes for a gain.
+        if effort in LAST and job.rounds_weights and not goal.is_met:
+            _attempt_each(LAST[effort], job, judge)
+            goal.shortfall(judge)
         qmodel.improvements, qmodel.quality = tuple(job.tried), judge.quality
 
 
-def _attempt(method: Method, judge: Judge, score: float) -> Improvement:
+def _attempt_each(kinds: Iterable[type[Method]], job: Job, judge: Judge) -> None:
+    for kind in kinds:
+        if (method := kind(job)).applies():
+            job.tried.append(_attempt(method, judge))
+
+
+def _attempt(method: Method, judge: Judge) -> Improvement:
+    score = judge.score(judge.last)
     restore, statistics, before = restorer(method.qmodel), method.job.statistics, judge.last
     method.run()
     detail = method.detail

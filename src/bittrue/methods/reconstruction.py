@@ -1,4 +1,4 @@
-"""`adaround` and `correct_bias`: fitting each layer, in order, to the float model's output.
+"""Rounding weights, and `correct_bias`: fitting each layer, in order, to the float model's output.
 
 A layer is given the codes that the quantized layers before it really produce, so it also makes up
 for their errors.
@@ -51,28 +51,12 @@ THOROUGH = Rounding(patches=80_000, clips=7, sweeps=2)
 
 
 @needs_float64
-def adaround(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
-    """Choose each weight's integer, its range and the biases, so that each layer's result is near
-    the float layer's.
-
-    It has the aim of the published AdaRound, but solves for the integers and uses no gradient
-    descent.
-    """
-    _run(unwrap(qmodel, "adaround"), data, THOROUGH, "adaround", progress)
-
-
-@needs_float64
 def correct_bias(qmodel: QuantizedModel, data: Any, *, progress: bool | None = None) -> None:
     """Shift each bias so that its channel's mean equals the float model's."""
-    _run(unwrap(qmodel, "correct_bias"), data, None, "correct_bias", progress)
-
-
-def _run(
-    qmodel: QuantizedModel, data: Any, rounding: Rounding | None, name: str, progress: bool | None
-) -> None:
-    qmodel.simulation.require_calibration(name)
+    qmodel = unwrap(qmodel, "correct_bias")
+    qmodel.simulation.require_calibration("correct_bias")
     with undone_on_error(qmodel):
-        reconstruct(qmodel, collect(qmodel, data, progress), rounding, progress)
+        reconstruct(qmodel, collect(qmodel, data, progress), None, progress)
 
 
 class RoundWeights(Method):
@@ -83,8 +67,8 @@ class RoundWeights(Method):
         reconstruct(self.qmodel, self.job.fitting, self.rounding, self.job.progress)
 
 
-class AdaRound(RoundWeights):
-    name, rounding = "adaround", THOROUGH
+class RefineWeights(RoundWeights):
+    name, rounding = "refine_weights", THOROUGH
 
 
 class CorrectBias(RoundWeights):

@@ -26,6 +26,7 @@ MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
 _CHUNK = 8
 _ENOUGH_ROWS, _ENOUGH_VALUES = 32, 2**25
+_STEP_VALUES = 2**18  # of an input
 # A language model's samples are counted in tokens. They may take this, or a quarter of its size.
 _TOKEN_BYTES, _MOST_TOKENS, _CHUNK_TOKENS = 2**28, 2**16, 512
 
@@ -140,6 +141,24 @@ def split(qmodel: QuantizedModel, sample: Sample) -> list[Sample]:
     return parts if fit else [sample]
 
 
+def merged(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:
+    """Small samples of one shape joined, while enough remain. A gradient step costs less so."""
+    main, joined = qmodel.simulation.setup.variants.main, list[Sample]()
+    most = min(_ENOUGH_ROWS, sum(sample.rows for sample in samples) // _CHUNK)
+    if main.graph.is_language or not all(axes.get(0) == BATCH for axes in main.axes):
+        return samples
+    for sample in samples:
+        pairs = list(zip(joined[-1].inputs, sample.inputs, strict=True)) if joined else []
+        alike = pairs and all(x.shape[1:] == y.shape[1:] for x, y in pairs)
+        if alike and sample.graph is main.graph and (rows := joined[-1].rows + sample.rows) <= most:
+            inputs = [torch.cat(pair) for pair in pairs]
+            if inputs[0].numel() <= _STEP_VALUES and main.fits([x.shape for x in inputs]):
+                joined[-1] = Sample(sample.graph, inputs, rows)
+                continue
+        joined.append(sample)
+    return joined
+
+
 def collect(qmodel: QuantizedModel, data: Any, progress: bool | None) -> list[Sample]:
     reservoir, seen = Reservoir(qmodel), 0
 
@@ -190,14 +209,14 @@ def restorer(qmodel: QuantizedModel) -> Callable[[], None]:
     """A function that brings back the present plan, ranges and corrections."""
     saved, setup, target = snapshot(qmodel), qmodel.simulation.setup, qmodel.target
     main, options, plan = setup.variants.main, setup.options, setup.plan
-    told = qmodel.improvements, qmodel.quality
+    told = qmodel.improvements, qmodel.quality, qmodel.curve
 
     def restore() -> None:
         if setup.options != options:
             qmodel.simulation.switch(main, target, options, plan)
         qmodel.simulation.reformat(target, plan)
         qmodel.quantizers.load_state_dict(saved)
-        qmodel.improvements, qmodel.quality = told
+        qmodel.improvements, qmodel.quality, qmodel.curve = told
 
     return restore
 

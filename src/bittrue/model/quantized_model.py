@@ -20,8 +20,9 @@ from bittrue.errors import QuantizationError, check_choice
 from bittrue.graph.float_run import state_of
 from bittrue.graph.nodes import Graph
 from bittrue.ir.program import Program
-from bittrue.model import generation, hooks, own_methods
+from bittrue.model import generation, hooks, own_methods, recentring
 from bittrue.model.around import run_around
+from bittrue.model.curve import Curve
 from bittrue.model.edits import Edits
 from bittrue.model.encodings.editing import Encodings
 from bittrue.model.following import follow
@@ -61,6 +62,7 @@ class QuantizedModel(nn.Module):
     - `target` is its `Target`, and `improvements` lists what `quantize` tried.
     - `quality` is the `Quality` that `quantize` measured on held-back data. It is None before that,
       and once training, calibration or a loaded state has changed the model.
+    - `curve` is the `Curve` of the last run of `finetune`, or None.
     - `generate(...)` is a Hugging Face language model's own, on the deployed values in either mode.
 
     Attributes such as `config` are passed on from the original, and so are methods that call
@@ -75,6 +77,7 @@ class QuantizedModel(nn.Module):
     quantizers: Quantizers
     improvements: tuple[Improvement, ...]
     quality: Quality | None
+    curve: Curve | None
 
     def __init__(
         self,
@@ -225,6 +228,8 @@ class QuantizedModel(nn.Module):
         graph = setup.variants.for_training(self.model, call)
         hooks.refuse_backward_hooks(self.model)
         parts = self.simulation.training_program(graph), self.model, self.quantizers, setup.settings
+        if parts[0].written:
+            recentring.before_step(self.simulation, call, parts[0].written)
         if parts[0].written and self.quantizers.starts_training():
             with torch.no_grad():  # a checkpoint's second run would not save these tensors again
                 suit_ranges_to_batch_statistics(TrainingRun(*parts, call.tensors))

@@ -137,7 +137,7 @@ class Simulation:
         with torch.inference_mode(False):  # or else nothing could change them afterwards
             self._owner.quantizers = Quantizers(plan, self.graph).to(device).train(training)
         self._owner.built_for = Identity(self.graph, self.target, options, plan).to(device)
-        self._owner.improvements, self._owner.quality = (), None
+        self._owner.improvements, self._owner.quality, self._owner.curve = (), None, None
 
     def take_graph(self, main: Capture) -> None:
         """Another form of the model. A plan for it has to follow."""

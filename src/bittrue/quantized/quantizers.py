@@ -28,7 +28,8 @@ MAX_GAIN = 8.0
 TRACKING_RATE = 0.01
 _EXTENT_RATE = 0.1
 OPTIONAL = ("frozen", "frozen_weights", "weight_ranges")
-ADDED_LATER = ("corrected_weights", "paired")  # an older state lacks them, and gets zeros
+# An older state lacks these, and gets zeros.
+ADDED_LATER = ("corrected_weights", "paired", "recentring")
 
 
 def _spans(sizes: Mapping[str, int]) -> tuple[dict[str, slice], int]:
@@ -69,6 +70,7 @@ class Quantizers(nn.Module):
     extent: Tensor  # (grids, 2): moving average of how far training batches reach from zero
     fixed: Tensor  # (grids, 2): the target's own range, or zeros
     margins: Tensor | None  # (grids,): how much lower than its range each grid reaches
+    blind_ends: Tensor | None  # (grids, 2): true for an end that gets no gradient
     # These three exist only once an encoding has been set or frozen.
     frozen: Tensor | None  # (grids, 1): 1 if nothing may change the range
     frozen_weights: Tensor | None  # (clips,)
@@ -81,7 +83,11 @@ class Quantizers(nn.Module):
     corrected_weights: Tensor  # (layers, 2): marks of the weights that both offsets were fitted to
     scaling: Tensor  # (2, channels): gain and shift
     channel_ranges: Tensor  # (2, channels): each scaled channel's unscaled range in calibration
+    recentring: Tensor  # (2,): see `recentring_state`
     _has_trained = False
+    _recentring: tuple[int, int] | None = None
+    # While a method learns the offsets by gradient: their parts of `weight_offset`, as leaves.
+    learned_offsets: dict[str, Tensor] | None = None
 
     def __init__(self, plan: Plan, graph: Graph) -> None:
         super().__init__()
@@ -121,12 +127,17 @@ class Quantizers(nn.Module):
             "corrected_weights": torch.zeros(len(shapes), 2),
             "scaling": torch.stack([torch.ones(channels), torch.zeros(channels)]),
             "channel_ranges": torch.zeros(2, channels),
+            "recentring": torch.zeros(2),
         }.items():
             self.register_buffer(name, value)
         fixed = torch.tensor([grid.fixed or (0.0, 0.0) for grid in plan.grids.values()])
         self.register_buffer("fixed", fixed.view(-1, 2).float(), persistent=False)
         margins = torch.tensor([grid.margin for grid in plan.grids.values()])
         self.register_buffer("margins", margins if margins.any() else None, persistent=False)
+        # Where a gate is shut, no gradient tells of what a range has clipped.
+        blind = [(grid.window != grid.held_window, False) for grid in plan.grids.values()]
+        blind_ends = torch.tensor(blind) if any(map(any, blind)) else None
+        self.register_buffer("blind_ends", blind_ends, persistent=False)
         self._any_fixed = bool(fixed.any())
         self._known: tuple[object, Flags] | None = None
         for name in OPTIONAL:
@@ -179,7 +190,7 @@ class Quantizers(nn.Module):
             gain := state_dict.get(f"{prefix}range_gain")
         ) is not None and self.range_gain.dim() == 1:
             state_dict[f"{prefix}range_gain"] = gain.flatten()
-        self._has_trained = False
+        self._has_trained, self._recentring = False, None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -202,6 +213,7 @@ class Quantizers(nn.Module):
 
     def current_ranges(self) -> Tensor:
         gain = self.range_gains if self.frozen is None else self.range_gains * (1 - self.frozen)
+        gain = gain if self.blind_ends is None else gain.detach().where(self.blind_ends, gain)
         ranges = self.ranges.clone() * self._factor(gain)
         if self._any_fixed:
             ranges = torch.where(self.fixed.any(1, keepdim=True), self.fixed, ranges)
@@ -211,7 +223,7 @@ class Quantizers(nn.Module):
         gain: Tensor = self.weight_gain
         if self.frozen_weights is not None:
             gain = gain * (1 - self.frozen_weights)
-        if len(self.weight_offset):
+        if len(self.weight_offset) and self.learned_offsets is None:
             # Learned rounding suits one set of scales: a change of 0.4% moves a code of 127 by
             # half a step. The zero gradient keeps the parameter in use for DDP.
             gain = gain.detach() + 0 * gain
@@ -248,6 +260,20 @@ class Quantizers(nn.Module):
         known, self._has_trained = self._has_trained, True
         return not (known or self.batches)
 
+    @property
+    def recentring_state(self) -> tuple[int, int]:
+        """A `model.recentring.Source`, and the batches that it has taken. A GPU is asked once."""
+        if self._recentring is None:
+            source, batches = map(round, self.recentring.tolist())
+            self._recentring = source, batches
+        return self._recentring
+
+    @recentring_state.setter
+    def recentring_state(self, state: tuple[int, int]) -> None:
+        self._recentring = state
+        for entry, value in zip(self.recentring.data, state, strict=True):
+            entry.fill_(value)
+
     def is_still_on_cpu(self) -> bool:
         """Whether ranges are neither learned nor tracked. Asking a GPU that would wait for it."""
         return self.learning.is_cpu and not (self.learning or self.tracking)
@@ -263,6 +289,8 @@ class Quantizers(nn.Module):
         return gain, shift
 
     def offset(self, key: str) -> Tensor | None:
+        if self.learned_offsets and key in self.learned_offsets:
+            return self.learned_offsets[key]
         return self.weight_offset[self.weight_spans[key]] if len(self.weight_offset) else None
 
     @torch.no_grad()
@@ -278,6 +306,10 @@ class Quantizers(nn.Module):
         self.range_gain.zero_()
         self.batches.zero_()
         self.calibrated.fill_(1)
+
+    @property
+    def mode(self) -> RangeMode:
+        return "learned" if self.learning > 0.5 else "tracked" if self.tracking > 0.5 else "frozen"
 
     @torch.no_grad()
     def set_mode(self, mode: RangeMode) -> None:

@@ -48,6 +48,21 @@ def error_by_layer(layers: list[Any], marked: int) -> str:
     return _url(axes)
 
 
+def training_curve(curve: Any) -> str:
+    """The held-back loss, and beside it the user's metric if there was one."""
+    axes, steps, best = _axes(10, 2.6), [x.step for x in curve.checks], curve.best
+    axes.plot(steps, [x.loss for x in curve.checks], "o-", color=_BLUE, label="held-back loss")
+    axes.axvline(best.step, color=_GREY, ls="--", lw=1.2, label="the state that is kept")
+    axes.set(xlabel="Steps of training", ylabel="Loss; lower is better")
+    if best.metric is not None:
+        other = axes.twinx()
+        other.plot(steps, [x.metric for x in curve.checks], "s-", color=_ORANGE, label="metric")
+        other.set(ylabel="Metric; higher is better")
+    axes.grid(axis="y", color="#e6e9ec")
+    axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return _url(axes)
+
+
 def histogram(profile: Any) -> str:
     """The values on a logarithmic count, with the grid's range shaded."""
     axes, (values, counts) = _axes(3.4, 1.7), profile.histogram.sorted_values()

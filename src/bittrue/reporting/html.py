@@ -27,7 +27,8 @@ def page(result: Any) -> str:
     return _template().render(
         result=result,
         verdict=text.verdict_rows(result.verdict) if result.verdict else [],
-        steps=text.improvement_rows(result.improvements),
+        steps=text.improvement_rows(result.improvements, result.curve),
+        curve=charts.training_curve(result.curve) if result.curve else "",
         chart=charts.error_by_layer(result.layers, 3) if worst else "",
         worst=[(layer, charts.histogram(layer.profile)) for layer in worst],
         rows=text.layer_rows(result.layers),

@@ -64,13 +64,20 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     return rows + (v.vela.rows() if v.vela else [])
 
 
-def improvement_rows(improvements: Any) -> list[tuple[str, str]]:
-    """The steps that were kept, and have a cost."""
-    return [
+def improvement_rows(improvements: Any, curve: Any) -> list[tuple[str, str]]:
+    """The steps that were kept and have a cost, and what came of `finetune`."""
+    rows = [
         (x.name.replace("_", " "), f"{x.detail}; from {x.before:.1f} to {x.after:.1f} dB")
         for x in improvements
         if x.kept and x.detail
     ]
+    if curve is None:
+        return rows
+    first, best = curve.checks[0], curve.best
+    kept = f"step {best.step} of {curve.steps} is kept; the held-back loss"
+    kept += f" went from {first.loss:.3g} to {best.loss:.3g}"
+    none = f"{curve.checks[-1].step} steps gained nothing on held-back data, so none is kept"
+    return [*rows, ("finetune", kept if best.step else none)]
 
 
 def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
@@ -96,7 +103,7 @@ def layer_rows(layers: list[Any]) -> list[tuple[str, ...]]:
 
 def analysis(result: Any, most: int = 10) -> str:
     verdict = verdict_rows(result.verdict) if result.verdict else [("no file", result.problem)]
-    parts = [table([*verdict, *improvement_rows(result.improvements), *result.about])]
+    parts = [table([*verdict, *improvement_rows(result.improvements, result.curve), *result.about])]
     if layers := result.layers:
         more = f"\n... and {len(layers) - most} more" * (len(layers) > most)
         parts.append(table(layer_rows(layers[:most])) + more)

@@ -154,10 +154,13 @@ def suit_ranges_to_batch_statistics(run: TrainingRun) -> None:
         run.quantizers.follow(reach, run.slack)
 
 
-def train_step(run: TrainingRun, inputs: Sequence[Tensor], reports: Reports | None) -> list[Any]:
+def train_step(
+    run: TrainingRun, inputs: Sequence[Tensor], reports: Reports | None, follows: bool = True
+) -> list[Any]:
     """Run one training batch. If it turns out not to be finite, undo it.
 
-    With `reports` the device decides that by itself, and the warning comes once it has.
+    With `reports` the device decides that by itself, and the warning comes once it has. Unless it
+    `follows`, the ranges take no note of how far the batch reaches.
     """
     program, model = run.program, run.model
     if not run.settings.guard:
@@ -172,7 +175,8 @@ def train_step(run: TrainingRun, inputs: Sequence[Tensor], reports: Reports | No
     floats = {i: y for i, y in enumerate(outputs) if torch.is_tensor(y) and y.is_floating_point()}
     names, finite = _checks(run, floats)
     sound = finite.all()
-    _follow(run, sound)
+    if follows:
+        _follow(run, sound)
     if reports is not None:
         statistics.restore(unless=sound)
         if gate:

@@ -1,6 +1,7 @@
 """A bound graph, with what a training step can fuse, overwrite or leave out."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -37,11 +38,16 @@ def _slack(grid: GridPlan, graph: Graph) -> float:
 
 
 class TrainingProgram:
-    def __init__(self, bound: QuantGraph, quantizers: Quantizers) -> None:
+    def __init__(
+        self, bound: QuantGraph, quantizers: Quantizers, layers: Iterable[Step] | None = None
+    ) -> None:
+        """With `layers`, it runs only the part of the graph that has those."""
         plan, main, graph = self.plan, self.main, self.graph = bound.plan, bound.main, bound.graph
         self.bound, present = bound, list(bound.activations.values())
         with torch.inference_mode(False):
-            channels = Channels(plan, main, quantizers, plan.layers.values())
+            channels = Channels(
+                plan, main, quantizers, plan.layers.values() if layers is None else layers
+            )
             self.resolver = Resolver(channels, may_wait=channels.device.type == "cpu")
         self.sites = {step.output: (index, step) for index, step in enumerate(present)}
         self.bounds = torch.tensor([step.bounds for step in present]).view(-1, 2)
@@ -115,6 +121,9 @@ class TrainingProgram:
                 self.slack.to(device),
             )
         return self._on_device[device, scaled]
+
+    def bits_of(self, site: str) -> int:
+        return self.plan.grids[self.sites[site][1].grid or ""].format.bits
 
     def clamps_first(self, step: Step, scaled: frozenset[str]) -> bool:
         """Whether a fused clamp applies to the values before they are rescaled."""

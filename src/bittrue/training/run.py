@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bittrue.graph.float_run import Constants, FloatRun
+from bittrue.graph.float_run import Constants, FloatRun, Tap
 from bittrue.graph.nodes import Node
 from bittrue.ir.geometry import per_axis
 from bittrue.ir.recurrence import Cell, Function
@@ -56,8 +56,9 @@ class TrainingRun(FloatRun):
         quantizers: Quantizers,
         settings: TrainingSettings,
         inputs: Sequence[Tensor],
+        tap: Tap | None = None,
     ) -> None:
-        super().__init__(program.graph, model, inputs, channels_last=program.channels_last)
+        super().__init__(program.graph, model, inputs, program.channels_last, tap)
         self.program, self.quantizers, self.settings = program, quantizers, settings
         self.bound, self.flags, channels = (
             program.bound,
@@ -67,6 +68,7 @@ class TrainingRun(FloatRun):
         with torch.autocast(self.device.type, enabled=False):
             measured = Weights(channels, quantizers, Constants(program.main, model, self.device))
             resolved = program.resolver.resolve(measured, searches=quantizers.is_still_on_cpu())
+        self.resolved = resolved
         self.layers = {layer.step.name: layer for layer in measured.layers}
         self.weight_tables = weight_tables(resolved, self.device)
         self._bias_errors = resolved.bias_errors().to(self.device)
@@ -83,6 +85,7 @@ class TrainingRun(FloatRun):
         self._entered: dict[str, Tensor] = {}
         self._norms: dict[str, fused_norm.Norm] = {}  # by the site that will apply each
         self._packed = WeakIdKeyDictionary()
+        self._learns_rounding = quantizers.learned_offsets is not None  # and not the float weights
         self._keeps = torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type)
 
     def _rounding(self, fmt: Format) -> Rounding:
@@ -177,14 +180,16 @@ class TrainingRun(FloatRun):
         table = snapping = None
         if snaps and not (special or self.settings.stochastic_rounding):
             offset, table = self.quantizers.offset(layer.key), self.weight_tables[layer.step.name]
-            snapping = Snapping(
-                fmt.rounding, offset if offset is None else offset.view(weight.shape)
-            )
+            offset = offset if offset is None else offset.view(weight.shape)
+            if offset is not None and offset.requires_grad:  # it then takes the weight's gradient
+                args["weight"], offset = offset, weight
+            snapping = Snapping(fmt.rounding, offset)
         else:
             args["weight"] = self._weight(layer, weight)
         if layer.input_factors and layer.reads_shifted and "bias" in args:
             # The deployed bias undoes the input's shift with the unrounded weight.
-            error = layer.operator.canonical(layer.node, (weight - args["weight"]).detach().float())
+            error = layer.operator.canonical(layer.node, (weight - args["weight"]).float())
+            error = error if self._learns_rounding else error.detach()
             missed = (error * layer.by_input_channel(layer.input_factors[1])).flatten(1).sum(1)
             args["bias"] = (missed if args["bias"] is None else args["bias"] + missed).to(
                 weight.dtype
@@ -295,6 +300,12 @@ class TrainingRun(FloatRun):
         w = _turned(w, layer)
         w = w if gain is None else w * gain
         return self._cast(layer.operator.native(layer.node, w), weight.dtype)
+
+    def rounded_weight(self, layer: Layer) -> Tensor:
+        """As this run computes with it, in the shape and the units of `layer.raw`."""
+        own = self.layers[layer.step.name]
+        weight = self._weight(own, own.operator.native(own.node, own.raw))
+        return own.operator.canonical(own.node, weight)
 
     def grid_reach(self) -> Tensor:
         """Per grid, how far this batch reached below and above zero, as far as readers care."""

@@ -27,7 +27,7 @@ __getattr__ = lacking(__name__)
 
 
 class AdaroundParameters(Foreign):
-    """The rounding is solved for directly, so the options of AIMET's descent have no part."""
+    """The iterations count for each block of layers. The penalty follows the loss by itself."""
 
     def __init__(
         self,
@@ -42,14 +42,17 @@ class AdaroundParameters(Foreign):
         if type(num_batches) is not int or num_batches < 1:
             raise refuse("AdaroundParameters", "num_batches", num_batches, "Give 1 or more")
         descent = default_reg_param, tuple(default_beta_range), default_warm_start
-        if default_num_iterations is not None or descent != (0.01, (20, 2), 0.2):
+        if (steps := default_num_iterations) is not None and (type(steps) is not int or steps < 1):
+            raise refuse("AdaroundParameters", "default_num_iterations", steps, "Give 1 or more")
+        if descent != (0.01, (20, 2), 0.2):
             warnings.warn(
-                "The rounding is solved for directly, so the number of iterations, the "
+                "The rounding's penalty is set from each block's own gradients, so the "
                 "regularization and its schedule have no effect. Leave them out.",
                 bt.QuantizationWarning,
                 stacklevel=3,
             )
         self.data_loader, self.num_batches, self.forward_fn = data_loader, num_batches, forward_fn
+        self.num_iterations = steps
 
     def _data(self, qmodel: bt.QuantizedModel) -> Any:
         batches = list(islice(self.data_loader, self.num_batches))
@@ -112,7 +115,7 @@ class Adaround(Foreign):
         )
         data = params._data(qmodel)
         bt.calibrate(qmodel, data, method=QuantScheme.of(default_quant_scheme).method)
-        bt.adaround(qmodel, data)
+        bt.adaround(qmodel, data, steps=params.num_iterations)
         baker, errors, done = Baker(qmodel, copy.deepcopy(model)), Errors(qmodel), {}
         with torch.no_grad():
             for layer in baker.layers:

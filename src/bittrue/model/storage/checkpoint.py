@@ -21,6 +21,7 @@ from bittrue.errors import QuantizationError, first_line
 from bittrue.files import PathLike, all_or_nothing, as_path, staged
 from bittrue.files.ownership import CHECKPOINT_KEY, RECORD_KEY, TARGET_KEY
 from bittrue.graph.nodes import Graph
+from bittrue.model.curve import Curve
 from bittrue.model.identity import check_state
 from bittrue.model.migrations.transposes import with_transposes_unseen
 from bittrue.model.preparation import capture_copy, device_of, require_float_model
@@ -77,6 +78,7 @@ class _Header:
     state: tuple[str, ...] = ()
     outline: Outline | None = None
     quality: Quality | None = None
+    curve: Curve | None = None
     digest: str | None = None
 
 
@@ -152,6 +154,7 @@ def write_checkpoint(qmodel: QuantizedModel, file: Path, metadata: dict[str, str
         example.state,
         outline(qmodel.simulation.graph, qmodel.model, qmodel.simulation.device),
         qmodel.quality,
+        qmodel.curve,
     )
     tensors = {}
     for key, value in whole_state(qmodel).items():
@@ -213,7 +216,7 @@ def load(path: PathLike, model: nn.Module) -> QuantizedModel:
         module.training = name in training
     check_state(qmodel.state_dict(), state, place, complete=True)
     qmodel.load_state_dict(state)
-    qmodel.quality = header.quality
+    qmodel.quality, qmodel.curve = header.quality, header.curve
     return qmodel
 
 

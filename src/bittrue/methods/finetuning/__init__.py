@@ -1,0 +1,1 @@
+"""`finetune`: quantization-aware training in one call."""
