@@ -34,11 +34,11 @@ def cross_entropy(output, batch):
 
 
 def test_with_no_labels_it_wins_back_a_trained_models_accuracy(tmp_path):
-    qmodel, x = narrow("default", weight_bits=2), trained.unseen()[0]
+    qmodel, x = narrow(weight_bits=2), trained.unseen()[0]
     before, floats = nearness(qmodel, x), state_of(qmodel.model)
     assert bt.finetune(qmodel.train(), [x for x, _ in trained.batches()], steps=150) is qmodel
     assert not qmodel.training and same_state(floats, state_of(qmodel.model))
-    assert nearness(qmodel, x) > before + 1.5
+    assert nearness(qmodel, x) > before + 6
     assert trained.accuracy(qmodel) > trained.accuracy(qmodel.model) - 2
     assert qmodel.quality and qmodel.improvements[-1].name == "finetune"
     assert qmodel.curve.is_complete and qmodel.curve.best.loss < qmodel.curve.checks[0].loss
@@ -64,6 +64,14 @@ def test_a_teacher_takes_the_float_models_place():
     before = sqnr(teacher(x), qmodel(x))
     bt.finetune(qmodel, trained.batches(), steps=60, teacher=teacher.train())
     assert teacher.training and sqnr(teacher.eval()(x), qmodel(x)) > before + 6
+
+
+def test_what_looks_like_classes_keeps_its_level():
+    """A softmax would not see the level, but these may be read by a sigmoid."""
+    qmodel, teacher, x = narrow(), trained.classifier(), trained.unseen()[0]
+    teacher.fc.bias.data += 1
+    bt.finetune(qmodel, trained.batches(), steps=60, teacher=teacher)
+    assert (qmodel(x) - teacher(x)).mean().abs() < 0.2
 
 
 def test_a_rate_that_ruins_the_model_leaves_it_as_it_was():

@@ -103,7 +103,8 @@ class _Columns:
 
     def loss(self, expected: Tensor, actual: Tensor) -> Tensor:
         """The noise as a share of the signal that has been seen, with a gradient."""
-        error = self.view.of(actual, expected) - self.view.of(expected, expected)
+        of = self.view.taught or self.view.of
+        error = of(actual, expected) - of(expected, expected)
         if self._weights is None:
             signal = self._signal(_ENOUGH_ROWS) / 10 ** (self.view.stricter / 10)
             if len(signal) > FEW_COLUMNS:  # a nearly constant one must not drown the others

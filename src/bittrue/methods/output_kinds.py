@@ -37,6 +37,7 @@ class View:
     by_column: bool = False  # each column counts alike, whatever its size
     centred: bool = False  # only the variation about each column's mean is signal
     stricter: float = 0.0  # the dB that it needs more than its kind does
+    taught: Callable[[Tensor, Tensor], Tensor] | None = None  # what training reads, if not `of`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ def _flat(y: Tensor, _: Tensor) -> Tensor:
 def _logits(y: Tensor, _: Tensor) -> Tensor:
     """A row's mean changes no probability."""
     return (y - y.mean(-1, keepdim=True)).flatten(0, -2)
+
+
+# Training would let the means drift, and these may be no softmax's logits but a sigmoid's.
+_LOGITS = View(_logits, taught=partial(_columns, -1))
 
 
 def _is_share(y: Tensor) -> bool:
@@ -148,7 +153,7 @@ def kind_of(
     rank, is_logits = len(sizes), "logits" in name
     if is_logits and rank == 3 and y.shape[-1] > 1:
         # Others, such as a detector's cls_logits, are of anchors that mostly hold nothing.
-        return Kind("tokens" if name == "logits" else CLASSES, (View(_logits),), chooses=True)
+        return Kind("tokens" if name == "logits" else CLASSES, (_LOGITS,), chooses=True)
     if (axis := detection_axis(y)) is not None:
         decoded = bool(y.movedim(axis, -1)[..., 2:4].min() >= 0)
         boxes = View(partial(_boxes, axis, decoded), stricter=_BOXES_OVER_SCORES_DB)
@@ -163,7 +168,7 @@ def kind_of(
             return Kind("probabilities", (View(_flat),), chooses)
     if chooses and (is_logits or _are_classes(y)):
         is_sure = bool(y.softmax(1).amax(1).mean() > _SURE)
-        return Kind(CLASSES, (View(_logits),), chooses=True, diverges=is_sure)
+        return Kind(CLASSES, (_LOGITS,), chooses=True, diverges=is_sure)
     whole = y if y.dim() == rank else y[None]  # a batch's tokens may have been put in one row
     axes = [a for a in _column_axes(whole, is_sequence) if isinstance(sizes[a], int)]
     columns: list[Any] = [partial(_columns, a) for a in axes if 1 < whole.shape[a] <= _MOST_COLUMNS]
@@ -171,6 +176,6 @@ def kind_of(
     return Kind("embeddings" if is_embedding else "values", views)
 
 
-LANGUAGE = Kind("next tokens", (View(_logits),), chooses=True, diverges=True)
+LANGUAGE = Kind("next tokens", (_LOGITS,), chooses=True, diverges=True)
 # Whole numbers, such as the result of an argmax, where only a file's outputs are at hand.
 LABELS = Kind("labels", (View(lambda y, expected: _flat(torch.eq(y, expected), y).float()),))
