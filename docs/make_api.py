@@ -6,6 +6,7 @@ import textwrap
 import bittrue as bt
 from bittrue.analysis.diagnosis import Analysis
 from bittrue.analysis.inspection import Inspection
+from bittrue.model.curve import Curve
 from bittrue.model.encodings.editing import Encodings
 from bittrue.model.quality import Quality
 from bittrue.verification.result import Verification
@@ -18,9 +19,9 @@ Everything public is an attribute of `bittrue`. Its submodules are internal, exc
 
 Many functions take `data`, which is an iterable of batches. A batch is a tensor, a NumPy array, a
 tuple, a list or a mapping. Items beyond the model's inputs, such as labels, are ignored, and `None`
-holds the place of an argument that is left out. Except for `verify` and `reestimate_batch_norm`,
-`data` can also be a function that is given `qmodel` and runs it. `progress` turns the progress bar
-on or off; by default only a terminal shows one."""
+holds the place of an argument that is left out. Except for `verify`, `finetune` and
+`reestimate_batch_norm`, `data` can also be a function that is given `qmodel` and runs it.
+`progress` turns the progress bar on or off; by default only a terminal shows one."""
 
 # A class is listed with the members that are described under it.
 SECTIONS = {
@@ -34,7 +35,13 @@ SECTIONS = {
         (Quality, ""),
     ],
     "Improving it": [bt.equalize, bt.correct_bias, bt.adaround, bt.mix_precision],
-    "Training it": [(bt.GradBoost, "__init__"), bt.reestimate_batch_norm, bt.oscillation_penalty],
+    "Training it": [
+        bt.finetune,
+        (Curve, ""),
+        (bt.GradBoost, "__init__"),
+        bt.reestimate_batch_norm,
+        bt.oscillation_penalty,
+    ],
     "Files": [bt.export, bt.verify, (Verification, ""), bt.save, bt.load, bt.load_encodings],
     "Diagnosis": [bt.analyze, (Analysis, "to_html"), bt.inspect, (Inspection, "")],
     "Targets and errors": [

@@ -37,7 +37,6 @@ options = {"weight_bits": 4, "activation_bits": 4, "wide_outputs": True}
 qmodel = bt.prepare(model, images[:2], optimizer=optimizer, **options)
 bt.calibrate(qmodel, loader)
 train(qmodel, 4)
-bt.reestimate_batch_norm(qmodel, loader)
 
 print(bt.verify(qmodel, bt.export(qmodel, "out/digits.onnx"), images[1300:]))
 right = qmodel.eval()(images[1300:]).argmax(1) == labels[1300:]

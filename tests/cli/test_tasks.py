@@ -275,3 +275,10 @@ def test_a_speech_model_is_scored_by_its_word_error_rate(run):
     assert (code, result["exact"]) == (0, True)
     assert result["metric"] == {"name": "word error rate", "quantized": 50, "float": 50, "drop": 0}
     assert "<td>A</td>" in Path("out/report.html").read_text()
+
+
+def test_a_budget_that_cannot_be_counted_writes_the_files_and_exits_with_3(run):
+    Path("map.py").write_text("import torch\ndef build(): return torch.nn.Conv2d(3, 2, 3)")
+    np.save("data.npy", torch.randn(40, 3, 8, 8).numpy())
+    code, _, err = run("quantize map.py:build --data data.npy --max-drop 1")
+    assert code == 3 and "--max-drop cannot be checked" in err and Path("out/model.onnx").is_file()
