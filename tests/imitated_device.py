@@ -169,7 +169,9 @@ def imitated(kind):
 
     def backward_on_device(node, *grads):  # the engine's own kernels mark nothing
         with torch._C.DisableTorchFunction():
-            mode.placed(grads)
+            saved = [x for x in node.saved_tensors if x is not None]
+            if not saved or any(map(is_on_device, saved)):  # or else the model has left it
+                mode.placed(grads)
         return backward(node, *grads)
 
     event = SimpleNamespace(query=lambda: True, synchronize=lambda: None, record=lambda: None)

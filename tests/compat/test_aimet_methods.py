@@ -162,7 +162,7 @@ def test_adaround_options(tmp_path):
     model, data = trained(Net()), images()
     with pytest.warns(bt.QuantizationWarning, match="no effect"):
         params = aimet.AdaroundParameters(
-            [{"x": x} for x in data], 3, 32, forward_fn=lambda m, batch: m(batch["x"])
+            [{"x": x} for x in data], 3, 32, 0.5, forward_fn=lambda m, batch: m(batch["x"])
         )
     arguments = model, data[0], params, tmp_path, "m"
     rounded = aimet.Adaround.apply_adaround(*arguments, ignore_quant_ops_list=[model.fc])

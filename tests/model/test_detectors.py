@@ -77,6 +77,7 @@ def test_it_trains_with_its_own_loss():
         model(x, targets)
     qmodel = quantized(model.eval(), data, effort="fast").train()
     (loss := qmodel(data[0], targets)).backward()
+    model.load_state_dict(qmodel.float_state_dict())  # the first steps move gamma and beta
     (expected := model.train()(data[0], targets)).backward()
     assert 0 < abs(loss / expected - 1) < 0.05
     assert decibels(model.box.weight.grad, qmodel.model.box.weight.grad) > 20

@@ -64,7 +64,7 @@ def test_every_form_at_any_length(kind, choice):
 
 def test_states_are_on_one_grid_and_the_plan_shows_them():
     x = torch.randn(9, 4, 4)
-    qmodel = calibrated(nn.LSTM(4, 64), [x], activation_bits=4)
+    qmodel = calibrated(nn.LSTM(4, 64), [x], activation_bits=4, narrow_all=True)
     assert len(qmodel(x)[0].unique()) <= 16 < len(qmodel(x)[1][1].unique())
     assert qmodel.plan["hidden_l0:quantized"].format.bits == 4
     assert qmodel.plan["hh_l0.weight"].format.bits == 8 and qmodel.plan["cell_l0"].format is None

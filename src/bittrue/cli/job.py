@@ -84,8 +84,8 @@ class Job:
     def _quantized(
         self, target: bt.Target, calibration: Samples, budget: dict[str, Any]
     ) -> bt.QuantizedModel:
-        options = self.inputs.options(next(iter(calibration))) | budget | {"target": target}
-        options |= self.recipe.model_dump(include={"effort", "method"})
+        options: dict[str, Any] = self.inputs.options(next(iter(calibration))) | budget
+        options |= self.recipe.model_dump(include={"effort", "method"}) | {"target": target}
         try:
             return bt.quantize(self.inputs.source.model, calibration, **options)
         except BudgetError as error:  # it is written all the same, and the exit code tells

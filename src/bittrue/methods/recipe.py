@@ -229,25 +229,25 @@ def improve(
         return
     with undone_on_error(qmodel):
         judge = job.judge = Judge(qmodel, held or samples)
-        judge.measure()
+        score = judge()
         goal.require_a_count(judge)
-        _attempt_each(methods if held else (), job, judge)
+        _attempt_each(methods if held else (), job, judge, score)
         Loop(job, judge, goal).run()
         # A metric that is met already could be lost by what the judge takes for a gain.
         if effort in LAST and job.rounds_weights and not goal.is_met:
-            _attempt_each(LAST[effort], job, judge)
+            _attempt_each(LAST[effort], job, judge, judge.score(judge.last))
             goal.shortfall(judge)
         qmodel.improvements, qmodel.quality = tuple(job.tried), judge.quality
 
 
-def _attempt_each(kinds: Iterable[type[Method]], job: Job, judge: Judge) -> None:
+def _attempt_each(kinds: Iterable[type[Method]], job: Job, judge: Judge, score: float) -> None:
     for kind in kinds:
         if (method := kind(job)).applies():
-            job.tried.append(_attempt(method, judge))
+            job.tried.append(found := _attempt(method, judge, score))
+            score = found.after if found.kept else score
 
 
-def _attempt(method: Method, judge: Judge) -> Improvement:
-    score = judge.score(judge.last)
+def _attempt(method: Method, judge: Judge, score: float) -> Improvement:
     restore, statistics, before = restorer(method.qmodel), method.job.statistics, judge.last
     method.run()
     detail = method.detail

@@ -134,6 +134,6 @@ def settle(qmodel: QuantizedModel, dtype: torch.dtype = torch.float32) -> None:
     for layer in qmodel.simulation.layers():
         is_narrow = layer.format.bits < 8 or dtype != torch.float32
         if is_narrow and (offset := quantizers.offset(layer.key)) is not None and offset.any():
-            rounded = layer.unfolded(deployment.weight_of(layer.step.name).real)
+            rounded = layer.unfolded(deployment.weight_of(layer.step.name).real.to(offset.device))
             offset.copy_((rounded - layer.raw).flatten())
     quantizers.weight_offset = quantizers.weight_offset.to(dtype)

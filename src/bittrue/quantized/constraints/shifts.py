@@ -64,7 +64,8 @@ class Shifts(Constraint):
             start, read = (index, channels.row_of(step.grid)), channels.rows_read(step)
             gated.update(read[:1] * (op in HARD_GATES))
             if step.weight:
-                layers.append((*start, read[0], indices[step.name]))
+                if step.name in indices:  # a method may be resolving one block of layers
+                    layers.append((*start, read[0], indices[step.name]))
             elif kernel == "add":
                 adds.append((*start, read[0], read[-1]))
             elif kernel == "mul" or op == "hardswish":
