@@ -24,7 +24,7 @@ from bittrue.training.run import TrainingRun, TrainingSettings
 
 GIVEN, _BEST = "given", "best"
 _CHECKS = 10
-_REACH, _OWN_LOSS_REACH = 6.0, 2.0  # see `Schedule`. Much of a task's loss cannot be removed
+_REACH, _OWN_LOSS_REACH = 9.0, 2.0  # see `Schedule`. Much of a task's loss cannot be removed
 _HINTS = 2.0  # what the inner results count, against the outputs
 
 

@@ -2,10 +2,10 @@
 
 import math
 
-_PULL = 0.03, 1.5  # over the rate, at the first step and when the weights settle
+_PULL = 0.003, 0.5  # over the rate, at the first step and when the weights settle
 _SETTLES_AT = 0.8  # of the steps. Weights then stop flipping, and the rest adapts to their codes
 _WARM_UP = 10  # steps, whose batches choose the rate
-_FASTEST = 0.04  # in the units of `Corrections`
+_FASTEST = 0.06  # in the units of `Corrections`
 _USUAL_SLOPES = 2.0  # a batch whose gradient is larger counts as if it were not
 
 
