@@ -79,7 +79,7 @@ def yolov5n(data):
         return f"mAP {task.scorer(through_file(path, task.evaluation))(rows):.1f} of {expected:.1f}"
 
     loader = torch.utils.data.DataLoader(Zoomed(task.calibration), 2, shuffle=True)
-    return Case(task.model, {"weight_bits": 4}, task.calibration, loader, 600, score)
+    return Case(task.model, {"weight_bits": 4}, task.calibration, loader, 200, score)
 
 
 def smollm2(data):
@@ -88,7 +88,7 @@ def smollm2(data):
     score = partial(language.scores, model, held=windows("evaluation", language.WINDOWS))
     text, options = windows("calibration", 200), {"weight_bits": 4, "block_size": 32}
     parts = list(text[:64].split(2)), list(text.split(1))
-    return Case(model, options, *parts, 200, score, partial(bt.export, cache=True))
+    return Case(model, options, *parts, 60, score, partial(bt.export, cache=True))
 
 
 CASES = {
