@@ -147,13 +147,19 @@ def test_each_kind_of_model_and_target_comes_nearer_to_float(kind, tmp_path):
     make, batch, options = KINDS[kind]
     data, options = [batch() for _ in range(24)], {"weight_bits": 3} | options
     qmodel = bt.quantize(make().eval(), data[:4], effort="fast", **options)
-    other = batch()
-    args, kwargs = ((), other) if isinstance(other, dict) else ((other,), {})
-    before = nearness(qmodel, *args, **kwargs)
+    others = [batch() for _ in range(8)]
+
+    def mean_nearness():
+        each = (
+            nearness(qmodel, **x) if isinstance(x, dict) else nearness(qmodel, x) for x in others
+        )
+        return sum(each) / len(others)
+
+    before = mean_nearness()
     bt.finetune(qmodel, data, steps=80)
-    assert nearness(qmodel, *args, **kwargs) > before + 0.3
+    assert mean_nearness() > before + 0.3
     path = bt.export(qmodel, tmp_path / f"model{qmodel.target.abilities.suffix}")
-    assert (result := bt.verify(qmodel, path, [other])).exact or result.rounding_only
+    assert (result := bt.verify(qmodel, path, others[:1])).exact or result.rounding_only
 
 
 def test_a_pruned_weight_keeps_its_zeros_and_a_frozen_layer_its_codes():

@@ -6,6 +6,7 @@ _PULL = 0.003, 0.5  # over the rate, at the first step and when the weights sett
 _SETTLES_AT = 0.8  # of the steps. Weights then stop flipping, and the rest adapts to their codes
 _WARM_UP = 10  # steps, whose batches choose the rate
 _FASTEST = 0.06  # in the units of `Corrections`
+_LONG_RUN = 1000  # steps. A shorter one cannot repair what the full rate stirs up
 _USUAL_SLOPES = 2.0  # a batch whose gradient is larger counts as if it were not
 
 
@@ -16,6 +17,7 @@ class Schedule:
 
     def __init__(self, steps: int, rate: float | None, reach: float) -> None:
         self._steps, self._rate, self._reach = steps, rate, reach
+        self._share = min(steps / _LONG_RUN, 1) ** 0.25
         self._seen, self._losses, self._slopes, self._usual = 0, 0.0, 0.0, 0.0
         self._last = 0.0  # rate
         self.settling = max(round(_SETTLES_AT * steps), 1)
@@ -24,7 +26,7 @@ class Schedule:
         if self._seen < _WARM_UP:
             self._seen += 1
             self._losses, self._slopes = self._losses + abs(loss), self._slopes + slope
-        found = min(self._reach * self._losses / (self._slopes + 1e-30), _FASTEST)
+        found = self._share * min(self._reach * self._losses / (self._slopes + 1e-30), _FASTEST)
         decay = (1 + math.cos(math.pi * step / self._steps)) / 2
         self._last = (self._rate or found) * self._seen / _WARM_UP * decay
         return self._last
