@@ -8,7 +8,14 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from bittrue.errors import QuantizationError
+
 _BETAS = 0.9, 0.99
+
+
+def check_steps(steps: int | None) -> None:
+    if steps is not None and (type(steps) is not int or steps < 1):
+        raise QuantizationError(f"steps={steps!r} is not usable. Give a whole number from 1 on.")
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from bittrue.calibration.corrections import note_weights
-from bittrue.errors import QuantizationError
 from bittrue.graph.float_run import FloatRun, detached
 from bittrue.lowering.integers import OneLayer
-from bittrue.methods.adam import Adam, Leaf
+from bittrue.methods.adam import Adam, Leaf, check_steps
 from bittrue.methods.adaround.rounding import SoftWeight
 from bittrue.methods.blocks import Block, blocks_of, distance
 from bittrue.methods.method import Method
@@ -53,8 +52,7 @@ def adaround(
     """
     qmodel = unwrap(qmodel, "adaround")
     qmodel.simulation.require_calibration("adaround")
-    if steps is not None and (type(steps) is not int or steps < 1):
-        raise QuantizationError(f"steps={steps!r} is not usable. Give a whole number from 1 on.")
+    check_steps(steps)
     with undone_on_error(qmodel):
         reconstruct(qmodel, samples := collect(qmodel, data, progress), THOROUGH, progress)
         learn_blocks(qmodel, samples, steps, progress)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.methods.adam import check_steps
 from bittrue.methods.budget import Metric, check_metric
 from bittrue.methods.finetuning.checks import Checker, States
 from bittrue.methods.finetuning.held_back import Split, as_batches
@@ -144,8 +145,7 @@ def _held_back(
 
 
 def _check(steps: Any, loss: Any, teacher: Any, lr: Any) -> None:
-    if steps is not None and (type(steps) is not int or steps < 1):
-        raise QuantizationError(f"steps={steps!r} is not usable. Give a whole number from 1 on.")
+    check_steps(steps)
     is_number = isinstance(lr, int | float) and not isinstance(lr, bool)
     if lr is not None and not (is_number and 0 < lr < math.inf):
         raise QuantizationError(f"lr={lr!r} is not usable. Give a number above 0, or leave it out.")
