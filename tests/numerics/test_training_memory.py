@@ -3,15 +3,18 @@ import copy
 import pytest
 import torch
 from edge_models import Mobile
+from language_cases import TINY, language_model, texts
 from support import Net, calibrated, images
 from torch import nn
 
 import bittrue as bt
-from bittrue.numerics import fused_norm
+from bittrue.numerics import blocks, fused_norm
 from bittrue.numerics.channel_factors import Factors
 from bittrue.numerics.fake_quant import decode, fake_quantize, level_table
+from bittrue.numerics.hadamard_rotation import turned
 from bittrue.numerics.levels import Levels
 from bittrue.training import run as training_run
+from bittrue.training import weight_rounding
 
 
 def saved_bytes(model, x):
@@ -34,6 +37,44 @@ def test_a_large_weight_is_not_kept_for_backward_and_must_not_change_before_it()
         qmodel.model.weight += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def turned_llama(**options):
+    """Its layers are scaled and turned."""
+    sizes = TINY | {"hidden_size": 64, "intermediate_size": 128}
+    qmodel = bt.quantize(language_model("llama", **sizes), data := texts(2, 2, 8), **options)
+    assert any(x.rotation > 1 for x in qmodel.simulation.layers())
+    return qmodel.train(), data[0]
+
+
+def rounded_plainly(self, weight, packs):
+    """The whole weight at once, with autograd's own gradients."""
+    layer, scale = self.layer, self.table[:, :1].detach()
+    gain = layer.input_factors[0] if layer.input_factors else 1
+    offset = layer.quantizers.offset(layer.key)
+    held = weight if offset is None else weight + offset.view(weight.shape)
+    y, reach = fake_quantize(held := turned(held / gain, layer.rotation), self.table)
+    if layer.format.block:
+        steps = held.detach() / scale
+        coarse = blocks.rounded(steps, blocks.multipliers(steps, layer.format), layer.format)
+        y = coarse * scale + (y - y.detach())
+    return turned(y, layer.rotation) * gain, reach, None
+
+
+@pytest.mark.filterwarnings("ignore::bittrue.QuantizationWarning")
+@pytest.mark.parametrize("options", [{}, {"weight_bits": 4, "block_size": 16}], ids=str)
+def test_a_turned_weight_is_rounded_in_parts_and_kept_as_codes(monkeypatch, options):
+    (qmodel, x), results, sizes = turned_llama(**options), [], []
+    monkeypatch.setattr(training_run, "COMPACT_FROM", 0)
+    monkeypatch.setattr(weight_rounding, "_AT_ONCE", 1000)
+    for rounding in (weight_rounding.WeightRounding.__call__, rounded_plainly):
+        monkeypatch.setattr(weight_rounding.WeightRounding, "__call__", rounding)
+        twin = copy.deepcopy(qmodel)
+        (y := twin(x).logits).square().sum().backward()
+        results.append([y, *(p.grad for p in twin.parameters())])
+        sizes.append(saved_bytes(twin, x[:1, :2]))
+    assert all(close(a, b) for a, b in zip(*results, strict=True))
+    assert sizes[0] < 0.6 * sizes[1]
 
 
 def test_activations_are_kept_as_codes():

@@ -11,6 +11,7 @@ from torch import Tensor
 from bittrue.errors import QuantizationError
 
 _BETAS = 0.9, 0.99
+_HALVED_FROM = 2**16  # elements, whose moments wait in bfloat16. It can follow betas this low
 
 
 def check_steps(steps: int | None) -> None:
@@ -27,10 +28,15 @@ class Leaf:
         return reduce(torch.mul, self.units, x)
 
 
+def _no_moments(value: Tensor) -> Tensor:
+    dtype = torch.bfloat16 if value.numel() >= _HALVED_FROM else value.dtype
+    return value.new_zeros(2, *value.shape, dtype=dtype)
+
+
 class Adam:
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self.leaves, self._steps = leaves, 0
-        self._moments = [(torch.zeros_like(x.value), torch.zeros_like(x.value)) for x in leaves]
+        self._moments = [_no_moments(leaf.value) for leaf in leaves]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -56,8 +62,10 @@ class Adam:
         self._steps += 1
         first, second = (1 - beta**self._steps for beta in _BETAS)
         each = zip(self.leaves, self._moments, gradients, rates, strict=True)
-        for leaf, (mean, square), gradient, rate in each:
+        for leaf, moments, gradient, rate in each:
+            mean, square = whole = moments.to(gradient.dtype)
             mean.lerp_(gradient, 1 - _BETAS[0])
             square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+            moments.copy_(whole)
             size = rate * second**0.5 / first
             leaf.value.addcdiv_(leaf.in_units(mean), square.sqrt().add_(1e-16), value=-size)

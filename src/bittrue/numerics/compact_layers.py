@@ -1,10 +1,10 @@
 """Layers that keep little for the backward pass.
 
 An input on an 8-bit grid is kept as its codes. A quantized weight is not kept at all: the
-parameter is there anyway, and is snapped again.
+parameter is there anyway, and is snapped again. One that takes longer to round is kept as codes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,11 @@ class Packed(NamedTuple):
     factors: Factors | None
 
 
+class PackedWeight(NamedTuple):
+    codes: Tensor
+    decode: Callable[[Tensor], Tensor]
+
+
 @dataclass
 class Snapping:
     """How a weight is quantized. The layer leaves the weight's reach here."""
@@ -58,13 +63,16 @@ def compact_layer(
     packed: Packed | None = None,
     table: Tensor | None = None,
     snapping: Snapping | None = None,
+    packed_weight: PackedWeight | None = None,
 ) -> Tensor:
     """A float32 convolution, or with no geometry a linear layer.
 
-    With a `table` and its `snapping`, the weight is fake-quantized first.
+    With a `table` and its `snapping`, the weight is fake-quantized first. With `packed_weight`,
+    it already is.
     """
-    source = _Source.apply(x) if packed else x
-    return _Layer.apply(source, weight, bias, table, (x, geometry, packed, snapping))
+    sources = _Source.apply(x) if packed else x, _Source.apply(weight) if packed_weight else weight
+    options = x, weight, geometry, packed, snapping, packed_weight
+    return _Layer.apply(*sources, bias, table, options)
 
 
 class _Source(torch.autograd.Function):
@@ -84,17 +92,19 @@ class _Layer(torch.autograd.Function):
     def forward(
         ctx: Any,
         source: Tensor,
-        weight: Tensor,
+        weight_source: Tensor,
         bias: Tensor | None,
         table: Tensor | None,
         options: tuple[Any, ...],
     ) -> Tensor:
-        x, ctx.geometry, packed, ctx.snapping = options
-        codes, entry, ctx.factors = packed or (None, None, None)
-        # Hooks would copy these two, to the host for instance, though they cost nothing here.
+        x, weight, ctx.geometry, packed, ctx.snapping, packed_weight = options
+        codes, entry, ctx.factors = packed or (x, None, None)
+        kept, ctx.decode = packed_weight or (weight if table is None else table, None)
+        # Hooks would copy these, to the host for instance, though they cost nothing here.
         ctx.source = source if packed else None
+        ctx.weight_source = weight_source if packed_weight else None
         ctx.weight = None if table is None else (weight, torch_private.version_of(weight))
-        ctx.save_for_backward(codes if packed else x, entry, weight if table is None else table)
+        ctx.save_for_backward(codes, entry, kept)
         if table is not None:
             weight, _, ctx.snapping.reach = _snapped(weight, table, ctx.snapping)
         if ctx.geometry is None:
@@ -107,11 +117,10 @@ class _Layer(torch.autograd.Function):
         wants_x, wants_weight, wants_bias, wants_table = ctx.needs_input_grad[:4]
         wanted, again = (wants_x, wants_weight or wants_table, wants_bias), torch.is_grad_enabled()
         if ctx.source is not None:
-            x = (
-                decode(x, entry, ctx.factors) + ctx.source
-                if again
-                else decode(x, entry, ctx.factors)
-            )
+            x = decode(x, entry, ctx.factors)
+            x = x + ctx.source if again else x
+        if ctx.decode:
+            weight = ctx.decode(weight) + ctx.weight_source if again else ctx.decode(weight)
         if ctx.weight is None:
             return *_gradients(grad, x, weight, ctx.geometry, wanted), None, None
         (weight, version), table, snapping = ctx.weight, weight, ctx.snapping

@@ -35,7 +35,7 @@ def _typed(size: int, dtype: torch.dtype) -> Tensor:
 
 def turned(x: Tensor, size: int) -> Tensor:
     """The rotation along the last axis. Turning twice gives `x` again."""
-    return x if size == 1 else summed(x, size) * size**-0.5
+    return x if size == 1 else summed(x, size).mul_(size**-0.5)
 
 
 def turn_weight(weight: Tensor, size: int) -> Tensor:

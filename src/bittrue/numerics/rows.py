@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-_ELEMENTS = 2**19
 
-
-def spans(weight: Tensor) -> Iterator[slice]:
-    step = _ELEMENTS // max(weight.shape[1:].numel(), 1) + 1
+def spans(weight: Tensor, elements: int = 2**19) -> Iterator[slice]:
+    step = elements // max(weight.shape[1:].numel(), 1) + 1
     return (slice(start, start + step) for start in range(0, max(len(weight), 1), step))

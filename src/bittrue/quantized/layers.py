@@ -52,19 +52,16 @@ class Layer:
             (planned := self.plan.weights[self.key]).format,
             planned.turned,
         )
-        self.input_factors = self.quantizers.factors(self.step.reads_scaled, self.flags)
-        self.output_factors = self.quantizers.factors(self.step.writes_scaled, self.flags)
+        reads, writes = self.step.reads_scaled, self.step.writes_scaled
+        flags = self.flags or (self.quantizers.flags() if reads or writes else None)
+        self.input_factors = self.quantizers.factors(reads, flags)
+        self.output_factors = self.quantizers.factors(writes, flags)
+        self.is_shifted = bool(flags and reads in flags.shifted)  # its input: the bias undoes that
 
     @property
     def source(self) -> str:
         """The node that it multiplies by its weight."""
         return (*self.step.operands, self.node.first.name if self.step.token_bits else "")[0]
-
-    @property
-    def reads_shifted(self) -> bool:
-        """Whether its input may be held with a shift, which its bias undoes."""
-        scaling = self.plan.scalings.get(self.step.reads_scaled or "")
-        return bool(scaling and (scaling.shiftable or scaling.smoothed))
 
     @cached_property
     def raw(self) -> Tensor:
@@ -162,7 +159,7 @@ class Layer:
         gain, shift = self._folded
         offset = self.quantizers.bias_offset[self.quantizers.bias_spans[self.step.name]]
         bias = shift + offset.to(gain.device)
-        if self.input_factors and self.reads_shifted:
+        if self.input_factors and self.is_shifted:
             shifts = self.by_input_channel(self.input_factors[1]).expand_as(self.raw)
             lost = torch.empty_like(gain)
             for rows in spans(self.raw):

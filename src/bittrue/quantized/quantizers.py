@@ -60,6 +60,7 @@ class Flags:
 
     calibrated: bool
     scaled: frozenset[str]  # the scalings that change something
+    shifted: frozenset[str]  # those of them that have a shift
 
 
 class Quantizers(nn.Module):
@@ -246,7 +247,8 @@ class Quantizers(nn.Module):
             moved = (gain != 1) | (shift != 0)
             spans = self.scaling_spans.items() if moved.any() else ()
             scaled = frozenset(key for key, span in spans if moved[span].any())
-            self._known = stamp, Flags(bool(calibrated > 0.5), scaled)
+            shifted = frozenset(key for key in scaled if shift[self.scaling_spans[key]].any())
+            self._known = stamp, Flags(bool(calibrated > 0.5), scaled, shifted)
         return self._known[1]
 
     def __getstate__(self) -> dict[str, Any]:

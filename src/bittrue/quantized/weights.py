@@ -14,6 +14,9 @@ from bittrue.quantized.channels import Channels
 from bittrue.quantized.layers import Layer, fold_together
 from bittrue.quantized.quantizers import Quantizers
 
+# What was measured of each weight, for a caller who changes neither weights nor what is folded in.
+Extremes = dict[str, Sequence[Tensor]]
+
 
 class Weights:
     """Each tensor has an entry for each of `channels`. No copy of a weight is kept.
@@ -25,14 +28,20 @@ class Weights:
     """
 
     @torch.no_grad()
-    def __init__(self, channels: Channels, quantizers: Quantizers, constants: Constants) -> None:
+    def __init__(
+        self,
+        channels: Channels,
+        quantizers: Quantizers,
+        constants: Constants,
+        known: Extremes | None = None,
+    ) -> None:
         self.channels, self.quantizers, self.constants = channels, quantizers, constants
         shared = channels.plan, channels.graph, quantizers, constants, quantizers.flags()
         self.layers = layers = [Layer(step, *shared) for step in channels.steps]
         fold_together(layers)
         self.gain = channels.joined([layer.row_gain for layer in layers])
         self.bias = channels.joined([layer.bias() for layer in layers], torch.float64)
-        least, greatest, applied = self._of_each(_extremes, 3)
+        least, greatest, applied = self._of_each(_extremes, 3, {} if known is None else known)
         self.size = torch.maximum(-least, greatest) / applied.abs()
         ends = torch.stack([least, greatest]) * (self.gain / applied)
         self.least, self.greatest = ends.amin(0), ends.amax(0)
@@ -43,9 +52,10 @@ class Weights:
             low, high = given[0].where(given.any(0), low), given[1].where(given.any(0), high)
         self.low, self.high = low, high
 
-    def _of_each(self, measure: Callable[[Layer], Sequence[Tensor]], count: int) -> list[Tensor]:
+    def _of_each(
+        self, measure: Callable[[Layer], Sequence[Tensor]], count: int, found: Extremes
+    ) -> list[Tensor]:
         """Layers that share a weight are measured once."""
-        found: dict[str, Sequence[Tensor]] = {}
         for layer in self.layers:
             if layer.key not in found:
                 found[layer.key] = measure(layer)
@@ -60,7 +70,7 @@ class Weights:
                 return [pairs.largest_pairs(layer.rounded_from())]
             return [_filled(layer, torch.zeros)]
 
-        return self._of_each(measure, 1)[0]
+        return self._of_each(measure, 1, {})[0]
 
     def signed_sums(self, layer: Layer) -> Tensor:
         """(2, the layer's channels): the sums of its positive weights and of its negative ones."""

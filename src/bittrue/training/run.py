@@ -17,18 +17,25 @@ from bittrue.ir.recurrence import Cell, Function
 from bittrue.ir.values import Ref, map_refs
 from bittrue.numerics import fused_norm, kernels
 from bittrue.numerics.channel_factors import Factors
-from bittrue.numerics.compact_layers import Geometry, MaxPool, Packed, Snapping, compact_layer
+from bittrue.numerics.compact_layers import (
+    Geometry,
+    MaxPool,
+    Packed,
+    PackedWeight,
+    Snapping,
+    compact_layer,
+)
 from bittrue.numerics.device_constants import indices
 from bittrue.numerics.fake_quant import fake_quantize, level_table
 from bittrue.numerics.formats import Format, Rounding
-from bittrue.numerics.hadamard_rotation import turned
 from bittrue.numerics.levels import Levels
 from bittrue.planning import Kind, Step
 from bittrue.quantized.layers import Layer, along
 from bittrue.quantized.quantizers import Quantizers
-from bittrue.quantized.weights import Weights
+from bittrue.quantized.weights import Extremes, Weights
 from bittrue.training.program import TrainingProgram
-from bittrue.training.weight_tables import fake_quantize_weight, weight_tables
+from bittrue.training.weight_rounding import WeightRounding
+from bittrue.training.weight_tables import weight_tables
 
 COMPACT_FROM = 2**15  # elements of a weight or an activation
 FUSED_FROM = 2**18  # below this, the fused call costs more than it saves
@@ -41,11 +48,8 @@ class TrainingSettings:
     guard: bool = True
 
 
-def _turned(weight: Tensor, layer: Layer) -> Tensor:
-    if layer.rotation == 1:
-        return weight
-    with torch.autocast(weight.device.type, enabled=False):
-        return turned(weight.float(), layer.rotation)
+def _is_special(layer: Layer) -> bool:
+    return bool(layer.input_factors or layer.format.block or layer.rotation > 1)
 
 
 class TrainingRun(FloatRun):
@@ -57,6 +61,7 @@ class TrainingRun(FloatRun):
         settings: TrainingSettings,
         inputs: Sequence[Tensor],
         tap: Tap | None = None,
+        extremes: Extremes | None = None,
     ) -> None:
         super().__init__(program.graph, model, inputs, program.channels_last, tap)
         self.program, self.quantizers, self.settings = program, quantizers, settings
@@ -66,11 +71,15 @@ class TrainingRun(FloatRun):
             program.resolver.channels,
         )
         with torch.autocast(self.device.type, enabled=False):
-            measured = Weights(channels, quantizers, Constants(program.main, model, self.device))
+            constants = Constants(program.main, model, self.device)
+            measured = Weights(channels, quantizers, constants, extremes)
             resolved = program.resolver.resolve(measured, searches=quantizers.is_still_on_cpu())
         self.resolved = resolved
         self.layers = {layer.step.name: layer for layer in measured.layers}
         self.weight_tables = weight_tables(resolved, self.device)
+        if (learned := quantizers.learned_offsets) is not None:  # the others need no gradient
+            kept = (name for name, layer in self.layers.items() if layer.key not in learned)
+            self.weight_tables |= {name: self.weight_tables[name].detach() for name in kept}
         self._bias_errors = resolved.bias_errors().to(self.device)
         self.factors = {key: quantizers.factors(key, self.flags) for key in self.flags.scaled}
         bounds, self._reach_limits, self.slack = program.tensors(self.device, self.flags.scaled)
@@ -85,6 +94,7 @@ class TrainingRun(FloatRun):
         self._entered: dict[str, Tensor] = {}
         self._norms: dict[str, fused_norm.Norm] = {}  # by the site that will apply each
         self._packed = WeakIdKeyDictionary()
+        self._packed_weights: dict[str, PackedWeight] = {}  # by layer
         self._learns_rounding = quantizers.learned_offsets is not None  # and not the float weights
         self._keeps = torch.is_grad_enabled() and not torch.is_autocast_enabled(self.device.type)
 
@@ -175,18 +185,17 @@ class TrainingRun(FloatRun):
         args, fmt = self._arguments(node, replaced), layer.format
         compact = layer.operator.kernel in ("conv", "linear") and self._is_plain(args)
         compact &= not isinstance(args.get("padding"), str)
-        special = layer.input_factors or fmt.block or layer.rotation > 1
-        snaps = compact and weight.numel() >= COMPACT_FROM and kernels.is_dense(weight)
+        is_large = compact and weight.numel() >= COMPACT_FROM and kernels.is_dense(weight)
         table = snapping = None
-        if snaps and not (special or self.settings.stochastic_rounding):
+        if is_large and not (_is_special(layer) or self.settings.stochastic_rounding):
             offset, table = self.quantizers.offset(layer.key), self.weight_tables[layer.step.name]
             offset = offset if offset is None else offset.view(weight.shape)
             if offset is not None and offset.requires_grad:  # it then takes the weight's gradient
                 args["weight"], offset = offset, weight
             snapping = Snapping(fmt.rounding, offset)
         else:
-            args["weight"] = self._weight(layer, weight)
-        if layer.input_factors and layer.reads_shifted and "bias" in args:
+            args["weight"] = self._weight(layer, weight, packs=is_large)
+        if layer.input_factors and layer.is_shifted and "bias" in args:
             # The deployed bias undoes the input's shift with the unrounded weight.
             error = layer.operator.canonical(layer.node, (weight - args["weight"]).float())
             error = error if self._learns_rounding else error.detach()
@@ -195,7 +204,8 @@ class TrainingRun(FloatRun):
                 weight.dtype
             )
         packed = self._packed.get(args["input"]) if compact else None
-        if not (packed or snapping):
+        packed_weight = self._packed_weights.get(layer.step.name) if is_large else None
+        if not (packed or snapping or packed_weight):
             return super().compute(node, **args)
         x, geometry = self.arranged(node, args["input"]), None
         if layer.operator.kernel == "conv":
@@ -204,7 +214,8 @@ class TrainingRun(FloatRun):
             geometry = Geometry(stride, padding, dilation, args["groups"])
         if packed and x is not args["input"]:
             packed = packed._replace(codes=self.arranged(node, packed.codes))
-        y = compact_layer(x, args["weight"], args["bias"], geometry, packed, table, snapping)
+        kept = packed, table, snapping, packed_weight
+        y = compact_layer(x, args["weight"], args["bias"], geometry, *kept)
         if snapping and snapping.reach is not None:
             self.weight_reach.append(snapping.reach)
         return y
@@ -284,25 +295,29 @@ class TrainingRun(FloatRun):
         """Under autocast a snapped value stays float32: half precision would leave the grid."""
         return y if y.dtype == dtype or torch.is_autocast_enabled(self.device.type) else y.to(dtype)
 
-    def _weight(self, layer: Layer, weight: Tensor) -> Tensor:
+    def _weight(self, layer: Layer, weight: Tensor, packs: bool = False) -> Tensor:
         """Quantize the weight as it will be once folded, but leave it in its own units.
 
         Batch norm then runs as usual, and nothing is multiplied or divided by gamma.
         """
         w = layer.operator.canonical(layer.node, weight)
-        if (offset := self.quantizers.offset(layer.key)) is not None:
-            w = w + offset.view(w.shape)
-        gain = layer.by_input_channel(layer.input_factors[0]) if layer.input_factors else None
         table, rounding = self.weight_tables[layer.step.name], self._rounding(layer.format)
-        w = _turned(w if gain is None else w / gain, layer)
-        w, reach = fake_quantize_weight(w, table, layer.format, rounding)
+        if _is_special(layer):
+            w, reach, packed = WeightRounding(layer, table, rounding)(w, packs)
+        else:
+            offset, packed = self.quantizers.offset(layer.key), None
+            w, reach = fake_quantize(
+                w if offset is None else w + offset.view(w.shape), table, rounding
+            )
         self.weight_reach.append(reach)
-        w = _turned(w, layer)
-        w = w if gain is None else w * gain
+        if packed:
+            self._packed_weights[layer.step.name] = packed
         return self._cast(layer.operator.native(layer.node, w), weight.dtype)
 
     def rounded_weight(self, layer: Layer) -> Tensor:
         """As this run computes with it, in the shape and the units of `layer.raw`."""
+        if packed := self._packed_weights.get(layer.step.name):
+            return packed.decode(packed.codes)
         own = self.layers[layer.step.name]
         weight = self._weight(own, own.operator.native(own.node, own.raw))
         return own.operator.canonical(own.node, weight)

@@ -49,10 +49,10 @@ class SoftRun(TrainingRun):
             self.advance(node)
         return self.values
 
-    def _weight(self, layer: Layer, weight: Tensor) -> Tensor:
+    def _weight(self, layer: Layer, weight: Tensor, packs: bool = False) -> Tensor:
         if layer.key in self._weights:
             return layer.operator.native(layer.node, self._weights[layer.key])
-        return super()._weight(layer, weight)
+        return super()._weight(layer, weight, packs)
 
     def _snap(self, name: str, x: Tensor) -> Tensor:
         rounded = self._snapped(name, x.clone() if name in self.program.overwritable else x)

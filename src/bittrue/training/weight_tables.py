@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
-from bittrue.numerics import blocks
-from bittrue.numerics.fake_quant import fake_quantize, level_table
-from bittrue.numerics.formats import MIN_SCALE, Format, Rounding
+from bittrue.numerics.fake_quant import level_table
+from bittrue.numerics.formats import MIN_SCALE
 from bittrue.numerics.levels import Levels
-from bittrue.numerics.rounding import round_to_integer, straight_through
-from bittrue.quantized.layers import rows_like
 from bittrue.quantized.resolve import Resolved
 
 
@@ -24,19 +21,3 @@ def weight_tables(resolved: Resolved, device: torch.device) -> dict[str, Tensor]
     scale = torch.where(live, scale / torch.where(live, gain, 1.0), own)
     parts = level_table(Levels(scale, first, last)).to(device).split(channels.counts)
     return dict(zip(channels.spans, parts, strict=False))
-
-
-def fake_quantize_weight(
-    weight: Tensor, table: Tensor, fmt: Format, rounding: Rounding
-) -> tuple[Tensor, Tensor]:
-    """As `fake_quantize`. A weight in blocks has the gradients of its channels' finer grids."""
-    fine, reach = fake_quantize(weight, table, rounding)
-    if not fmt.block:
-        return fine, reach
-    with torch.no_grad():
-        scale = rows_like(table[:, 0], weight)
-        steps = weight.float() / scale
-        each = blocks.spread(blocks.multipliers(steps, fmt), steps, fmt.block)
-        half = 2 ** (fmt.bits - 1)
-        coarse = round_to_integer(steps / each, rounding).clamp_(-half, half - 1) * each * scale
-    return straight_through(coarse.to(fine.dtype), fine), reach

@@ -18,6 +18,7 @@ from bittrue.methods.finetuning.schedule import Schedule
 from bittrue.methods.measures import Measures
 from bittrue.model.curve import Curve
 from bittrue.model.quantized_model import Improvement, QuantizedModel
+from bittrue.quantized.weights import Extremes
 from bittrue.terminal import progress as progress_bar
 from bittrue.training.guard import train_step
 from bittrue.training.run import TrainingRun, TrainingSettings
@@ -51,6 +52,7 @@ class Run:
         self._given = self.checker(past.best.step if past else 0)
         earlier = [x for x in past.checks if x.step < self._given.step] if past else []
         self._checks = [*earlier, self._given]
+        self._extremes: Extremes = {}
         self._was = qmodel.quality, qmodel.quantizers.mode, qmodel.quantizers.weight_offset.dtype
 
     @property
@@ -88,7 +90,9 @@ class Run:
         expected = self.objective.expected(batch, hints.teach)
         parts = qmodel.simulation.training_program(sample.graph), qmodel.model, qmodel.quantizers
         with corrections.learning():
-            run = TrainingRun(*parts, TrainingSettings(), sample.inputs, hints.compare)
+            run = TrainingRun(
+                *parts, TrainingSettings(), sample.inputs, hints.compare, self._extremes
+            )
             actual = train_step(run, sample.inputs, None, follows=False)
             total = loss = self.objective(batch, expected, actual)
             if hints.losses:
