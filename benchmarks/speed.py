@@ -1,11 +1,9 @@
 """The cost of training, evaluation and calibration as multiples of float's, beside other tools.
 
-python benchmarks/speed.py [--cuda]
+python benchmarks/speed.py
 """
 
-import argparse
 import copy
-import itertools
 import statistics
 import tempfile
 import time
@@ -124,42 +122,10 @@ def measure(peers, name, x):
     row(f"{name}: the file in ONNX Runtime", latencies(peers, model, qmodel, one))
 
 
-def on_cuda():
-    def timed(step):
-        def job():
-            for _ in range(10):
-                step()
-            torch.cuda.synchronize()
-
-        return job
-
-    print(
-        f"| {torch.cuda.get_device_name()}, multiple of float | bittrue | Others |\n|---|---|---|"
-    )
-    for name, (batch, side) in itertools.product(MODELS, ((16, 128), (256, 224))):
-        model = torchvision.models.get_model(name).cuda()
-        x = torch.randn(batch, 3, side, side, device="cuda")
-        with torch.no_grad():
-            for _ in range(10):
-                model(x)
-        qmodel = bt.quantize(model, [x[:16]], effort="fast").train()
-        eager = torchvision.models.get_model(f"quantized_{name}")
-        eager.fuse_model(is_qat=True)
-        eager.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
-        torch.ao.quantization.prepare_qat(eager, inplace=True)
-        models = {"float": model, "bittrue": qmodel, "torch.ao": eager.cuda()}
-        steps = {key: timed(stepper(m, x)) for key, m in models.items()}
-        row(f"{name}: training step, batch {batch} at {side}x{side}", ratios(steps, 5))
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cuda", action="store_true", help="time training steps on a GPU instead")
-    torch.manual_seed(0)
-    if parser.parse_args().cuda:
-        return on_cuda()
     import peers
 
+    torch.manual_seed(0)
     torch.set_num_threads(2)
     x = torch.randn(16, 3, 128, 128)
     print("| Multiple of float | bittrue | Others |\n|---|---|---|")

@@ -6,7 +6,7 @@ that the real one would refuse is noted with its place in bittrue. Values are co
 
 import traceback
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,8 +31,13 @@ def _plain(*values):
     return [x for x in tree_leaves(values) if type(x) in kinds and not x.is_sparse]
 
 
+def _is_on_cuda(x):
+    with torch._C.DisableTorchFunction():
+        return x.is_cuda
+
+
 def is_on_device(x):
-    return bool(_plain(x)) and hasattr(x.untyped_storage(), "imitated")
+    return bool(_plain(x)) and (hasattr(x.untyped_storage(), "imitated") or _is_on_cuda(x))
 
 
 def _with_ten_bits(x):
@@ -191,3 +196,7 @@ def imitated(kind):
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield stack.enter_context(mode)
     assert not mode.refused, "\n".join(map(str, mode.refused))
+
+
+def real_or_imitated(kind):
+    return nullcontext() if kind == "cuda" and torch.cuda.is_available() else imitated(kind)

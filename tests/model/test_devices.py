@@ -1,11 +1,11 @@
-"""Every target and kind of model on an imitated CUDA GPU and on an imitated Apple one."""
+"""Every target and kind of model on CUDA and on Apple's MPS, imitated where there is none."""
 
 import copy
 from contextlib import contextmanager
 
 import pytest
 import torch
-from imitated_device import imitated, is_on_device
+from imitated_device import imitated, is_on_device, real_or_imitated
 from language_cases import TINY, language_model, texts
 from mobile_cases import after_conv, heads, sloped
 from support import Lambda, Net, calibrated, images
@@ -88,7 +88,7 @@ def named(value):
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_the_whole_job(kind, make, target, options, tmp_path):
     data = texts(2, 2, 8) if make is llama else images(2, 2)
-    with fast_products(), imitated(kind):
+    with fast_products(), real_or_imitated(kind):
         x, suffix = data[0].to(kind), bt.Target.load(target).abilities.suffix
         qmodel = bt.quantize(make().eval().to(kind), data, target=target, **options)
         bt.finetune(qmodel, data, steps=2)
@@ -111,7 +111,7 @@ def test_the_whole_job(kind, make, target, options, tmp_path):
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_the_other_calls(kind, tmp_path):
     data = images(3)
-    with imitated(kind):
+    with real_or_imitated(kind):
         model, given = Net().eval().to(kind), tree_map(lambda x: x.to(kind), data)
         qmodel = bt.prepare(model, given[0])
         bt.calibrate(qmodel, lambda m: [m(x) + x.mean((1, 2, 3))[:, None] for x in given])
@@ -130,7 +130,7 @@ def test_the_other_calls(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_a_language_model_generates_and_gets_its_cache(kind, tmp_path):
-    with fast_products(), imitated(kind):
+    with fast_products(), real_or_imitated(kind):
         qmodel, prompts = bt.quantize(llama().to(kind), texts(2, 2, 8)), texts(1, 2, 4)[0]
         said = qmodel.generate(prompts.to(kind), max_new_tokens=3, do_sample=False).cpu()
         bt.export(qmodel, tmp_path / "model.onnx", cache=True)
