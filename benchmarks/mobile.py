@@ -15,7 +15,7 @@ from imagenet import sqnr, top1
 from torch.utils._pytree import tree_leaves
 
 import bittrue as bt
-from bittrue.analysis.vela import compiled
+from bittrue.exporting.vela import compiled
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Runner
 

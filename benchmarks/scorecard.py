@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import scorecard_peers
+import scorecard_tiny
 import torch
 from tasks import TASKS
 
@@ -175,17 +176,21 @@ def cells(row):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("tasks", nargs="*", default=[*TASKS, *scorecard_tiny.TASKS])
     parser.add_argument("--tools", nargs="+", default=["bittrue", *scorecard_peers.TOOLS])
     parser.add_argument("--targets", nargs="+")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("out/scorecard"))
     given = parser.parse_args()
+    if tiny := [name for name in given.tasks if name in scorecard_tiny.TASKS]:
+        scorecard_tiny.show(tiny, given.data, given.out)
+    if not (names := [name for name in given.tasks if name not in tiny]):
+        return
     work = partial(
         rows_of, data=given.data, folder=given.out, tools=given.tools, targets=given.targets
     )
     with multiprocessing.get_context("spawn").Pool(given.jobs, maxtasksperchild=1) as pool:
-        rows = [row for found in pool.map(work, given.tasks, chunksize=1) for row in found]
+        rows = [row for found in pool.map(work, names, chunksize=1) for row in found]
     header = "task", "tool", "target", "metric", "float", "file", "change", "MB", "latency", "s", ""
     print(table([header, *map(cells, rows)]))
 

@@ -12,18 +12,19 @@ if TYPE_CHECKING:
     from bittrue.exporting.formats import export
     from bittrue.importers import load_encodings
     from bittrue.importers.onnx_model import from_onnx
+    from bittrue.importers.tflite_model import from_tflite
     from bittrue.methods.adaround.learning import adaround
     from bittrue.methods.batch_norm import reestimate_batch_norm
     from bittrue.methods.cross_layer_equalization import equalize
     from bittrue.methods.finetuning.finetune import finetune
     from bittrue.methods.mixed_precision import mix_precision
     from bittrue.methods.oscillation import oscillation_penalty
-    from bittrue.methods.recipe import quantize
     from bittrue.methods.reconstruction import correct_bias
     from bittrue.model.encodings.encoding import Encoding
     from bittrue.model.preparation import prepare
     from bittrue.model.quantized_model import QuantizedModel
     from bittrue.model.storage.checkpoint import load, save
+    from bittrue.quantizing.one_call import quantize
     from bittrue.targets import Target
     from bittrue.training.gradboost import GradBoost
     from bittrue.verification.comparison import verify
@@ -42,13 +43,14 @@ _HOMES = {
     "export": "exporting.formats",
     "finetune": "methods.finetuning.finetune",
     "from_onnx": "importers.onnx_model",
+    "from_tflite": "importers.tflite_model",
     "inspect": "analysis.inspection",
     "load": "model.storage.checkpoint",
     "load_encodings": "importers",
     "mix_precision": "methods.mixed_precision",
     "oscillation_penalty": "methods.oscillation",
     "prepare": "model.preparation",
-    "quantize": "methods.recipe",
+    "quantize": "quantizing.one_call",
     "reestimate_batch_norm": "methods.batch_norm",
     "save": "model.storage.checkpoint",
     "verify": "verification.comparison",
@@ -69,6 +71,7 @@ __all__ = [
     "export",
     "finetune",
     "from_onnx",
+    "from_tflite",
     "inspect",
     "load",
     "load_encodings",

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -276,30 +274,6 @@ def test_a_missing_runtime_gives_the_install_line(tmp_path, monkeypatch, module,
     with pytest.raises(bt.QuantizationError, match=rf'pip install "bittrue\[{extra}\]"'):
         bt.inspect(Net(), images()[0], target="ethos-u55")
         bt.export(calibrated(target="litert-micro"), tmp_path / "m.tflite")
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_the_c_source_holds_the_file_and_its_arena_suffices(tmp_path):
-    qmodel = calibrated(Mobile().eval(), images(side=24), target="litert-micro")
-    path = bt.export(qmodel, tmp_path / '1 "odd" name.tflite', c_source=True, **INTEGER)
-    shutil.copy(path.with_suffix(".h"), tmp_path / "model.h")
-    kinds = "Add", "Concatenation", "Conv2D", "DepthwiseConv2D", "MaxPool2D", "Mean", "Pad"
-    methods = "".join(f"void Add{m}() {{ count++; }}" for m in (*kinds, "Reshape", "Minimum"))
-    (tmp_path / "main.cc").write_text(
-        '#include <cstdio>\n#include "model.h"\n'
-        f"struct Resolver {{ int count = 0; {methods} }};\n"
-        "int main() { Resolver r; model_1_odd_name_register_operators(r);\n"
-        'printf("%d %d\\n", r.count, MODEL_1_ODD_NAME_ARENA_SIZE);\n'
-        "fwrite(model_1_odd_name_data, 1, model_1_odd_name_size, stdout); }"
-    )
-    subprocess.run(["g++", "main.cc", path.with_suffix(".cc")], cwd=tmp_path, check=True)
-    head, _, content = subprocess.check_output(tmp_path / "a.out").partition(b"\n")
-    count, arena = map(int, head.split())
-    assert content == path.read_bytes() and count == len({kind for kind, _ in operators(path)})
-    micro.Interpreter.from_bytes(content, arena_size=arena).invoke()
-    assert arena < 30_000
-    bt.export(qmodel, path)  # the C source that it wrote would describe another file
-    assert not path.with_suffix(".cc").exists() and (tmp_path / "model.h").exists()
 
 
 @pytest.mark.parametrize(("target", "bits"), [("ethos-u55", 4), ("ethos-u85", 8)])

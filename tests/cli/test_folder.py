@@ -26,7 +26,7 @@ def test_weights_in_the_checkpoints_place_are_refused_before_any_work(run):
     weights = {"0.weight": torch.ones(3, 3, 1, 1), "0.bias": torch.zeros(3)}
     safetensors.torch.save_file(weights, "out/checkpoint.safetensors")
     before = contents()
-    with mock.patch("bittrue.methods.recipe.prepare", side_effect=AssertionError):
+    with mock.patch("bittrue.quantizing.one_call.prepare", side_effect=AssertionError):
         given = run(f"{QUANTIZE} --weights out/checkpoint.safetensors")
         unused = run(QUANTIZE)
     assert given[0] == 2 and "is the float model" in given[2]

@@ -13,8 +13,8 @@ from torch import nn
 from transformer_cases import LENGTH, SIZES, TEXT, Block, first, tokens
 
 import bittrue as bt
-from bittrue.analysis.vela import compiled
 from bittrue.backends.onnx import qnn
+from bittrue.exporting.vela import compiled
 
 OTHERS = os.environ.get("OTHER_CPUS", "").split()
 # Single IEEE operations, comparisons, and sums and products of whole numbers.

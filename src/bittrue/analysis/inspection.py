@@ -1,17 +1,18 @@
 """`inspect`: what will not run in integers on a target, found with no data."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
-from bittrue.analysis.vela import Compilation, compiled
-from bittrue.errors import ApproximationWarning, printable
+from bittrue.errors import ApproximationWarning, QuantizationError, printable
+from bittrue.exporting.footprint import Footprint, footprint_of
 from bittrue.exporting.formats import device_ends, export
+from bittrue.exporting.vela import Compilation, compiled
 from bittrue.files import PathLike, temporary_folder
 from bittrue.graph.nodes import Graph
-from bittrue.model.preparation import prepare
+from bittrue.model.preparation import only_planning, prepare
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.operators import Role
 from bittrue.planning import Kind, Plan, Step
@@ -36,6 +37,7 @@ class Inspection:
     - `pieces` counts the integer parts that those layers cut the model into.
     - `approximations` names the layers that the device computes by another formula.
     - `vela` is the report of Arm's compiler, for an Ethos-U.
+    - `memory` has the `flash` and the `ram` in bytes, for a microcontroller or an Ethos-U.
     """
 
     target: str
@@ -43,6 +45,8 @@ class Inspection:
     pieces: int
     approximations: dict[str, str] = field(default_factory=dict)  # by layer
     vela: Compilation | None = None  # for an Ethos-U, unless some layer stays float
+    memory: Footprint | None = None  # likewise
+    problem: str = ""  # why a microcontroller's memory is unknown
 
     def __repr__(self) -> str:
         count = f"{len(self.findings)} float layer{'s' * (len(self.findings) != 1)}"
@@ -51,7 +55,9 @@ class Inspection:
         parts = [printable(head), *[table([("layer", "reason", "fix"), *rows])] * bool(rows)]
         if self.approximations:
             parts.append(table([("layer", "approximated with"), *self.approximations.items()]))
-        return "\n".join(parts + ([table(self.vela.rows())] if self.vela else []))
+        figures = [row for part in (self.memory, self.vela) if part for row in part.rows()]
+        figures += [("no file", self.problem)] * bool(self.problem)
+        return "\n".join(parts + [table(figures)] * bool(figures))
 
 
 def inspect(
@@ -65,7 +71,7 @@ def inspect(
 
     `options` are those of `prepare`.
     """
-    with warnings.catch_warnings(action="ignore", category=ApproximationWarning):
+    with warnings.catch_warnings(action="ignore", category=ApproximationWarning), only_planning():
         qmodel = prepare(model, example_inputs, target=target, **options)
     plan, graph = qmodel.plan, qmodel.simulation.graph
     findings = [
@@ -74,17 +80,24 @@ def inspect(
         if (fix := _fix(step, graph, qmodel.target))
     ]
     pieces = _pieces(plan, graph, findings)
-    vela = _on_vela(qmodel) if qmodel.target.file.form == "ethos-u" and not findings else None
-    return Inspection(qmodel.target.name, findings, pieces, approximated(plan, graph), vela)
+    found = Inspection(qmodel.target.name, findings, pieces, approximated(plan, graph))
+    if findings or not qmodel.target.abilities.integers_only:
+        return found
+    try:
+        return _with_memory(found, qmodel)
+    except QuantizationError as error:
+        if qmodel.target.file.form == "ethos-u":
+            raise
+        return replace(found, problem=str(error))
 
 
-def _on_vela(qmodel: QuantizedModel) -> Compilation | None:
-    """Its choices and sizes hardly depend on the ranges, so any will do."""
+def _with_memory(found: Inspection, qmodel: QuantizedModel) -> Inspection:
+    """The sizes hardly depend on the ranges, so any will do."""
     qmodel.eval().quantizers.set_ranges([(-4.0, 4.0)] * len(qmodel.plan.grids))
     with temporary_folder() as folder:
-        path = folder / "model.tflite"
-        export(qmodel, path, check=False, **device_ends(qmodel))
-        return compiled(path, qmodel.target)
+        path = export(qmodel, folder / "model.tflite", check=False, **device_ends(qmodel))
+        vela = compiled(path, qmodel.target)
+        return replace(found, vela=vela, memory=footprint_of(path, qmodel.target, vela))
 
 
 def _fix(step: Step, graph: Graph, target: Target) -> str | None:

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from bittrue.analysis.first_output import FirstOutput
 from bittrue.analysis.language import Continuation, TextScores
-from bittrue.analysis.vela import Compilation, compiled
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
+from bittrue.exporting.footprint import Footprint, footprint_of
 from bittrue.exporting.formats import export
+from bittrue.exporting.vela import Compilation, compiled
 from bittrue.files import temporary_folder
 from bittrue.graph.float_run import FloatRun
 from bittrue.methods.measures import Measures
@@ -83,6 +84,7 @@ class Verdict:
     quality: Quality = field(default_factory=lambda: Quality((), 0))
     metric: Score | None = None
     examples: tuple[Example, ...] = ()
+    memory: Footprint | None = None
 
 
 @torch.no_grad()
@@ -157,10 +159,11 @@ def judge_file(
         checked.runtime,
         checked.rounding_only,
         checked.cause,
-        compiled(path, qmodel.target),
+        vela := compiled(path, qmodel.target),
         *measures.cosines,
         *text.figures,
         quality=(draws and qmodel.quality) or every.quality(),
+        memory=footprint_of(path, qmodel.target, vela),
     )
 
 

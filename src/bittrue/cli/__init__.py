@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from bittrue.cli.job import Job
 
 app = typer.Typer(
-    help="Quantize a PyTorch or ONNX model to an integer file, and verify it on its runtime.\n\n"
+    help="Quantize a PyTorch, ONNX or LiteRT model to an integer file, and verify it on its "
+    "runtime.\n\n"
     "Exit codes: 0 success; 1 the file differs from the simulation; 2 bad input; 3 the file is far "
     "from float, or a limit is missed.",
     no_args_is_help=True,
@@ -32,7 +33,10 @@ class Effort(StrEnum):
 
 
 Model = Annotated[
-    str, typer.Argument(help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or file.onnx.")
+    str,
+    typer.Argument(
+        help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, file.onnx or file.tflite."
+    ),
 ]
 Data = Annotated[
     Path, Option(help="A folder of images or recordings, a .npy or .npz file, or lines of text.")
@@ -80,6 +84,10 @@ MaxDrop = Annotated[
     float | None,
     Option(help="The points that the task's metric may lose. quantize searches for that."),
 ]
+MaxFlash = Annotated[
+    int | None, Option(help="The bytes that the file may take. Widths are chosen to fit.")
+]
+MaxRam = Annotated[int | None, Option(help="Likewise a microcontroller's arena.")]
 RuntimeName = Annotated[
     str | None, Option(help="Another runtime, such as qnn-htp, Qualcomm's slow emulator.")
 ]
@@ -133,6 +141,8 @@ def quantize(
     min_sqnr: MinSqnr = None,
     min_agreement: MinAgreement = None,
     max_drop: MaxDrop = None,
+    max_flash: MaxFlash = None,
+    max_ram: MaxRam = None,
     runtime: RuntimeName = None,
     as_json: Json = False,
     camera: Camera = None,
@@ -185,6 +195,8 @@ def finetune(
     min_sqnr: MinSqnr = None,
     min_agreement: MinAgreement = None,
     max_drop: MaxDrop = None,
+    max_flash: MaxFlash = None,
+    max_ram: MaxRam = None,
     runtime: RuntimeName = None,
     as_json: Json = False,
     camera: Camera = None,
@@ -268,7 +280,7 @@ def inspect(
     size: Size = None,
     as_json: Json = False,
 ) -> None:
-    """List the layers of MODEL that the target cannot run in integers."""
+    """List the layers of MODEL that the target cannot run in integers, and its flash and RAM."""
     raise typer.Exit(_job(context).inspect(data))
 
 

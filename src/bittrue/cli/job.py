@@ -85,7 +85,8 @@ class Job:
         self, target: bt.Target, calibration: Samples, budget: dict[str, Any]
     ) -> bt.QuantizedModel:
         options: dict[str, Any] = self.inputs.options(next(iter(calibration))) | budget
-        options |= self.recipe.model_dump(include={"effort", "method"}) | {"target": target}
+        options |= self.recipe.model_dump(include={"effort", "method", "max_flash", "max_ram"})
+        options["target"] = target
         try:
             return bt.quantize(self.inputs.source.model, calibration, **options)
         except BudgetError as error:  # it is written all the same, and the exit code tells

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import bittrue
-from bittrue.cli import hugging_face, model_names, onnx_file
+from bittrue.cli import hugging_face, model_file, model_names
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.weights import load_weights, read_weights
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line, suggest
@@ -46,8 +46,8 @@ def load_model(spec: str, weights: Path | None) -> Source:
                 f"{spec!r} cannot be loaded ({first_line(error)}). Check the name and the network, "
                 "or give --weights."
             ) from error
-    elif library == "onnx":
-        source = _from_onnx(Path(spec), weights)
+    elif library in ("onnx", "tflite"):
+        source = _imported(getattr(bittrue, f"from_{library}"), Path(spec), weights)
     else:
         own = _from_file(*spec.rsplit(":", 1))
         first = next((m for m in own.modules() if isinstance(m, nn.Conv2d)), None)
@@ -78,22 +78,22 @@ def _from_hugging_face(name: str, weights: Path | None) -> Source:
     return Source(*hugging_face.load(_optional("transformers"), name, weights is None))
 
 
-def _from_onnx(file: Path, weights: Path | None) -> Source:
+def _imported(read: Callable[[Path], Any], file: Path, weights: Path | None) -> Source:
     if weights is not None:
         raise QuantizationError(f"{str(file)!r} holds its own weights. Leave out --weights.")
-    model: Any = bittrue.from_onnx(file)
+    model = read(file)
     tokenizer, length = None, None
-    if onnx_file.reads_text(model) and (found := onnx_file.beside(file, "tokenizer_config.json")):
-        tokenizer = onnx_file.tokenizer_of(_optional("transformers"), found.parent)
+    if model_file.reads_text(model) and (found := model_file.beside(file, "tokenizer_config.json")):
+        tokenizer = model_file.tokenizer_of(_optional("transformers"), found.parent)
         shape = next(x.shape for x in model.inputs if x.name == "input_ids")
         length = shape[-1] if shape and isinstance(shape[-1], int) else None
     return Source(
         model,
-        onnx_file.preprocessing(model, file),
+        model_file.preprocessing(model, file),
         tokenizer,
         _imagenet_classes(1000),  # which count only if the model has as many
         length=length,
-        arrange=partial(onnx_file.arranged, model),
+        arrange=partial(model_file.arranged, model),
         batch_size=model.fixed_batch,
     )
 

@@ -41,6 +41,8 @@ class Recipe(BaseModel):
     weight_bits: int = 8
     activation_bits: int | None = None
     block_size: int | None = None
+    max_flash: Annotated[int, Field(ge=1)] | None = None
+    max_ram: Annotated[int, Field(ge=1)] | None = None
     narrow_all: bool = False
     wide_outputs: bool = False
     transformers: Literal["integer", "per_token", "float"] | None = None

@@ -1,6 +1,5 @@
 """`export`: writing a quantized model to a file, which is checked before it takes its name."""
 
-import importlib
 import json
 import tempfile
 import warnings
@@ -21,6 +20,7 @@ from bittrue.execution import Values
 from bittrue.exporting.cached import export_with_cache
 from bittrue.exporting.earlier_files import named_like_side_files, side_files_of
 from bittrue.exporting.encodings import Version, module_document
+from bittrue.exporting.firmware import firmware_files
 from bittrue.exporting.side_files import record_side_files, side_files
 from bittrue.files import PathLike, all_or_nothing, as_path, staged, write_json
 from bittrue.files.ownership import RECORD_KEY, TARGET_KEY
@@ -32,9 +32,7 @@ from bittrue.model.host import needs_float64
 from bittrue.model.outputs import OUTPUTS_KEY, chosen
 from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.model.sources import inherited_metadata, source_files
-from bittrue.operators import Role
-from bittrue.planning import Kind
-from bittrue.planning.reasons import Reason
+from bittrue.planning.refusals import float_steps
 from bittrue.planning.regions import only_returned
 from bittrue.quantized.constraints import narrow_biases
 from bittrue.targets import Target
@@ -249,7 +247,7 @@ def export_graph(
         built = _write(qmodel, graph, scratch, request, merges=encodings is None)
         beside = side_files(qmodel, built, form, encodings) if has_side_files else {}
         if c_source:
-            beside |= importlib.import_module("bittrue.backends.litert.c_source").c_source(scratch)
+            beside |= firmware_files(qmodel, scratch)
         for ending, text in beside.items():
             scratch.with_name(scratch.stem + ending).write_text(text, "utf-8")
         if has_side_files:
@@ -341,18 +339,13 @@ def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
     needed = {stage.name for stage in qmodel.program.stages}
     if qmodel.simulation.setup.options.left_float:  # its CPU can still join and move outputs
         needed -= {n for n in only_returned(graph) if graph[n].op == "cat"}
-    for step in (step for step in qmodel.plan.steps if step.name in needed):
-        if step.kind is not Kind.FLOAT or step.name in graph.precomputed:
-            continue
-        node, role = graph[step.name], step.operator(graph).role
-        follows = role is Role.MOVE and step.reason is Reason.FLOAT_INPUT
-        if (node.is_float or role is Role.RECURRENT) and not follows:
-            raise QuantizationError(
-                f"The target {qmodel.target.name!r} computes integers only, and {node.place} stays "
-                f"float: {step.rule}. {str(file)!r} is not written. "
-                f"{step.fix or 'Replace that layer, or run it in your application.'} "
-                f"{advice('bittrue.inspect', 'bittrue inspect')} lists all such layers."
-            )
+    for step in (step for step in float_steps(qmodel.plan, graph) if step.name in needed):
+        raise QuantizationError(
+            f"The target {qmodel.target.name!r} computes integers only, and "
+            f"{graph[step.name].place} stays float: {step.rule}. {str(file)!r} is not written. "
+            f"{step.fix or 'Replace that layer, or run it in your application.'} "
+            f"{advice('bittrue.inspect', 'bittrue inspect')} lists all such layers."
+        )
 
 
 def _check_clip_form(qmodel: QuantizedModel) -> None:

@@ -51,6 +51,7 @@ class Graph:
     rewrites: tuple[Rewrite, ...] = ()
     original: "Graph | None" = None
     is_transformer: bool = False  # its attention and norms have been taken apart
+    in_integers: bool = False  # it is rewritten for a device of integers: its constants are nodes
     is_language: bool = False  # such a model that predicts the next token
     rearrangements: frozenset[str] = RESHAPES | TRANSPOSES  # a stored plan may know fewer
 
@@ -91,7 +92,7 @@ class Graph:
     @property
     def precomputed(self) -> frozenset[str]:
         """The nodes that no data changes, and that a file of one shape holds as constants."""
-        return self.known if self.is_transformer else self.constants
+        return self.known if self.is_transformer or self.in_integers else self.constants
 
     def rewritten(self, rewrites: Iterable[Rewrite]) -> "Graph":
         """The captured graph after these. It remembers those that changed it."""

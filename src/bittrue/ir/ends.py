@@ -28,7 +28,11 @@ class Ends:
         def turned(ends: Iterable[Value]) -> list[bool]:
             return [channels_last and x.rank == 4 and has_channels_first(program, x) for x in ends]
 
-        layout = (turned(program.inputs), turned(outputs)), channels_last
+        before = turned(program.inputs)
+        # A stream's state comes back in the layout in which it goes in.
+        states = {f"next_{x.name}": last for x, last in zip(program.inputs, before, strict=True)}
+        after = list(map(states.get, program.outputs, turned(outputs)))
+        layout = (before, after), channels_last
         if not integer:
             return cls([None] * len(program.inputs), outputs, *layout)
         codes = {op.output: op.inputs[0] for op in program if isinstance(op, ops.Dequantize)}

@@ -158,7 +158,7 @@ class Loop:
         judge.measure()
         scores = judge.score(before), judge.score(judge.last)
         gain = max(judge.margin - margin, scores[1] - scores[0])
-        kept = gain > _LEAST_GAIN_DB or margin < 0 <= judge.margin
+        kept = (gain > _LEAST_GAIN_DB or margin < 0 <= judge.margin) and job.fits()
         rungs = {rung: [x.name for x in choice.remedies if x.rung is rung] for rung in Rung}
         detail = ", ".join(f"{WHAT[rung]} for {and_more(x)}" for rung, x in rungs.items() if x)
         added = (sum(choice.paid.values()) - sum(self._paid.values())) / self._work

@@ -1,6 +1,6 @@
 """What a post-training method is, and what the methods of one call share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ class Job:
     percentile: float
     progress: bool | None
     free: Collection[Rung] = ()  # what the user has left for `quantize` to raise
+    fits: Callable[[], bool] = lambda: True  # whether the file is within its limits of memory
     rounds_weights: bool = True
     judge: Judge | None = None
     tried: list[Improvement] = field(default_factory=list)

@@ -2,7 +2,6 @@
 
 import glob
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -11,14 +10,9 @@ from bittrue.calibration.ranges import apply_statistics
 from bittrue.errors import QuantizationError, check_choice
 from bittrue.methods.recipe import Effort, improve
 from bittrue.methods.samples import Sample, collect, observed, undone_on_error, updated
-from bittrue.methods.sensitivity import ChannelStatistics
-from bittrue.methods.weight_harm import left_by_rounding, weight_harm
+from bittrue.methods.width_ladder import Ladder, Widths
 from bittrue.model.host import needs_float64
 from bittrue.model.quantized_model import QuantizedModel, unwrap
-from bittrue.quantized.layers import Layer
-
-# The width of each stored weight. Layers that share one share their width.
-Widths = dict[str, int]
 
 
 @needs_float64
@@ -59,7 +53,7 @@ def mix_precision(
         search = _Search(qmodel, samples, choices, max_bytes is not None, effort, progress)
         if metric is not None and floor is not None:
             return search.reach(metric, floor)
-        total = sum(search.counts.values())
+        total = search.ladder.count
         budget = 8 * max_bytes if max_bytes is not None else (average_bits or 0) * total
         return search.apply(search.within(budget))
 
@@ -76,71 +70,14 @@ class _Search:
     ) -> None:
         self.qmodel, self.samples, self.effort, self.progress = qmodel, samples, effort, progress
         self.options = qmodel.simulation.setup.options
-        # A file holds a weight in 4, 8 or 16 bits.
-        self.size = {
-            bits: max(4, 2 ** math.ceil(math.log2(bits))) if stored else bits for bits in choices
-        }
-        self.layers: dict[str, list[Layer]] = defaultdict(list)
-        for layer in qmodel.simulation.layers():
-            if ref := layer.operator.weight(layer.node):
-                self.layers[ref.name].append(layer)
-        if not self.layers:
-            raise QuantizationError(
-                "No layer of this model has integer weights. Check qmodel.plan."
-            )
-        self.counts = {key: group[0].raw.numel() for key, group in self.layers.items()}
-        measured = ChannelStatistics(qmodel, samples, progress)
-        rows = sum(sample.rows for sample in samples)
-        left = {
-            layer.key: 1.0 if effort == "fast" else left_by_rounding(layer, rows)
-            for layer in qmodel.simulation.layers()
-        }
-        # Embeddings and the products inside a recurrence are not measured, and keep their width.
-        self.harm = {
-            key: {
-                bits: sum(weight_harm(layer, bits, measured) * left[layer.key] for layer in group)
-                for bits in choices
-            }
-            for key, group in self.layers.items()
-            if all(layer.step.has_bias and not layer.step.within for layer in group)
-        }
-        self.fixed = {
-            key: group[0].format.bits for key, group in self.layers.items() if key not in self.harm
-        }
-        self.size |= {
-            b: max(4, 2 ** math.ceil(math.log2(b))) if stored else b for b in self.fixed.values()
-        }
-
-    def cost(self, widths: Widths) -> float:
-        return sum(self.counts[key] * self.size[bits] for key, bits in widths.items())
-
-    def ladder(self, budget: float = math.inf) -> list[Widths]:
-        """From the smallest model up, each time widening the layer that gains most for its size."""
-        widths = self.fixed | {
-            key: min(h, key=lambda b: (self.size[b], -b)) for key, h in self.harm.items()
-        }
-        rungs = [widths]
-        while True:
-            room = budget - self.cost(widths)
-            moves = [
-                ((harm[widths[key]] - harm[bits]) / extra, -bits, key)
-                for key, harm in self.harm.items()
-                for bits in harm
-                if 0
-                < (extra := (self.size[bits] - self.size[widths[key]]) * self.counts[key])
-                <= room
-            ]
-            if not moves:
-                return rungs
-            _, negative, key = max(moves)
-            rungs.append(widths := widths | {key: -negative})
+        self.ladder = Ladder(qmodel, samples, choices, stored, effort != "fast", progress)
 
     def within(self, budget: float) -> Widths:
-        widths = self.ladder(budget)[-1]
-        if (cost := self.cost(widths)) > budget:
+        widths = self.ladder.rungs(budget)[-1]
+        if (cost := self.ladder.cost(widths)) > budget:
             raise QuantizationError(
                 f"The budget is below the smallest model: {math.ceil(cost / 8):,} bytes of "
-                f"weights, or {cost / sum(self.counts.values()):.2f} bits each. Raise the budget."
+                f"weights, or {cost / self.ladder.count:.2f} bits each. Raise the budget."
             )
         return widths
 
@@ -153,7 +90,7 @@ class _Search:
             finally:
                 self.qmodel.train(training)
 
-        rungs = self.ladder()
+        rungs = self.ladder.rungs()
         low, high = 0, len(rungs) - 1
         if not (best := score(rungs[high])) >= floor:
             raise QuantizationError(
@@ -168,9 +105,7 @@ class _Search:
     def apply(self, widths: Widths) -> dict[str, Any]:
         qmodel, overrides = self.qmodel, dict(self.options.overrides)
         # Parents go first, since a later match wins and a name also matches all that it holds.
-        named = {
-            layer.step.name: bits for key, bits in widths.items() for layer in self.layers[key]
-        }
+        named = self.ladder.by_layer(widths)
         for name in sorted(named, key=lambda name: name.count(".")):
             overrides[glob.escape(name)] = overrides.pop(glob.escape(name), {}) | {
                 "weight_bits": named[name]

@@ -1,8 +1,9 @@
 """`prepare`: from a float model to a quantized one that awaits calibration."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -33,13 +34,16 @@ from bittrue.errors import (
 from bittrue.files import PathLike
 from bittrue.model.optimizers import check_optimizer, move_optimizer
 from bittrue.model.quantized_model import QuantizedModel
-from bittrue.planning import Options, make_plan
+from bittrue.planning import Options, Plan, make_plan
 from bittrue.planning.per_token import float_layers
 from bittrue.planning.plan import approximated
+from bittrue.planning.refusals import float_steps, refusals
 from bittrue.planning.rewriting import rewrites_for
 from bittrue.planning.sparing import SPARED_BITS
 from bittrue.targets import Target
 from bittrue.targets.target import Transformers
+
+_REFUSES = ContextVar("refuses", default=True)
 
 
 def prepare(
@@ -108,6 +112,8 @@ def prepare(
         )
     options = replace(options, per_token=options.per_token and captured.graph.is_transformer)
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
+    if hardware.abilities.integers_only:
+        captured, options, plan = _in_integers(owner, captured, hardware, options, plan)
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:
         move_optimizer(optimizer, model, qmodel)
@@ -131,6 +137,38 @@ def prepare(
             stacklevel=2,
         )
     return qmodel
+
+
+@contextmanager
+def only_planning() -> Iterator[None]:
+    """In here `prepare` gives a plan even if the target cannot run it."""
+    token = _REFUSES.set(False)
+    try:
+        yield
+    finally:
+        _REFUSES.reset(token)
+
+
+def _in_integers(
+    model: nn.Module, captured: Capture, target: Target, options: Options, plan: Plan
+) -> tuple[Capture, Options, Plan]:
+    """For a device that has nothing else. A model that needs no rewriting gets none."""
+    graph = captured.graph
+    wide = (step for step in plan.steps if step.grid and plan.grids[step.grid].format.bits > 8)
+    # Taken whole, each would be a table of 128 kB.
+    gates = tuple(step.name for step in wide if step.covers and graph[step.name].op == "hardswish")
+    has_floats = bool(refusals(plan, graph, target)) and bool(float_steps(plan, graph))
+    if gates or has_floats:
+        options = replace(options, split_gates=gates, all_integer=has_floats)
+        captured = captured.rewritten(rewrites_for(target, options, model, graph.is_language))
+        plan = make_plan(graph := captured.graph, target, options, module_aliases(model))
+    if _REFUSES.get() and (found := refusals(plan, graph, target)):
+        listed = "; ".join(f"{graph[name].place}: {why}" for name, why in found.items())
+        raise QuantizationError(
+            f"The target {target.name!r} computes integers only, and cannot run {listed}. Replace "
+            "those layers, or take them out of the model and run them in your application."
+        )
+    return captured, options, plan
 
 
 def _whole_or_cut(

@@ -91,7 +91,8 @@ class QuantizedModel(nn.Module):
         super().__init__()
         self.model, self.target, self.training = model, target, model.training
         outline = example.with_tensors([t.detach().to("meta") for t in example.tensors])
-        self._setup = Setup(outline, Variants(capture), Edits(model), options, plan)
+        first = {path: model.get_buffer(path).to("cpu", copy=True) for path in example.state}
+        self._setup = Setup(outline, Variants(capture), Edits(model), options, plan, first)
         self.simulation.adopt(options, plan, example.tensors[0].device)
         self.to(example.tensors[0].device)
 

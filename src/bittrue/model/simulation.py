@@ -54,6 +54,7 @@ class Setup:
     edits: Edits
     options: Options
     plan: Plan
+    first_state: dict[str, Tensor] = field(default_factory=dict)  # a stream's, as it was prepared
     settings: TrainingSettings = field(default_factory=TrainingSettings)
     reports: Reports = field(default_factory=Reports)
     intercept: GraphFunction | None = None
@@ -108,12 +109,12 @@ class Simulation:
     def free_to_widen(self, plan: Plan, options: Options) -> dict[str, list[Step]]:
         return widenable(plan, self.graph, self.target, options, module_aliases(self.model))
 
-    def overridden(self) -> set[str]:
-        """The nodes that the user's own overrides name."""
-        matches = resolve(self.graph, self.target, self.setup.options, module_aliases(self.model))[
-            1
-        ]
-        return {name for names in matches.values() for name in names}
+    def overridden(self, key: str | None = None) -> set[str]:
+        """The nodes that the user's own overrides name, or give this option."""
+        options = self.setup.options
+        _, matches = resolve(self.graph, self.target, options, module_aliases(self.model))
+        globs = (glob for glob, value in options.overrides.items() if key is None or key in value)
+        return {name for glob in globs for name in matches[glob]}
 
     def rewritten(self, target: Target, options: Options) -> Capture:
         """The example's capture, as that target and those options need it."""

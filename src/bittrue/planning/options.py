@@ -55,6 +55,7 @@ class Options:
     smoothed_inputs: tuple[str, ...] = ()  # each of their features has a scale of its own
     per_token: bool = False  # for a transformer's linear layers, if no form was asked for
     rotates: bool = False  # their inputs, as a language model's are
+    all_integer: bool = False  # the graph is rewritten as a transformer is, to leave nothing float
     keeps_activation_bits: bool = False  # the user has given them
     raised: dict[str, Any] = field(default_factory=dict)  # by node: what the closed loop overrides
 

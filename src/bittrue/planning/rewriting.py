@@ -28,6 +28,7 @@ def rewrites_for(
             parameters=frozenset(dict(model.named_parameters(remove_duplicate=False))),
             whole_norms=abilities.whole_norms,
             wide_softmax=abilities.wide_softmax,
+            any_graph=options.all_integer,
         )
     yield partial(lifted, how=target.lift_1d)
     if options.split_gates:

@@ -59,7 +59,7 @@ class Transformer:
 
     @property
     def integers_only(self) -> bool:
-        return self.graph.is_transformer and self.target.abilities.compiled
+        return self.graph.in_integers
 
     @property
     def is_exact(self) -> bool:

@@ -38,6 +38,8 @@ def widenable(
     kernels = {"linear", "matmul", "embedding", "attention"}
     if graph.is_transformer and target.abilities.compiled:
         kernels |= {"conv", "add", "mul", "concat", "softmax", "layer_norm", "gelu"}
+    if "own_roots" in target.passes:  # a microcontroller has no room for their tables
+        kernels -= {"softmax", "gelu"}
     found: dict[str, list[Step]] = {
         key: []
         for key, grid in plan.grids.items()

@@ -63,6 +63,18 @@ def training_curve(curve: Any) -> str:
     return _url(axes)
 
 
+def memory_by_layer(memory: Any) -> str:
+    """The peak is marked, and the text beside the chart names it."""
+    axes, sizes = _axes(10, 2.6), np.array([size for _, size in memory.layers]) / 1000
+    colours = [_ORANGE if at == sizes.argmax() else _BLUE for at in range(len(sizes))]
+    axes.bar(np.arange(len(sizes)) + 1, sizes, 0.85 if len(sizes) < 150 else 1, color=colours)
+    axes.axhline(memory.ram / 1000, color=_GREY, ls="--", lw=1.2, label="the arena")
+    axes.set(xlabel="Layers, in the order of execution", ylabel="Memory in use (kB)")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.figure.legend(loc="outside upper center", frameon=False)
+    return _url(axes)
+
+
 def histogram(profile: Any) -> str:
     """The values on a logarithmic count, with the grid's range shaded."""
     axes, (values, counts) = _axes(3.4, 1.7), profile.histogram.sorted_values()

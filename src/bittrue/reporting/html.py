@@ -23,12 +23,13 @@ def _template() -> jinja2.Template:
 
 
 def page(result: Any) -> str:
-    worst = result.layers[:_DETAILED]
+    worst, memory = result.layers[:_DETAILED], result.verdict and result.verdict.memory
     return _template().render(
         result=result,
         verdict=text.verdict_rows(result.verdict) if result.verdict else [],
         steps=text.improvement_rows(result.improvements, result.curve),
         curve=charts.training_curve(result.curve) if result.curve else "",
+        memory=charts.memory_by_layer(memory) if memory else "",
         chart=charts.error_by_layer(result.layers, 3) if worst else "",
         worst=[(layer, charts.histogram(layer.profile)) for layer in worst],
         rows=text.layer_rows(result.layers),

@@ -61,7 +61,7 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
         )
     for said in v.continuations:
         rows += [("prompt", said.prompt), ("  quantized", said.quantized), ("  float", said.float)]
-    return rows + (v.vela.rows() if v.vela else [])
+    return rows + [row for part in (v.memory, v.vela) if part for row in part.rows()]
 
 
 def improvement_rows(improvements: Any, curve: Any) -> list[tuple[str, str]]:

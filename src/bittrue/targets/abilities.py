@@ -28,11 +28,20 @@ class Abilities:
     whole_norms: tuple[str, ...] = ()  # those that it has integer kernels for
     wide_softmax: bool = False  # only at 16 bits is its softmax the same on every CPU
     blocks: tuple[str, ...] = ()  # the layers whose weights may have a scale for each block
+    unpacked: tuple[str, ...] = ()  # the layers whose narrow weights still take a byte each
     per_token: bool = False  # a layer's input may be scaled for each token, as it runs
 
 
 _MOBILE = Abilities(signed_types=True, joins_outputs=True, unrolls=True)
-_LITERT = replace(_MOBILE, one_width=True, grouped_scales=True, suffix=".tflite", runtime="litert")
+_LITERT = replace(
+    _MOBILE,
+    one_width=True,
+    grouped_scales=True,
+    suffix=".tflite",
+    runtime="litert",
+    transformers=True,
+)
+_NEVER_PACKED = "depthwise_conv", "conv_transpose"
 ABILITIES: dict[Form, Abilities] = {
     "onnxruntime": Abilities(
         compiled=False,
@@ -55,8 +64,10 @@ ABILITIES: dict[Form, Abilities] = {
         whole_norms=("layer_norm", "rms_norm"),
         blocks=("linear",),
     ),
-    "litert": replace(_LITERT, transformers=True, wide_softmax=True),
-    "tflite-micro": replace(_LITERT, runtime="tflite-micro", integers_only=True),
-    "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True, transformers=True),
+    "litert": replace(_LITERT, wide_softmax=True, unpacked=("conv", *_NEVER_PACKED)),
+    "tflite-micro": replace(
+        _LITERT, runtime="tflite-micro", integers_only=True, unpacked=_NEVER_PACKED
+    ),
+    "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True),  # Vela compresses
     "executorch": replace(_MOBILE, suffix=".pte", runtime="executorch"),
 }

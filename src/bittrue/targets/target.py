@@ -33,6 +33,7 @@ ArithmeticName = Literal[
 Pass = Literal[
     "widen_layers", "widen", "widen_large_outputs", "regrid_first", "fence_activations", "undilate",
     "reach_every_output", "pool_as_conv", "averages_as_layers", "hardsigmoid_as_layer",
+    "own_roots",
 ]  # fmt: skip
 
 

@@ -3,8 +3,11 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bittrue.backends.litert import flatbuffer
 from bittrue.backends.litert.flatbuffer import schema
@@ -28,17 +31,46 @@ def arena_size(path: Path) -> int:
     except RuntimeError:
         raise QuantizationError(
             f"tflite-micro cannot load {path.name!r} ({' '.join(printed.getvalue().split())[:200]}"
-            '), so it gets no C source. Quantize for the target "litert-micro".'
+            '), so its arena is unknown. Quantize for the target "litert-micro".'
         ) from None
     used, kept = (
         int(re.findall(rf"allocation {part} (\d+)", printed.getvalue())[0])
         for part in ("head", "tail")
     )
     graph = model.subgraphs[0]
-    planned = [_extent([*_tensors(model), *_scratch(model, helium)]) for helium in (False, True)]
     planning = _PLANNING * (len(graph.tensors) + len(graph.operators))
     preparing = max((_unpacked(graph, op) for op in graph.operators), default=0)
-    return _rounded_up(kept + max(used, planning, preparing, *planned), 1024) + 1024
+    return _rounded_up(kept + max(used, planning, preparing, planned_size(model)), 1024) + 1024
+
+
+def planned_size(model: Any) -> int:
+    """Of the tensors and the scratch memory, on the core that needs most."""
+    return max(_extent([*_tensors(model), *_scratch(model, helium)]) for helium in (False, True))
+
+
+def in_use_by_layer(path: Path) -> list[tuple[str, int]]:
+    """The most bytes of tensors and scratch memory, for each run of one layer's operators."""
+    graph, found = (model := flatbuffer.unpacked(path)).subgraphs[0], list[tuple[str, int]]()
+    changes, layers = np.zeros(len(graph.operators) + 3, np.int64), flatbuffer.layers_in(model)
+    for size, first, last in _tensors(model):
+        changes[[first + 1, last + 2]] += size, -size
+    sizes = (changes.cumsum()[1:-2] + scratch_sizes(model)).tolist()
+    names = (layers[graph.tensors[op.outputs[0]].name.decode()] for op in graph.operators)
+    for name, run in groupby(zip(names, sizes, strict=True), lambda pair: pair[0]):
+        found.append((name, max(size for _, size in run)))
+    return found
+
+
+def scratch_sizes(model: Any) -> list[int]:
+    sizes = np.zeros((2, len(model.subgraphs[0].operators)), np.int64)
+    for helium in (False, True):
+        for size, at, _ in _scratch(model, helium):
+            sizes[int(helium), at] += size
+    return sizes.max(0).tolist()
+
+
+def bytes_of(tensor: Any) -> int:
+    return math.prod(map(int, tensor.shape)) * _BYTES.get(tensor.type, 4)
 
 
 def _unpacked(graph: Any, op: Any) -> int:
@@ -57,13 +89,12 @@ def _tensors(model: Any) -> Iterator[Buffer]:
     lives = {int(index): [-1, -1] for index in graph.inputs}
     for at, op in enumerate(graph.operators):
         lives |= {int(index): [at, at] for index in op.outputs}
-        for index in lives.keys() & map(int, op.inputs):
+        for index in filter(lives.__contains__, map(int, op.inputs)):
             lives[index][1] = at
     for index in map(int, graph.outputs):
         lives[index][1] = len(graph.operators)
     for index, (first, last) in sorted(lives.items()):
-        tensor = graph.tensors[index]
-        yield math.prod(map(int, tensor.shape)) * _BYTES.get(tensor.type, 4), first, last
+        yield bytes_of(graph.tensors[index]), first, last
 
 
 def _extent(buffers: list[Buffer]) -> int:
@@ -105,6 +136,8 @@ def _asked(kind: str, tensors: list[Any], options: Any, helium: bool) -> list[in
             return 8 * _rounded_up(count, 8) if helium else 4 * count
         return 4 * _rounded_up(count, 16 if helium else 4)
 
+    if kind == "CONV_2D" and tensors[1].type == _TYPES.INT4:  # the reference kernel unpacks it
+        return [max(columns(others[0]), math.prod(others[0]))]
     if kind == "CONV_2D":  # Arm's own compiler takes columns for a 1x1 kernel too
         return [0 if helium and not is_wide and others[0][1:3] == [1, 1] else columns(others[0])]
     if kind == "DEPTHWISE_CONV_2D" and not is_wide and x[3] == y[3]:

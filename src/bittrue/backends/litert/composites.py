@@ -14,7 +14,7 @@ from bittrue.backends.litert.moves import padded
 from bittrue.backends.litert.writer import Held, Writer
 from bittrue.errors import Unwritable
 from bittrue.ir.composites import RSQRT, SOFTMAX
-from bittrue.ir.geometry import Convolution, epsilon
+from bittrue.ir.geometry import Convolution, epsilon, reduced_axes
 from bittrue.ir.values import AtenCall
 
 _FAR = 1e30  # in place of a mask's infinity, which a product with zero would turn into NaN
@@ -123,15 +123,45 @@ def _attention(e: Writer, call: AtenCall) -> Held:
 
 @translates("argmax argmin")
 def _place_of_extreme(e: Writer, call: AtenCall) -> Held:
-    if e.target.abilities.integers_only or call.args["dim"] is None:
-        raise Unwritable(f"an {call.op} for a microcontroller, or without an axis")
-    x, axis = e.read(call.first), call.args["dim"] % call.first.rank
+    x, axis = e.read(call.first), (call.args["dim"] or 0) % max(call.first.rank, 1)
+    x = e.reshaped(x, (math.prod(x.shape),)) if call.args["dim"] is None else x
+    is_micro, maker = e.target.abilities.integers_only, x.tensor.maker
+    if is_micro and maker and maker.kind == "DEQUANTIZE" and maker.inputs[0].type == "INT8":
+        x = replace(x, tensor=maker.inputs[0])  # codes have the order of their values
     shape = [size for a, size in enumerate(x.shape) if a != axis]
     order = tuple(a - (a > axis) for a in x.order if a != axis)
-    kind, whole = call.op.replace("arg", "arg_").upper(), schema.TensorType.INT64
-    y = e.op(kind, [x, e.numbers([x.axis(axis)])], shape, order, outputType=whole)
-    y.tensor.type = "INT64"
+    kind, whole = call.op.replace("arg", "arg_").upper(), "INT32" if is_micro else "INT64"
+    options = {"outputType": getattr(schema.TensorType, whole)}
+    y = e.op(kind, [x, e.numbers([x.axis(axis)])], shape, order, None, **options)
+    y.tensor.type = "INT64"  # a microcontroller's are shortened at the end
     return y
+
+
+@translates("linalg_vector_norm")
+def _length(e: Writer, call: AtenCall) -> Held:
+    if (power := call.args["ord"]) not in (1, 2):
+        raise Unwritable(f"a norm of the order {power}")
+    terms = e.op("SQUARE" if power == 2 else "ABS", [e.read(call.first)])
+    total = reduced(e, "SUM", terms, reduced_axes(call, call.first), None)
+    return e.op("SQRT", [total]) if power == 2 else total
+
+
+@translates("upsample_bicubic2d")
+def _bicubic(e: Writer, call: AtenCall) -> Held:
+    """A matrix of shares for each axis, which is what the call makes of single pixels."""
+    x, factors = e.read(call.first), call.args.get("scale_factors")
+
+    def shares(axis: int) -> torch.Tensor:
+        pixels = torch.eye(x.shape[axis])[None, :, :, None]
+        size = (
+            {"scale_factor": (factors[axis - 2], 1)}
+            if factors
+            else {"size": (call.example[axis], 1)}
+        )
+        options: Any = {"mode": "bicubic", "align_corners": call.args["align_corners"], **size}
+        return torch.nn.functional.interpolate(pixels, **options)[0, :, :, 0]
+
+    return product(e, product(e, e.constant(shares(2).T), x, None), e.constant(shares(3)), None)
 
 
 @translates("conv3d")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from bittrue.backends.litert.flatbuffer import INDEX_KEY, packed, schema
-from bittrue.backends.litert.micro_forms import for_every_kernel
+from bittrue.backends.litert.micro_forms import by_bytes, for_every_kernel
 from bittrue.backends.litert.operations import written
+from bittrue.backends.litert.scheduling import order_for_least_arena
 from bittrue.backends.litert.versions import version_of
 from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
 from bittrue.backends.protocol import Request, Written, result_name
@@ -26,7 +27,6 @@ _OPTIONS = {
     "AVERAGE_POOL_2D": "Pool2D", "BATCH_MATMUL": "BatchMatMul", "CONV_3D": "Conv3D",
     "SELECT_V2": "SelectV2",
 } | dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "Reducer")  # fmt: skip
-_NOT_ON_MICRO = {"GATHER", "RESIZE_BILINEAR"}  # at 16 bits
 
 
 def write(program: Program, path: Path, request: Request) -> Written:
@@ -64,31 +64,41 @@ def write(program: Program, path: Path, request: Request) -> Written:
         ]
         for stage in program.stages
     }
+    shortened = _shorten_whole_numbers(e) if request.target.abilities.integers_only else []
+    # Vela's messages name the weights. Firmware would only carry those names in its flash.
+    model = _Model(e.operators, inputs, outputs, request.target.file.form != "tflite-micro")
+    model.describe(inner, {**request.metadata, TARGET_KEY: request.target.name}, ends, shortened)
     if request.target.abilities.integers_only:
-        _shorten_whole_numbers(e)
-    model = _Model(e.operators, inputs, outputs)
-    model.describe(inner, {**request.metadata, TARGET_KEY: request.target.name}, ends)
+        order_for_least_arena(model.whole)
     path.write_bytes(packed(model.whole))
     return Written()
 
 
-def _shorten_whole_numbers(e: Writer) -> None:
+def _shorten_whole_numbers(e: Writer) -> list[Tensor]:
     """Microcontrollers' kernels and Vela take token numbers and masks in 32 bits."""
     every = [x.tensor for x in e.values.values()] + [x for op in e.operators for x in op.inputs]
-    for tensor in (x for x in every if x.type == "INT64" and not x.scales):
+    found = [
+        x
+        for x in dict.fromkeys([*every, *(op.output for op in e.operators)])
+        if x.type == "INT64" and not x.scales
+    ]
+    for tensor in found:
         tensor.type = "INT32"
         tensor.data = None if tensor.data is None else tensor.data.astype(np.int32)
+    return [tensor for tensor in found if tensor.maker]
 
 
 def _suit_microcontrollers(e: Writer, start: int) -> None:
     """For the operators from `start` on. What an Ethos-U cannot run falls to the same kernels."""
     if not e.target.abilities.integers_only:
         return
-    # The Ethos-U that takes transformers gathers these itself.
-    lacking = _NOT_ON_MICRO - ({"GATHER"} if e.target.transformers == "integer" else set())
-    for op in e.operators[start:]:
-        if op.kind in lacking and op.output.type == "INT16":
-            raise Unwritable(f"a {op.kind} of 16 bits for a microcontroller")
+    # An Ethos-U85 gathers 16-bit codes itself.
+    if "u85" not in str(e.target.file.compile_options.get("accelerator-config")):
+        e.operators[start:] = [new for op in e.operators[start:] for new in by_bytes(op)]
+    if any(
+        op.kind == "RESIZE_BILINEAR" and op.output.type == "INT16" for op in e.operators[start:]
+    ):
+        raise Unwritable("a RESIZE_BILINEAR of 16 bits for a microcontroller")
     e.operators[start:] = [new for op in e.operators[start:] for new in for_every_kernel(op)]
 
 
@@ -103,8 +113,13 @@ class _Model:
     """The schema's objects for the operators that the outputs need."""
 
     def __init__(
-        self, operators: list[Operator], inputs: dict[str, Held], outputs: dict[str, Held]
+        self,
+        operators: list[Operator],
+        inputs: dict[str, Held],
+        outputs: dict[str, Held],
+        names_constants: bool,
     ) -> None:
+        self._names_constants = names_constants
         needed = {y.tensor for y in outputs.values()}
         for op in reversed(operators):
             needed.update(op.inputs if op.output in needed else ())
@@ -141,6 +156,8 @@ class _Model:
         return self._buffers[data]
 
     def _name(self, tensor: Tensor) -> str:
+        if tensor.data is not None and not (self._names_constants or tensor in self._names):
+            return ""
         name = tensor.name or "constant"
         while tensor not in self._names and name in self._taken:
             self._taken[name] += 1
@@ -150,7 +167,8 @@ class _Model:
 
     def _index(self, tensor: Tensor) -> int:
         if tensor not in self._indices:
-            made = _made(schema.TensorT, name=self._name(tensor), shape=tensor.shape, hasRank=True)
+            made = _made(schema.TensorT, name=self._name(tensor), hasRank=True)
+            made.shape = np.array(tensor.shape, np.int32)
             made.type = getattr(schema.TensorType, tensor.stored_type)
             made.buffer = 0 if tensor.data is None else self._buffer(tensor.stored_bytes)
             if tensor.scales:
@@ -174,7 +192,9 @@ class _Model:
         assert made.builtinOptions or not op.options, op.kind
         return made
 
-    def describe(self, inner: dict[str, Held], entries: dict[str, str], ends: Ends) -> None:
+    def describe(
+        self, inner: dict[str, Held], entries: dict[str, str], ends: Ends, shortened: list[Tensor]
+    ) -> None:
         """Add the metadata, from which `verify` finds each layer's result."""
         index = {
             name: [
@@ -189,7 +209,8 @@ class _Model:
         entries = entries | ends.entries(
             lambda grid: (f"int{grid.storage_bits}", stored_offset(grid))
         )
-        entries[INDEX_KEY] = json.dumps([*self._ends, index], separators=(",", ":"))
+        long = [self._indices[x] for x in shortened if x in self._indices]
+        entries[INDEX_KEY] = json.dumps([*self._ends, index, *long], separators=(",", ":"))
         self.whole.metadata = [
             _made(schema.MetadataT, name=key, buffer=self._buffer(text.encode()))
             for key, text in entries.items()

@@ -15,12 +15,22 @@ _ALIGNMENT = 16
 
 
 class _Builder(flatbuffers.Builder):  # type: ignore[name-defined]
-    """The schema's own packing aligns no data, which vector kernels and int64 biases need."""
+    """The schema's own packing aligns no data, which vector kernels and int64 biases need.
+
+    It also repeats equal vectors, of which the zero points take 16 bytes for each channel.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._vectors: dict[tuple[str, bytes], int] = {}
 
     def CreateNumpyVector(self, array: Any) -> Any:
         if array.dtype == "uint8":
             self.Prep(_ALIGNMENT, array.nbytes)
-        return super().CreateNumpyVector(array)
+            return super().CreateNumpyVector(array)
+        if (key := (array.dtype.str, array.tobytes())) not in self._vectors:
+            self._vectors[key] = super().CreateNumpyVector(array)
+        return self._vectors[key]
 
 
 def packed(model: Any) -> bytes:

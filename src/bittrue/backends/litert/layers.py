@@ -65,11 +65,25 @@ def _same_padding(sizes: Sequence[int], reach: Sequence[int], strides: Sequence[
     return [(total // 2, total - total // 2) for total in totals]
 
 
+def _unpadded(x: Held, reach: list[int], strides: list[int], shape: Sequence[int]) -> Held | None:
+    """The image before its padding, if SAME adds just that. It then needs no second copy."""
+    if not (pad := x.tensor.maker) or pad.kind != "PAD":
+        return None
+    (count, *sizes, depth), amounts = pad.inputs[0].shape, pad.inputs[1].numbers
+    same = [[0, 0], *map(list, _same_padding(sizes, reach, strides)), [0, 0]]
+    counts = [math.ceil(n / s) for n, s in zip(sizes, strides, strict=True)]
+    fits = amounts == same and counts == list(shape[2:])
+    return replace(x, shape=(count, depth, *sizes), tensor=pad.inputs[0]) if fits else None
+
+
 def _framed(
     e: Writer, x: Held, reach: list[int], window: Any, shape: Sequence[int], value: float = 0
 ) -> tuple[Held, int]:
     """The image and the mode of padding that give a result of this shape."""
     strides, before = planar(window.strides), planar(window.before, 0)
+    is_bare = isinstance(window, Convolution) and not any(before)  # a pool counts its padding
+    if is_bare and (image := _unpadded(x, reach, strides, shape)):
+        return image, _SAME
     same = _same_padding(x.shape[2:], reach, strides)
     counts = [math.ceil(n / s) for n, s in zip(x.shape[2:], strides, strict=True)]
     if [first for first, _ in same] == before and counts == list(shape[2:]):

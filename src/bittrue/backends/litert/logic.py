@@ -1,6 +1,7 @@
 """Masks and positions: tensors of truth values and of whole numbers."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,18 @@ def translate(e: Writer, call: AtenCall) -> Held | None:
         return _elementwise(e, _LOGIC[call.op], call, given, torch.bool)
     if call.dtype not in (torch.int32, torch.int64) or call.args.get("alpha", 1) != 1:
         return None
+    if call.op == "where":  # tflite-micro selects no whole numbers
+        truth, *choices = call.args.values()
+        holds = read(e, truth, torch.bool, call.rank)
+        gates = (
+            _typed(e.op("CAST", [x]), call.dtype) for x in (holds, e.op("LOGICAL_NOT", [holds]))
+        )
+        terms = [
+            [gate, read(e, x, call.dtype, call.rank)]
+            for gate, x in zip(gates, choices, strict=True)
+        ]
+        shapes = (torch.broadcast_shapes(*(x.shape for x in pair)) for pair in terms)
+        return e.op("ADD", list(map(partial(e.op, "MUL"), terms, shapes)), call.example)
     if call.op == "cumsum":
         x = read(e, call.first, call.dtype, call.rank)
         return e.op("CUMSUM", [x, e.numbers(call.args["dim"] % call.rank)])

@@ -86,6 +86,37 @@ def for_every_kernel(op: Operator) -> list[Operator]:
     return [new for each in rewrite.made for new in for_every_kernel(each)]
 
 
+def by_bytes(op: Operator) -> list[Operator]:
+    """gather.cc takes no 16-bit codes, so each byte of a table's is gathered on its own."""
+    if op.kind != "GATHER" or op.output.type != "INT16":
+        return [op]
+    (table, indices), y, made = op.inputs, op.output, list[Operator]()
+    if table.data is None:
+        raise Unwritable("a GATHER of 16 bits for a microcontroller")
+
+    def add(kind: str, inputs: list[Tensor], result: Tensor, **options: Any) -> Tensor:
+        result.maker = Operator(kind, inputs, result, options)
+        made.append(result.maker)
+        return result
+
+    def part(codes: np.ndarray, factor: int, zero_point: int) -> Tensor:
+        narrow: Any = {"type": "INT8", "scales": [y.scales[0] * factor], "zero_point": zero_point}
+        rows = replace(table, data=(codes + zero_point).astype(np.int8), **narrow)
+        return add(
+            "QUANTIZE",
+            [add("GATHER", [rows, indices], replace(y, **narrow), **op.options)],
+            replace(y),
+        )
+
+    add(
+        "ADD",
+        [part(table.data >> 8, 256, 0), part(table.data & 255, 1, -128)],
+        y,
+        potScaleInt16=False,
+    )
+    return made
+
+
 def _check_sizes(op: Operator, most: int = _LONGEST) -> None:
     x, y = op.inputs[2 if op.kind == "TRANSPOSE_CONV" else 0], op.output
     for size, limit in zip((*x.shape, *y.shape), (_LONGEST, most, most, _LONGEST) * 2, strict=True):

@@ -13,7 +13,12 @@ from bittrue.errors import Unwritable
 from bittrue.ir import ops
 from bittrue.ir.types import Grid
 from bittrue.targets.arithmetic import ARITHMETIC, integer
-from bittrue.targets.arithmetic.litert import own_grid, shares_grid, stored_offset
+from bittrue.targets.arithmetic.litert import (
+    own_grid,
+    shares_grid,
+    shifted_by_epsilon,
+    stored_offset,
+)
 
 _LANES = 16
 _FUSING = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MUL"}
@@ -190,6 +195,11 @@ def _(op: ops.Table, e: Writer) -> Held:
         return e.op(aten.kind_of(op.call), [x], grid=own_grid(name, op.output.grid))
     if name == "leaky_relu":
         return e.op("LEAKY_RELU", [x], grid=_whole(op), alpha=op.call.args["negative_slope"])
+    if name == "rsqrt":
+        shift = e.filled(x, int(shifted_by_epsilon(op, torch.tensor(0))))
+        x = aten.combined(e, "ADD", x, shift, grid=op.inputs[0].grid.unclamped())
+        x.tensor.maker.options["fusedActivationFunction"] = schema.ActivationFunctionType.RELU  # type: ignore[union-attr]
+        return e.op("RSQRT", [x], grid=_whole(op))
     if name == "hardswish" and narrow:
         return e.op("HARD_SWISH", [x], grid=_whole(op))
     if name == "gelu" and narrow and e.target.file.form != "tflite-micro":

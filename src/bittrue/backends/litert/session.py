@@ -38,7 +38,7 @@ class Session:
         self.metadata, graph = flatbuffer.entries(model), model.subgraphs[0]
         self.not_run = _NOT_RUN if "ethos" in self.metadata.get(TARGET_KEY, "") else None
         try:
-            shapes, self._results, inner = json.loads(self.metadata[INDEX_KEY])
+            shapes, self._results, inner, *self._long = json.loads(self.metadata[INDEX_KEY])
             self._stored = [list(map(int, graph.tensors[i].shape)) for i in graph.inputs]
             self.shapes: list[Any] = [
                 stored if shape else [] for stored, shape in zip(self._stored, shapes, strict=True)
@@ -86,6 +86,7 @@ class Session:
             given[slot] = given[slot].astype(np.int32, casting="same_kind")
         with self._explained("run"):
             found = dict(zip(self._shown, self._invoke(given), strict=True))
+        found |= {index: found[index].astype(np.int64) for index in found.keys() & self._long}
         results = [found[index] for index in self._wanted]
         for slot, shape in enumerate(self._results):
             results[slot] = results[slot] if shape else results[slot].reshape(())

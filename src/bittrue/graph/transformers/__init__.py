@@ -29,11 +29,16 @@ def with_frames(graph: Graph) -> Graph:
 
 
 def in_integers(
-    graph: Graph, parameters: frozenset[str], whole_norms: tuple[str, ...], wide_softmax: bool
+    graph: Graph,
+    parameters: frozenset[str],
+    whole_norms: tuple[str, ...],
+    wide_softmax: bool,
+    any_graph: bool,
 ) -> Graph:
     """Masks become true or false, norms but `whole_norms` products, and constants nodes."""
-    if not graph.is_transformer:
+    if not (graph.is_transformer or any_graph):
         return graph
     graph = edited(graph, masks.Separator(graph, parameters, wide_softmax))
     graph = edited(graph, functions.as_sums_and_products)
-    return edited(edited(graph, partial(norms.take_apart, whole=whole_norms)), constants.hold)
+    graph = edited(edited(graph, partial(norms.take_apart, whole=whole_norms)), constants.hold)
+    return replace(graph, in_integers=True)

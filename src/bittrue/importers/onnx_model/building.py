@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from bittrue.capture.calls import BATCH
+from bittrue.capture.imported import Input
 from bittrue.capture.naming import unique
 from bittrue.errors import QuantizationError, first_line
 from bittrue.importers.onnx_model import recurrent
 from bittrue.importers.onnx_model.constants import Constants, attributes_of
 from bittrue.importers.onnx_model.known import Known
-from bittrue.importers.onnx_model.model import Body, Input, OnnxModel, Step, unsupported
+from bittrue.importers.onnx_model.model import Body, OnnxModel, Step, unsupported
 from bittrue.importers.onnx_model.nodes import BatchNorm, Operation, as_tensor
 from bittrue.importers.onnx_model.operators import CONVERTERS
 from bittrue.importers.onnx_model.operators.table import Place, Unsupported, torch_type

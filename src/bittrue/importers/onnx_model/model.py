@@ -1,26 +1,16 @@
 """The module that runs a file's nodes in order."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bittrue.capture.imported import Imported
+from bittrue.capture.imported import Imported, Input
 from bittrue.errors import QuantizationError, first_line
 from bittrue.importers.onnx_model.nodes import as_tensor
 from bittrue.importers.onnx_model.operators.table import Place, Unsupported
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int | str, ...] | None  # with the name of each axis that varies
 
 
 @dataclass(frozen=True)
@@ -44,18 +34,6 @@ class Body:
         return self
 
 
-class _Argument(inspect.Parameter):
-    """A file's input may have any name, such as `input.1`."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__("x", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        self.given = name
-
-    @property
-    def name(self) -> str:
-        return self.given
-
-
 class OnnxModel(Imported):
     like: Tensor  # follows the module's device and type
 
@@ -63,23 +41,11 @@ class OnnxModel(Imported):
         super().__init__()
         self.inputs, self.output_names, self.stored = inputs, output_names, dtype
         self.body, self.axes = Body((), ()), {}
-        self.file_metadata, self.source_files = {}, frozenset()
-        self.fixed_batch: int | None = None  # the only size that it takes
         self.scales_batch = False  # the file's batch is one sample, and the module's is free
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
 
-    @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        """Its signature has the file's inputs."""
-        run: Any = partial(self._forward)
-        run.__signature__ = self._signature()
-        return run
-
-    def _signature(self) -> inspect.Signature:
-        return inspect.Signature([_Argument(x.name) for x in self.inputs])
-
-    def _forward(self, /, *args: Tensor, **kwargs: Tensor) -> Any:
-        given = list(self._signature().bind(*args, **kwargs).arguments.values())
+    def computed(self, *inputs: Tensor) -> Any:
+        given = list(inputs)
         if self.fixed_batch is not None and given[0].shape[:1] != (self.fixed_batch,):
             raise QuantizationError(
                 f"The ONNX file's nodes fix its batch size at {self.fixed_batch}, and the input "

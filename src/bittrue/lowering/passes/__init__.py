@@ -29,6 +29,7 @@ PASSES: dict[str, Callable[[Program], Program]] = {
     "reach_every_output": kernels.reach_every_output,
     "pool_as_conv": kernels.pool_as_conv,
     "averages_as_layers": as_layers.averages_as_layers,
+    "own_roots": kernels.own_roots,
     "hardsigmoid_as_layer": as_layers.hardsigmoid_as_layer,
 }
 # No target names these. They go with a transformer, or with weights in blocks.
@@ -49,18 +50,18 @@ ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not alway
 def for_eval(graph: Graph, target: Target, by_bytes: bool) -> tuple[str, ...]:
     own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
     wide = ("wide_means", "whole_floats", "bytewise", "whole_floats") if by_bytes else ()
+    if graph.in_integers:
+        return "lookups_as_moves", *own, "widen"
     if not graph.is_transformer:
         return *wide, *own
-    if target.abilities.compiled:
-        return "lookups_as_moves", *own, "widen"
     return "fold_smoothing", *(wide or ["bytewise"]), *own
 
 
 def for_file(graph: Graph, target: Target, by_bytes: bool, merges: bool) -> tuple[str, ...]:
     """Unless `merges`, each layer keeps its own weight and scales."""
     passes = *for_eval(graph, target, by_bytes), *target.file.passes
+    if graph.in_integers:
+        return *passes, *["fold_constants"] * target.file.static_shapes
     if not graph.is_transformer:
         return passes
-    if target.abilities.compiled:
-        return *passes, *["fold_constants"] * target.file.static_shapes
     return *passes, *["merge_layers"] * (merges and target.arithmetic == "onnxruntime")

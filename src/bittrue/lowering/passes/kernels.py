@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from bittrue.ir import ops
+from bittrue.ir.composites import RSQRT
 from bittrue.ir.geometry import Convolution, padded, spans, undilated
 from bittrue.ir.program import Program
 from bittrue.ir.types import QType, Weight
@@ -72,3 +73,14 @@ def as_convolution(op: ops.AveragePool, device: torch.device) -> ops.Conv:
             window.strides, [1] * dims, pads[:dims], pads[dims:], channels, [0] * dims
         ),
     )
+
+
+def own_roots(program: Program) -> Program:
+    """A norm takes the device's own inverse root, since a table of 16 bits would fill 128 kB."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        if not isinstance(op, ops.Table) or op.call.op != RSQRT or op.output.grid.bits <= 8:
+            return [op]
+        return [replace(op, aten=replace(op.call, op="rsqrt"))]
+
+    return program.rewritten(rewrite)

@@ -45,6 +45,13 @@ def own_grid(function: str, like: Grid) -> Grid:
     return replace(like, scale=scale, zero_point=zero_point).unclamped()
 
 
+def shifted_by_epsilon(root: ops.Table, k: Tensor) -> Tensor:
+    """A sum of squares, with the nearest code to its epsilon added, as the file does."""
+    source = root.inputs[0].grid
+    shift = min(round(root.call.args["eps"] / source.scale), 2**15 - 1)
+    return (k + shift).clamp(0, 2**15 - 1)
+
+
 def _added(
     ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid, scaled: Callable[[Tensor, float], Tensor]
 ) -> Tensor:
@@ -124,6 +131,8 @@ class LiteRt(Arithmetic):
             return self._sloped(k, k, op.call.args["negative_slope"], source, out)
         if name == "hardswish" and not _wide(out):
             return _codes(litert_functions.hardswish(k.long(), source, out), out)
+        if name == "rsqrt":
+            return _codes(self.inverse_root(shifted_by_epsilon(op, k.long()), source, out), out)
         if name not in ("sigmoid", "tanh"):
             return super().table(op, k)
         own = own_grid(name, out)
@@ -132,6 +141,9 @@ class LiteRt(Arithmetic):
         else:
             y = super().table(replace(op, output=replace(op.output, type=own)), k)
         return self.rescale(y, own, out)
+
+    def inverse_root(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
+        return litert_functions.wide_inverse_root(k, source, out)
 
     def softmax(self, op: ops.Softmax, k: Tensor) -> Tensor:
         own = own_grid("softmax", out := op.output.grid)
@@ -148,6 +160,9 @@ class LiteRt(Arithmetic):
 
 class LiteRtMicro(LiteRt):
     """It computes an 8-bit sigmoid or tanh in fixed point, where LiteRT fills a table."""
+
+    def inverse_root(self, k: Tensor, source: Grid, out: Grid) -> Tensor:
+        return litert_functions.micro_inverse_root(k, source, out)
 
     def table(self, op: ops.Table, k: Tensor) -> Tensor:
         name, out = op.call.op, op.output.grid

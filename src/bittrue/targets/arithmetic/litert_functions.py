@@ -89,6 +89,42 @@ def wide_softmax(k: Tensor, axis: int, source: Grid) -> Tensor:
     return (powers * inverse + (1 << (length - 2))) >> (length - 1)
 
 
+def wide_inverse_root(k: Tensor, source: Grid, out: Grid) -> Tensor:
+    """LiteRT fills its table in float32."""
+    scales = np.float32(source.scale), np.float32(out.scale)
+    low, high = (np.float32(end) * scales[0] for end in _INT16)
+    step, top = (high - low) / np.float32(512), np.float32(_INT16[1]) * scales[1]
+    inverse = np.float32(2**16) / (top - np.float32(_INT16[0]) * scales[1])
+
+    def at(x: np.ndarray) -> np.ndarray:
+        return np.where(x > 0, np.float32(1) / np.sqrt(np.abs(x) + (x <= 0)), top) * inverse
+
+    def whole(x: np.ndarray) -> np.ndarray:
+        return np.trunc(x + np.copysign(0.5, x.astype(np.float64))).astype(np.float32)
+
+    starts = low + np.arange(513, dtype=np.float32) * step
+    ends, middles = whole(at(starts[:-1])), whole(at(starts[:-1] + step / np.float32(2)))
+    ends -= whole((whole((at(starts[1:]) + ends) / np.float32(2)) - middles) / np.float32(2))
+    table = np.append(ends, whole(at(np.array([high])))).clip(*_INT16)
+    return _on_lines(torch.from_numpy(table).long(), k)
+
+
+def micro_inverse_root(k: Tensor, source: Grid, out: Grid) -> Tensor:
+    """Five of Newton's steps from 1, with 28 fraction bits."""
+    pairs = (31 - torch.frexp(k.clamp(min=2).double()).exponent.long()) // 2 - 1
+    half = fp.shifted(k.clamp(min=2) << 2 * pairs >> 1, 1)
+    x, most = torch.full_like(k, 2**28), 2**31 - 1
+    for _ in range(5):
+        cube = (fp.high_half(fp.high_half(x, x), x) << 6).clamp(-most - 1, most)
+        x = (fp.high_half(x, 3 * 2**27) - fp.high_half(half, cube) << 3).clamp(-most - 1, most)
+    m, shift = fp.high_half(x, round(2**30.5)), 11 - pairs
+    m, shift = (m << (-shift).clamp(min=0)).where(k > 1, most), shift.clamp(min=0) * (k > 1)
+    ratio = 1 / float(np.sqrt(np.float32(source.scale)) * np.float32(out.scale))
+    factor, exponent = fp.multiplier(ratio)
+    y = fp.times(fp.times(torch.ones_like(k), m, 20 - shift), factor, exponent - 20)
+    return y.where(k > 0, _INT16[1])
+
+
 def softmax(k: Tensor, axis: int, source: Grid) -> Tensor:
     """In 256ths."""
     m, e = (int(part) for part in fp.multiplier(min(source.scale * 2**26, 2**31 - 1)))

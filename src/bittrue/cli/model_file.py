@@ -1,4 +1,4 @@
-"""A float ONNX file as the model, with what its inputs and its folder say about the data."""
+"""An ONNX or LiteRT file as the model, with what its inputs and its folder say about the data."""
 
 import json
 from dataclasses import replace

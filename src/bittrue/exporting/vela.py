@@ -27,14 +27,13 @@ class Compilation:
     sram_bytes: int
     flash_bytes: int  # or DRAM, where the chip reads its weights from there
     cycles: int
+    file_bytes: int  # of the file that it writes
 
     def rows(self) -> list[tuple[str, str]]:
         total = self.npu_operators + self.cpu_operators
         return [
             ("Vela", f"{self.npu_operators} of {total} operators on the {self.accelerator}"),
             *((f"on the CPU: {layer}", why) for layer, why in self.fallbacks.items()),
-            ("SRAM", f"{self.sram_bytes / 1024:,.1f} KiB"),
-            ("flash", f"{self.flash_bytes / 1024:,.1f} KiB"),
             ("cycles", f"{self.cycles:,}, as Vela estimates them"),
         ]
 
@@ -56,6 +55,7 @@ def compiled(path: Path, target: Target) -> Compilation | None:
                 "target's compile_options, or replace the layer that it names."
             )
         (summary,) = csv.DictReader(next(Path(folder).glob("*.csv")).read_text().splitlines())
+        size = next(Path(folder).glob("*.tflite")).stat().st_size
     used = {
         key: round(1024 * float(x)) for key, x in summary.items() if key.endswith("_memory_used")
     }
@@ -72,4 +72,5 @@ def compiled(path: Path, target: Target) -> Compilation | None:
         sram := used["sram_memory_used"],
         sum(used.values()) - sram,
         round(float(summary["cycles_total"])),
+        size,
     )
