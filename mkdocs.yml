@@ -13,6 +13,7 @@ nav:
   - Devices:
       - onnx-runtime.md
       - litert.md
+      - microcontrollers.md
       - qualcomm.md
       - ti.md
       - amd.md

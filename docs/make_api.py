@@ -25,7 +25,13 @@ holds the place of an argument that is left out. Except for `verify`, `finetune`
 
 # A class is listed with the members that are described under it.
 SECTIONS = {
-    "Making a quantized model": [bt.quantize, bt.prepare, bt.calibrate, bt.from_onnx],
+    "Making a quantized model": [
+        bt.quantize,
+        bt.prepare,
+        bt.calibrate,
+        bt.from_onnx,
+        bt.from_tflite,
+    ],
     "The quantized model": [
         (bt.QuantizedModel, "plan program cut calibrated encodings"),
         bt.QuantizedModel.configure_training,

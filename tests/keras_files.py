@@ -97,6 +97,7 @@ def main():
         "sound-any-length": (tf_keras, sound, (None, 4)),
         "spectrum": (tf_keras, spectrum, (128,), 1),
         "text": (keras, text, (7,), None, None, "int32"),
+        "text-keras-2": (tf_keras, text, (7,), None, None, "int32"),
         "lstm-fused": (tf_keras, lstm, series, 1),
         "lstm-fused-dynamic": (tf_keras, lstm, (6, 300), 1, "dynamic"),
         "lstm-loop": (keras, lstm, series, 1),

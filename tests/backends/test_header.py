@@ -122,6 +122,15 @@ def test_the_self_test_passes_and_notices_one_wrong_bit(bits, options, tmp_path)
     assert served(program, path, 1, fault=1)[0] == 1
 
 
+def test_the_self_test_takes_whole_numbers_as_the_file_gives_them(tmp_path):
+    model = Lambda(lambda m, x: m.conv(x).argmax(1), conv=nn.Conv2d(3, 5, 3))
+    path = bt.export(
+        calibrated(model, target="litert-micro"), tmp_path / "model.tflite", c_source=True
+    )
+    main = f"{ONE} return !model_self_test(interpreter) || sizeof(model_output_0_t) != 4;"
+    assert served(compiled(path, f"{START} int main() {{ {main} }}"), path, 1)[0] == 0
+
+
 @pytest.mark.parametrize("start", ["even", "varied"])
 @pytest.mark.parametrize("options", [INTEGER, {}], ids=["integer", "float"])
 def test_a_stream_that_follows_the_header_gives_what_eval_gives(start, options, tmp_path):

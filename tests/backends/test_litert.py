@@ -212,9 +212,8 @@ def test_a_float_layer_is_reported_or_refused(tmp_path):
     with pytest.raises(bt.QuantizationError, match="'output' comes from a float layer"):
         bt.export(qmodel, tmp_path / "m.tflite", io="integer")
     for target in ("litert-micro", "ethos-u55", "ethos-u85"):
-        with pytest.raises(bt.QuantizationError, match="integers only, and '1' stays float"):
-            qmodel = calibrated(model, data, target=target, transformers="float")
-            bt.export(qmodel, tmp_path / "other.tflite")
+        with pytest.raises(bt.QuantizationError, match="integers only, and cannot run '1'"):
+            bt.prepare(model, data[0], target=target, transformers="float")
     with pytest.raises(bt.QuantizationError, match="cannot hold the operation erf, at '1"):
         model = after_conv(torch.erf)
         bt.export(calibrated(model, data, target="litert"), tmp_path / "other.tflite")

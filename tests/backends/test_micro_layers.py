@@ -77,9 +77,10 @@ def test_the_inverse_root_is_exact_from_zero_to_its_largest_code(target, eps, tm
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("activation", [nn.Hardswish, nn.ELU])
-def test_curves_of_16_bits(target, activation, tmp_path):
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_curves_of_16_bits(effort, activation, target, tmp_path):
     model, data = nn.Sequential(nn.Conv2d(3, 8, 3), activation(), nn.Conv2d(8, 4, 1)), images()
-    qmodel = bt.quantize(model, data, target=target, activation_bits=16, effort="fast")
+    qmodel = bt.quantize(model, data, target=target, activation_bits=16, effort=effort)
     assert bt.verify(qmodel, path := exported(qmodel, tmp_path), data).exact
     assert sqnr(model(data[0]), qmodel(data[0])) > 35
     assert activation is nn.ELU or path.stat().st_size < 10_000
@@ -103,6 +104,28 @@ def test_prepare_lists_every_layer_that_cannot_run(target):
         bt.prepare(model, data[0], target=target, activation_bits=16)
     assert all(name in str(caught.value) for name in ("'norm'", "'erf'", "'slope'"))
     assert {x.layer for x in bt.inspect(model, data[0], target=target).findings} >= {"norm", "erf"}
+
+
+@pytest.mark.parametrize("layer", [nn.Softmax(1), nn.PReLU(), nn.UpsamplingBilinear2d(9)], ids=str)
+def test_a_layer_without_16_bits_works_with_8_as_the_error_says(layer, tmp_path):
+    model, data = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1), layer), images()
+    options = {"target": "litert-micro", "activation_bits": 16, "effort": "fast"}
+    with pytest.raises(bt.QuantizationError, match="'3' and '2' activation_bits=8"):
+        bt.quantize(model, data, **options)
+    qmodel = bt.quantize(model, data, overrides={"[23]": {"activation_bits": 8}}, **options)
+    assert bt.verify(qmodel, exported(qmodel, tmp_path), data).exact
+
+
+def test_a_detectors_boxes_are_decoded_with_16_bits(tmp_path):
+    def forward(m, x):
+        boxes, scores = m.a(x).sigmoid(), m.b(x).sigmoid()
+        return torch.cat([(boxes * 2 + m.grid * 80) * 8, scores], 1).flatten(2)
+
+    model, data = on_images(forward)
+    qmodel = bt.quantize(model, data, target="litert-micro", effort="fast")
+    assert bt.verify(qmodel, exported(qmodel, tmp_path), data).exact
+    errors = (qmodel(data[0]) - model(data[0])).abs()
+    assert errors[:, :8].max() < 0.5 and errors[:, 8:].max() < 0.04
 
 
 def test_a_float_tail_that_the_user_names_can_be_left_out_of_the_file(tmp_path):

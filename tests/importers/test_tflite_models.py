@@ -85,6 +85,13 @@ def test_a_batch_gives_what_litert_gives_for_each_sample(name):
     assert_as_litert(path, batch_for(bt.from_tflite(path)), ROUNDED.get(name, 100))
 
 
+@pytest.mark.parametrize("name", ["text", "text-keras-2"])
+def test_a_layer_norm_is_told_from_its_pieces(name):
+    model = bt.from_tflite(KERAS / f"{name}.tflite")
+    (norm,) = (m for path, m in model.named_children() if path.startswith("layer_norm"))
+    assert norm.options["epsilon"] == pytest.approx(1e-3) and "RSQRT" not in str(model)
+
+
 def test_a_length_that_the_file_leaves_open_is_free():
     for length in (9, 30):
         assert_as_litert(KERAS / "sound-any-length.tflite", torch.rand(2, length, 4))

@@ -156,7 +156,7 @@ def test_each_kind_of_model_and_target_comes_nearer_to_float(kind, tmp_path):
         return sum(each) / len(others)
 
     before = mean_nearness()
-    bt.finetune(qmodel, data, steps=80)
+    bt.finetune(qmodel, data, steps=240 if kind == "llama" else 80)  # its gain starts late
     assert mean_nearness() > before + 0.3
     path = bt.export(qmodel, tmp_path / f"model{qmodel.target.abilities.suffix}")
     assert (result := bt.verify(qmodel, path, others[:1])).exact or result.rounding_only

@@ -10,6 +10,7 @@ from torch import nn
 
 import bittrue as bt
 from bittrue.methods import range_tuning, recipe
+from bittrue.quantizing import one_call
 
 PER_TENSOR = {"*": {"per_channel": False}}
 FAMILIES = [
@@ -151,7 +152,7 @@ def test_a_harmful_step_is_undone():
 
 @pytest.mark.parametrize("tuned_is_better", [True, False])
 def test_tuning_that_loses_narrowly_is_judged_with_float_weights(tuned_is_better):
-    seen, calibrate = {}, recipe.apply_statistics
+    seen, calibrate = {}, one_call.apply_statistics
 
     def too_wide(qmodel, *options):
         calibrate(qmodel, *options)
@@ -163,7 +164,7 @@ def test_tuning_that_loses_narrowly_is_judged_with_float_weights(tuned_is_better
         return seen[True]
 
     with (
-        mock.patch.object(recipe, "apply_statistics", too_wide),
+        mock.patch.object(one_call, "apply_statistics", too_wide),
         mock.patch("bittrue.methods.method.apply_statistics", too_wide),
         mock.patch.object(range_tuning, "tuned_ranges", tune),
         # As if the weights' noise decided the score, and each step lost a little.

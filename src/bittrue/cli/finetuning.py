@@ -20,7 +20,13 @@ from bittrue.files.ownership import tensor_metadata
 from bittrue.model.storage.checkpoint import header_of
 
 _SCORED_ONE_IN = 5
-_OF_QUANTIZE = {"effort", "method", "transformers"}  # which a checkpoint's options lack
+_OF_QUANTIZE = {
+    "effort",
+    "method",
+    "transformers",
+    "max_flash",
+    "max_ram",
+}  # which a checkpoint's options lack
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`prepare`: from a float model to a quantized one that awaits calibration."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -63,7 +64,8 @@ def prepare(
 ) -> QuantizedModel:
     """Capture a copy of `model` and plan its quantization. The result keeps the model's mode.
 
-    It has no ranges yet, so call `calibrate` next.
+    It has no ranges yet, so call `calibrate` next. For a microcontroller or an Ethos-U, one error
+    lists the layers that cannot run there.
 
     - `example_inputs` is a tensor, a tuple of positional inputs or a dict of keyword inputs.
     - `target` is the name of a built-in target, the path of a target file, or a `Target`.
@@ -113,7 +115,8 @@ def prepare(
     options = replace(options, per_token=options.per_token and captured.graph.is_transformer)
     plan = make_plan(captured.graph, hardware, options, module_aliases(owner))
     if hardware.abilities.integers_only:
-        captured, options, plan = _in_integers(owner, captured, hardware, options, plan)
+        rewrites = transformers != "float"
+        captured, options, plan = _in_integers(owner, captured, hardware, options, plan, rewrites)
     qmodel = QuantizedModel(owner, example, captured, hardware, options, plan)
     if optimizer is not None:
         move_optimizer(optimizer, model, qmodel)
@@ -150,20 +153,28 @@ def only_planning() -> Iterator[None]:
 
 
 def _in_integers(
-    model: nn.Module, captured: Capture, target: Target, options: Options, plan: Plan
+    model: nn.Module,
+    captured: Capture,
+    target: Target,
+    options: Options,
+    plan: Plan,
+    rewrites: bool,
 ) -> tuple[Capture, Options, Plan]:
     """For a device that has nothing else. A model that needs no rewriting gets none."""
     graph = captured.graph
     wide = (step for step in plan.steps if step.grid and plan.grids[step.grid].format.bits > 8)
     # Taken whole, each would be a table of 128 kB.
     gates = tuple(step.name for step in wide if step.covers and graph[step.name].op == "hardswish")
-    has_floats = bool(refusals(plan, graph, target)) and bool(float_steps(plan, graph))
+    has_floats = rewrites and bool(refusals(plan, graph, target) and float_steps(plan, graph))
     if gates or has_floats:
-        options = replace(options, split_gates=gates, all_integer=has_floats)
+        options = replace(options, wide_gates=gates, all_integer=has_floats)
         captured = captured.rewritten(rewrites_for(target, options, model, graph.is_language))
         plan = make_plan(graph := captured.graph, target, options, module_aliases(model))
     if _REFUSES.get() and (found := refusals(plan, graph, target)):
-        listed = "; ".join(f"{graph[name].place}: {why}" for name, why in found.items())
+        layers: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, why in found.items():  # an unrolled loop has one layer many times
+            layers[why].setdefault(f"{graph[name].module} {graph[name].source}", graph[name].place)
+        listed = "; ".join(f"{', '.join(each.values())}: {why}" for why, each in layers.items())
         raise QuantizationError(
             f"The target {target.name!r} computes integers only, and cannot run {listed}. Replace "
             "those layers, or take them out of the model and run them in your application."

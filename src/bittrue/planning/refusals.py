@@ -33,6 +33,11 @@ def refusals(plan: Plan, graph: Graph, target: Target) -> dict[str, str]:
     found = {step.name: step.rule for step in causes or ([] if is_asked else steps)}
     lacking = _ONLY_NARROW | (_SOFTMAXES if target.file.form == "tflite-micro" else set())
     for step in (step for step in plan.steps if step.kind is Kind.INTEGER and step.grid):
-        if graph[step.name].op in lacking and plan.grids[step.grid or ""].format.bits > 8:
-            found[step.name] = "it has no kernel for 16 bits, so give it activation_bits=8"
+        if graph[step.name].op in lacking:
+            ends = (step, *(plan.producers[name] for name in step.operands))
+            if wide := [s.output for s in ends if plan.grids[s.grid or ""].format.bits > 8]:
+                names = " and ".join(map(repr, wide))
+                found[step.name] = (
+                    f"it has no kernel for 16 bits, so give {names} activation_bits=8"
+                )
     return found

@@ -31,6 +31,6 @@ def rewrites_for(
             any_graph=options.all_integer,
         )
     yield partial(lifted, how=target.lift_1d)
-    if options.split_gates:
+    if names := frozenset((*options.split_gates, *options.wide_gates)):
         fuses_clip = target.fusions is None or "clip" in target.fusions.get("depthwise_conv", ())
-        yield partial(gates.split, names=frozenset(options.split_gates), fuses_clip=fuses_clip)
+        yield partial(gates.split, names=names, fuses_clip=fuses_clip)

@@ -105,7 +105,8 @@ def _with_test(path: Path, inputs: list[_End], outputs: list[_End]) -> list[_End
         if trials[-1][0] > min(sum(y.size for y in results) / 2, _PER_LINE):
             break
     arrays = max(trials, key=lambda trial: trial[0])[1]
-    return [replace(end, test=x) for end, x in zip([*inputs, *outputs], arrays, strict=True)]
+    pairs = zip([*inputs, *outputs], arrays, strict=True)
+    return [replace(end, test=x.astype(end.test.dtype)) for end, x in pairs]
 
 
 def c_source(path: Path, states: Sequence[State]) -> dict[str, str]:

@@ -41,4 +41,5 @@ def in_integers(
     graph = edited(graph, masks.Separator(graph, parameters, wide_softmax))
     graph = edited(graph, functions.as_sums_and_products)
     graph = edited(edited(graph, partial(norms.take_apart, whole=whole_norms)), constants.hold)
+    graph = graph if graph.is_transformer else constants.with_wide_decoding(graph)
     return replace(graph, in_integers=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from bittrue.graph.editor import Editor
-from bittrue.graph.nodes import Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.composites import HELD
 from bittrue.ir.values import Ref
 
@@ -47,3 +47,22 @@ def hold(e: Editor, node: Node) -> None:
         operands = {key: held(x) for key, x in node.args.items() if key not in ("alpha", "dim")}
         overload = "Tensor" if node.op in ("add", "mul") else node.overload
         e.nodes[node.name] = replace(node, args=node.args | operands, overload=overload)
+
+
+def with_wide_decoding(graph: Graph) -> Graph:
+    """16 bits for the sums and products that make a detector's boxes of its last layers' results.
+
+    At 8, a place among 80 cells would be known to a third of a cell.
+    """
+    joins: dict[str, bool] = {}  # for what no layer reads: whether a concat follows
+    for node in reversed(graph.nodes.values()):
+        users = [user.name for user in graph.users[node.name]]
+        if node.op in ("add", "mul", "cat", *graph.rearrangements) and joins.keys() >= {*users}:
+            joins[node.name] = node.op == "cat" or any(map(joins.get, users))
+    wide = (n for n in graph if joins.get(n.name) and n.op in ("add", "mul") and n.is_float)
+    held = {
+        n.name: n
+        for n in wide
+        if any(graph[x].op == HELD for x in n.inputs) or len({*n.inputs}) == 1
+    }
+    return replace(graph, nodes=graph.nodes | {k: replace(n, wide=True) for k, n in held.items()})

@@ -4,7 +4,6 @@ from torch import nn
 
 from bittrue.files import PathLike, as_path, identities
 from bittrue.importers.tflite_model.model import TfliteModel
-from bittrue.importers.tflite_model.patterns import simplified
 from bittrue.importers.tflite_model.reading import read
 
 
@@ -20,7 +19,7 @@ def from_tflite(path: PathLike) -> nn.Module:
     """
     file = as_path(path)
     place = f"The LiteRT file {str(file)!r}"
-    model = TfliteModel([simplified(graph) for graph in read(file, place)], place).eval()
+    model = TfliteModel(read(file, place), place).eval()
     model.source_files = identities([file])
     model.try_out(place)
     return model

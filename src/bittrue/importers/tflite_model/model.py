@@ -17,6 +17,7 @@ from bittrue.importers.onnx_model.operators.table import Unsupported
 from bittrue.importers.tflite_model.nodes import Holder, Lstm, Operation, Tied
 from bittrue.importers.tflite_model.operators import CONVERTERS
 from bittrue.importers.tflite_model.operators.moves import on_image
+from bittrue.importers.tflite_model.patterns import simplified
 from bittrue.importers.tflite_model.reading import Graph, Node, Variable, damaged
 from bittrue.importers.tflite_model.values import Batched, Known, Value
 from bittrue.ir.values import last_reads
@@ -120,7 +121,7 @@ class TfliteModel(Imported, Body):
     def __init__(self, graphs: Sequence[Graph], place: str) -> None:
         super().__init__()
         try:
-            self.build(graphs, 0, place)
+            self.build(graphs := list(map(simplified, graphs)), 0, place)
         except _FAULTS as error:
             raise damaged(place, first_line(error)) from error
         self.register_buffer("like", torch.empty(0), persistent=False)

@@ -30,6 +30,7 @@ class _Patterns:
         for node in graph.nodes:
             for index in dict.fromkeys(node.inputs):
                 self._readers[index].append(node)
+        self._fills = {n.outputs[0]: n.inputs[-1] for n in graph.nodes if n.kind == "FILL"}
         self._positions = {node.name: at for at, node in enumerate(graph.nodes)}
 
     def simplified(self) -> Graph:
@@ -74,24 +75,37 @@ class _Patterns:
         return chain, Node(conv.name, f"DILATED_{conv.kind}", inputs, last.outputs, conv.options)
 
     def _data(self, index: int | None) -> np.ndarray:
-        data = None if index is None else self._variables[index].data
-        return np.empty(0) if data is None else data
+        """A constant's values, with one for all if they are equal. Else it is empty."""
+        data = None if index is None else self._variables[self._fills.get(index) or index].data
+        if data is None or data.dtype.kind != "f" or np.ptp(data):
+            return np.empty(0) if data is None else data
+        return data.ravel()[:1]
+
+    def _axis(self, mean: Node) -> int | None:
+        """The one that it averages over, if its result then broadcasts as a layer norm needs."""
+        shape, axes = self._variables[mean.inputs[0] or 0].shape, self._data(mean.inputs[-1])
+        if mean.options.get("keepDims") and axes.ravel().tolist() in ([-1], [len(shape) - 1]):
+            return len(shape) - 1
+        # Keras 2 makes each token a channel, and takes a batch norm.
+        is_turned = axes.tolist() == [0, 1, 2] and len(shape) == 4 and shape[0] == shape[2] == 1
+        return 1 if is_turned else None
 
     def _norm(self, mean: Node) -> tuple[list[Node], Node | None]:
         """Each release of Keras has other pieces, so they are told by what they compute."""
-        source = mean.inputs[0]
+        source, axis = mean.inputs[0] or 0, self._axis(mean)
         if (
-            source is None
-            or not (shape := self._variables[source].shape)
-            or not 1 < shape[-1] < 2**16
+            axis is None
+            or not 1 < (width := (shape := self._variables[source].shape)[axis]) < 2**16
         ):
             return [], None
-        x = np.random.default_rng(0).normal(1, size=(6, shape[-1]))
+        x = np.random.default_rng(0).normal(1, size=(6, width))
         x *= 10.0 ** np.arange(1, -5, -1)[:, None]  # from far above any epsilon's root to below it
         values, pieces, start = {source: x}, list[Node](), self._positions[mean.name]
         count, terms = 0, None
         for node in self._graph.nodes[start : start + 2 * _MOST_PIECES]:
-            if (y := self._piece(node, values, shape)) is None:
+            if (
+                y := self._piece(node, values, mean, width if axis == len(shape) - 1 else 1)
+            ) is None:
                 continue
             values[node.outputs[0]] = y
             pieces.append(node)
@@ -103,7 +117,7 @@ class _Patterns:
             return [], None
         inputs, options = (
             (source, len(self._variables), len(self._variables) + 1),
-            {"epsilon": terms[2]},
+            {"epsilon": terms[2], "axis": axis},
         )
         self._variables += [Variable("", t.shape, t.dtype, data=t) for t in terms[:2]]
         name = f"layer_norm_{mean.name.rpartition('_')[2]}"
@@ -116,24 +130,19 @@ class _Patterns:
         return inner.isdisjoint(self._graph.outputs) and all(node in pieces for node in readers)
 
     def _piece(
-        self, node: Node, values: dict[int, np.ndarray], shape: tuple[int, ...]
+        self, node: Node, values: dict[int, np.ndarray], mean: Node, width: int
     ) -> np.ndarray | None:
-        """Its result, if it reads only `values` and numbers for each channel."""
+        """Its result, if it reads only `values`, and constants of one number or of `width`."""
         fused = node.options.get("fusedActivationFunction", 0)
         if node.kind not in _PIECES or fused > 1 or values.keys().isdisjoint(node.inputs):
             return None
-        given = [values.get(index or 0, self._data(index)) for index in node.inputs]
+        constants = {i: self._data(i) for i in node.inputs if i not in values}
+        given = [constants[i].ravel() if i in constants else values[i or 0] for i in node.inputs]
         if node.kind == "MEAN":
-            fits = node.options.get("keepDims") and given[-1].ravel().tolist() in (
-                [-1],
-                [len(shape) - 1],
-            )
+            axes = self._data(mean.inputs[-1]).ravel()
+            fits = node.options == mean.options and np.array_equal(given[-1], axes)
         else:
-            constants = [
-                x for index, x in zip(node.inputs, given, strict=True) if index not in values
-            ]
-            fits = all(x.size == 1 or x.size == x.shape[-1] == shape[-1] for x in constants)
-            given = [x if x.ndim == 2 else x.ravel() for x in given]
+            fits = all(x.size == 1 or x.size == x.shape[-1] == width for x in constants.values())
         with np.errstate(all="ignore"):
             return np.maximum(_PIECES[node.kind](*given), 0 if fused else -np.inf) if fits else None
 

@@ -147,7 +147,7 @@ converts("RESIZE_NEAREST_NEIGHBOR", "size")(_resizing("nearest"))
 
 
 @converts("LAYER_NORM", weight=None, bias=None)
-def _layer_norm(x: Batched, weight: Tensor, bias: Tensor, *, epsilon: float) -> Batched:
+def _layer_norm(x: Batched, weight: Tensor, bias: Tensor, *, epsilon: float, axis: int) -> Batched:
     """What `patterns` makes of its pieces."""
-    axes = [*(axis for axis in x.order if axis < len(x.shape) - 1), len(x.shape) - 1]
+    axes = [*(other for other in x.order if other != axis), axis]
     return x.like(torch.layer_norm(x.held(axes), weight.shape, weight, bias, epsilon), axes)
