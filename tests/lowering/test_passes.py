@@ -40,7 +40,7 @@ def test_a_target_can_name_every_pass():
     assert (
         set(get_args(Pass))
         == set(PASSES)
-        == {*NEEDED, *HTP.passes, *bt.Target.load("litert").passes}
+        == {*NEEDED, *HTP.passes, *bt.Target.load("litert-micro").passes}
     )
 
 
