@@ -1,7 +1,7 @@
 """The closed loop: while the model is too far from float, it takes the cheapest next step."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,12 +54,20 @@ def change_options(qmodel: QuantizedModel, options: Options, samples: list[Sampl
     return statistics
 
 
-def take(job: Job, remedies: Collection[Remedy]) -> None:
-    raised = dict((options := job.qmodel.simulation.setup.options).raised)
-    for name, change in (pair for remedy in remedies for pair in remedy.changes.items()):
+def override(
+    qmodel: QuantizedModel, changes: Iterable[tuple[str, Any]], samples: list[Sample]
+) -> Statistics:
+    """Add these, by node, to what `quantize` has overridden so far."""
+    raised = dict((options := qmodel.simulation.setup.options).raised)
+    for name, change in changes:
         old = raised.get(name, {})
         raised[name] = "float" if "float" in (old, change) else old | change
-    job.statistics = change_options(job.qmodel, replace(options, raised=raised), job.samples)
+    return change_options(qmodel, replace(options, raised=raised), samples)
+
+
+def take(job: Job, remedies: Collection[Remedy]) -> None:
+    changes = (pair for remedy in remedies for pair in remedy.changes.items())
+    job.statistics = override(job.qmodel, changes, job.samples)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from bittrue.exporting.footprint import Footprint, footprint_of
 from bittrue.exporting.formats import device_ends, export
 from bittrue.exporting.vela import compiled
 from bittrue.files import temporary_folder
-from bittrue.methods.escalation import change_options
+from bittrue.methods.escalation import override
 from bittrue.methods.samples import Sample, updated
 from bittrue.methods.width_ladder import Ladder
 from bittrue.model.quantized_model import Improvement, QuantizedModel
@@ -60,8 +60,6 @@ class MemoryBudget:
         return replace(found, flash=(found.flash if vela else max(sizes)) + _NOTES)
 
     def fits(self) -> bool:
-        if self._flash is None and self._ram is None:
-            return True
         found = self._measured()
         return found.flash <= (self._flash or found.flash) and found.ram <= (self._ram or found.ram)
 
@@ -76,7 +74,8 @@ class MemoryBudget:
         """Returns the new plan's statistics, if there is one. `rounded`: a method will follow."""
         self.narrowed, statistics = [], None
         while self._ram and (found := self._measured()).ram > self._ram:
-            statistics = self._take(self._narrower_activations(found, self._ram), samples)
+            changes = self._narrower_activations(found, self._ram)
+            statistics = override(self._qmodel, changes.items(), samples)
         if self._flash and (found := self._measured()).flash > self._flash - self._spare:
             statistics = self._narrow_weights(found, samples, rounded, progress)
         return statistics
@@ -85,11 +84,6 @@ class MemoryBudget:
         """The layers that need more RAM than there is."""
         most, excess = max(size for _, size in found.layers), found.ram - (self._ram or found.ram)
         return {name for name, size in found.layers if size > most - excess}
-
-    def _take(self, changes: dict[str, dict[str, int]], samples: list[Sample]) -> Statistics:
-        raised = dict((options := self._qmodel.simulation.setup.options).raised)
-        raised |= {name: raised.get(name, {}) | change for name, change in changes.items()}
-        return change_options(self._qmodel, replace(options, raised=raised), samples)
 
     def _narrower_activations(self, found: Footprint, limit: float) -> dict[str, dict[str, int]]:
         """8 bits for what the layers read and write that need too much."""
@@ -128,7 +122,7 @@ class MemoryBudget:
                 raise self._no_room(found.flash + self._spare, *ladder.heaviest(widths))
             widths = ladder.rungs(ladder.cost(widths) - 8 * (found.flash - limit))[-1]
             changes = {name: {"weight_bits": n} for name, n in ladder.by_layer(widths).items()}
-            statistics, found = self._take(changes, samples), self._measured()
+            statistics, found = override(qmodel, changes.items(), samples), self._measured()
             # The reference kernels unpack a narrow weight into the arena.
             narrow = ladder.by_layer({k: n for k, n in widths.items() if n < ladder.present[k]})
             if self._ram and found.ram > self._ram and (more := self._too_large(found) & {*narrow}):
