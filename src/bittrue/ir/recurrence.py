@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RECUR = "bittrue::recur"
+LEAST_LOOPED = 6  # an unrolled recurrence with more steps is a loop in a microcontroller's file
 PARTS = ("hidden", "cell", "projection")  # what each of the node's results feeds
 Function = Callable[[Any], Any]
 

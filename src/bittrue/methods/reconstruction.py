@@ -153,9 +153,9 @@ def reconstruct(
         return [_Cursor(folding, lowered[id(sample.graph)], sample) for sample in samples]
 
     cursors, uses = start(), Counter(step.weight for step in plan.steps)
-    steps = [
-        s for s in plan.layers.values() if s.has_bias and not (s.within and uses[s.weight] > 1)
-    ]
+    # One time step says too little about a bias that all of them share.
+    steps = [s for s in plan.layers.values() if s.has_bias and not s.repeats]
+    steps = [step for step in steps if not (step.within and uses[step.weight] > 1)]
     # A head's rows are many times those of all other layers, and at 8 bits it gains nothing.
     spared = {
         n for n in vocabulary(graph) & plan.layers.keys() if deployment.weight_of(n).type.bits >= 8

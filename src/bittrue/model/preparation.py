@@ -93,6 +93,7 @@ def prepare(
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
     options = replace(options, overrides=own, keeps_activation_bits=activation_bits is not None)
     options = replace(options, spares=min(weight_bits, bits) < SPARED_BITS and not narrow_all)
+    options = replace(options, loops=hardware.abilities.loops)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     given_example = Call.from_example(model, example_inputs)

@@ -56,6 +56,7 @@ class Options:
     per_token: bool = False  # for a transformer's linear layers, if no form was asked for
     rotates: bool = False  # their inputs, as a language model's are
     all_integer: bool = False  # the graph is rewritten as a transformer is, to leave nothing float
+    loops: bool = False  # the time steps of an unrolled recurrence share their encodings
     wide_gates: tuple[str, ...] = ()  # hard-swishes of 16 bits, which are split whatever else is
     keeps_activation_bits: bool = False  # the user has given them
     raised: dict[str, Any] = field(default_factory=dict)  # by node: what the closed loop overrides

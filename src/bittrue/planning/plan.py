@@ -49,6 +49,7 @@ class Step:
     writes_scaled: str | None = None  # the one that it applies to its result
     scaling: str | None = None  # the one that its result is held in, if its grid holds several
     within: str | None = None  # the recurrence that does this step's work
+    repeats: str | None = None  # the first that does its work in an unrolled loop, maybe itself
     activation: str | None = None  # a function other than a clamp, applied before any rounding
     reason: Reason = Reason.OTHER  # of a float step, whose `rule` is that reason's sentence
     fix: str = ""  # what would let a float step run in integers

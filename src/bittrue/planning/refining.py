@@ -7,6 +7,7 @@ from bittrue.planning.options import Options
 from bittrue.planning.per_token import with_token_scalings
 from bittrue.planning.plan import Kind, Plan, Step
 from bittrue.planning.recurrences import attach_probes
+from bittrue.planning.repeats import share_repeats
 from bittrue.planning.scalings import find_scalings
 from bittrue.planning.sharing import restrict_schemes, share_grids
 from bittrue.planning.transformers import with_margins
@@ -16,7 +17,7 @@ from bittrue.targets import Target
 def refine(plan: Plan, graph: Graph, target: Target, floating: set[str], options: Options) -> Plan:
     plan = restrict_schemes(_drop_idle_inputs(plan, graph), graph, target)
     plan = share_grids(_share_with_concat(plan, graph), graph, target)
-    plan = with_margins(plan, graph)
+    plan = with_margins(share_repeats(plan, graph) if options.loops else plan, graph)
     entering = floating.union(options.smoothed_inputs)
     entering = entering if target.activations.smoothing else set()
     plan = find_scalings(attach_probes(plan, graph), graph, entering, options.deep_scalings)

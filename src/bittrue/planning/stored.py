@@ -60,6 +60,7 @@ class _Step(_Stored):
     writes_scaled: str | None = None
     scaling: str | None = None
     within: str | None = None
+    repeats: str | None = None
     activation: str | None = None
     reason: Reason = Reason.OTHER
     fix: str = ""
@@ -133,7 +134,7 @@ class StoredPlan(_Stored):
             scalings = step.reads_scaled, step.writes_scaled, step.scaling
             named += [("scaling", key, self.scalings) for key in scalings]
             named += [("operand", name, on_grid) for name in step.operands]
-            named.append(("step", step.within, steps))
+            named += ("step", step.within, steps), ("step", step.repeats, steps)
         named += [("scaling", grid.scaling, self.scalings) for grid in self.grids.values()]
         layers = {step.name for step in self.steps if step.weight}
         named += [("layer", weight.step, layers) for weight in self.weights.values()]

@@ -106,7 +106,9 @@ class Quantizers(nn.Module):
         self.weight_spans, self.weight_count = _spans(
             {k: shapes[w.step].numel() for k, w in plan.weights.items()}
         )
-        self.bias_spans, biases = _spans({name: shape[0] for name, shape in shapes.items()})
+        owners = {name: step.repeats or name for name, step in plan.layers.items()}
+        spans, biases = _spans({owners[name]: shape[0] for name, shape in shapes.items()})
+        self.bias_spans = {name: spans[owner] for name, owner in owners.items()}
         self.scaling_spans, channels = _spans({k: s.channels for k, s in plan.scalings.items()})
         self.take_formats(plan)
         is_large = graph.is_language and plan.scales_tokens

@@ -24,6 +24,7 @@ class Abilities:
     integers_only: bool = False  # a float layer is an error
     joins_outputs: bool = False  # a concat that is only returned is done in integers too
     unrolls: bool = False  # a recurrence is captured as ordinary layers, for one length
+    loops: bool = False  # the file holds one time step of those, in a loop
     transformers: bool = False  # attention and layer norms need not be left to float kernels
     whole_norms: tuple[str, ...] = ()  # those that it has integer kernels for
     wide_softmax: bool = False  # only at 16 bits is its softmax the same on every CPU
@@ -66,7 +67,7 @@ ABILITIES: dict[Form, Abilities] = {
     ),
     "litert": replace(_LITERT, wide_softmax=True, unpacked=("conv", *_NEVER_PACKED)),
     "tflite-micro": replace(
-        _LITERT, runtime="tflite-micro", integers_only=True, unpacked=_NEVER_PACKED
+        _LITERT, runtime="tflite-micro", integers_only=True, unpacked=_NEVER_PACKED, loops=True
     ),
     "ethos-u": replace(_LITERT, runtime="litert-reference", integers_only=True),  # Vela compresses
     "executorch": replace(_MOBILE, suffix=".pte", runtime="executorch"),

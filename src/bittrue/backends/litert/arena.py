@@ -37,24 +37,23 @@ def arena_size(path: Path) -> int:
         int(re.findall(rf"allocation {part} (\d+)", printed.getvalue())[0])
         for part in ("head", "tail")
     )
-    graph = model.subgraphs[0]
-    planning = _PLANNING * (len(graph.tensors) + len(graph.operators))
-    preparing = max((_unpacked(graph, op) for op in graph.operators), default=0)
+    graphs = model.subgraphs
+    planning = _PLANNING * sum(len(graph.tensors) + len(graph.operators) for graph in graphs)
+    preparing = max((_unpacked(graph, op) for graph in graphs for op in graph.operators), default=0)
     return _rounded_up(kept + max(used, planning, preparing, planned_size(model)), 1024) + 1024
 
 
 def planned_size(model: Any) -> int:
     """Of the tensors and the scratch memory, on the core that needs most."""
-    return max(_extent([*_tensors(model), *_scratch(model, helium)]) for helium in (False, True))
+    lives = _Lives(model)
+    return max(_extent([*lives.tensors, *lives.scratch(helium)]) for helium in (False, True))
 
 
 def in_use_by_layer(path: Path) -> list[tuple[str, int]]:
     """The most bytes of tensors and scratch memory, for each run of one layer's operators."""
     graph, found = (model := flatbuffer.unpacked(path)).subgraphs[0], list[tuple[str, int]]()
-    changes, layers = np.zeros(len(graph.operators) + 3, np.int64), flatbuffer.layers_in(model)
-    for size, first, last in _tensors(model):
-        changes[[first + 1, last + 2]] += size, -size
-    sizes = (changes.cumsum()[1:-2] + scratch_sizes(model)).tolist()
+    lives, layers = _Lives(model), flatbuffer.layers_in(model)
+    sizes = lives.peaks(lives.tensors)
     names = (layers[graph.tensors[op.outputs[0]].name.decode()] for op in graph.operators)
     for name, run in groupby(zip(names, sizes, strict=True), lambda pair: pair[0]):
         found.append((name, max(size for _, size in run)))
@@ -62,11 +61,8 @@ def in_use_by_layer(path: Path) -> list[tuple[str, int]]:
 
 
 def scratch_sizes(model: Any) -> list[int]:
-    sizes = np.zeros((2, len(model.subgraphs[0].operators)), np.int64)
-    for helium in (False, True):
-        for size, at, _ in _scratch(model, helium):
-            sizes[int(helium), at] += size
-    return sizes.max(0).tolist()
+    """For each operator of the main graph. That of a loop includes the tensors inside it."""
+    return (lives := _Lives(model)).peaks(lives.inner)
 
 
 def bytes_of(tensor: Any) -> int:
@@ -84,17 +80,53 @@ def _rounded_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _tensors(model: Any) -> Iterator[Buffer]:
-    graph = model.subgraphs[0]
-    lives = {int(index): [-1, -1] for index in graph.inputs}
-    for at, op in enumerate(graph.operators):
-        lives |= {int(index): [at, at] for index in op.outputs}
-        for index in filter(lives.__contains__, map(int, op.inputs)):
-            lives[index][1] = at
-    for index in map(int, graph.outputs):
-        lives[index][1] = len(graph.operators)
-    for index, (first, last) in sorted(lives.items()):
-        yield bytes_of(graph.tensors[index]), first, last
+class _Lives:
+    """When each tensor is needed, counted in operators. A loop's test and body count once."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._now = model, -1
+        self._operators: list[tuple[Any, Any]] = []  # with their graphs
+        self._spans: list[slice] = []  # of the main graph's operators
+        self._by_graph: dict[int, list[Buffer]] = {}
+        self._mark(0)
+        self.inner = [x for index in sorted(self._by_graph)[1:] for x in self._by_graph[index]]
+        self.tensors = self._by_graph[0] + self.inner
+
+    def _mark(self, index: int) -> None:
+        graph = self._model.subgraphs[index]
+        lives = {int(x): [self._now, self._now] for x in graph.inputs}
+        for op in graph.operators:
+            self._operators.append((graph, op))
+            self._now = first = len(self._operators) - 1
+            if flatbuffer.kind_of(self._model, op) == "WHILE":
+                for part in (
+                    op.builtinOptions.condSubgraphIndex,
+                    op.builtinOptions.bodySubgraphIndex,
+                ):
+                    self._mark(part)
+            lives |= {int(x): [first, self._now] for x in op.outputs}
+            for x in filter(lives.__contains__, map(int, op.inputs)):
+                lives[x][1] = self._now
+            self._spans += [slice(first, self._now + 1)] * (not index)
+        for x in map(int, graph.outputs):
+            lives[x][1] = self._now + (not index)
+        pairs = sorted(lives.items())
+        self._by_graph[index] = [(bytes_of(graph.tensors[x]), *life) for x, life in pairs]  # type: ignore[misc]
+
+    def scratch(self, helium: bool) -> Iterator[Buffer]:
+        for at, (graph, op) in enumerate(self._operators):
+            tensors = [graph.tensors[index] for index in (*op.inputs, *op.outputs)]
+            sizes = _asked(flatbuffer.kind_of(self._model, op), tensors, op.builtinOptions, helium)
+            yield from ((size, at, at) for size in sizes)
+
+    def peaks(self, buffers: list[Buffer]) -> list[int]:
+        """The most that these and the scratch memory take in each operator of the main graph."""
+        changes = np.zeros((2, len(self._operators) + 3), np.int64)
+        for helium, row in enumerate(changes):
+            for size, first, last in (*buffers, *self.scratch(bool(helium))):
+                row[[first + 1, last + 2]] += size, -size
+        sizes = changes.cumsum(1).max(0)[1:]
+        return [int(sizes[span].max()) for span in self._spans]
 
 
 def _extent(buffers: list[Buffer]) -> int:
@@ -112,14 +144,6 @@ def _extent(buffers: list[Buffer]) -> int:
             during.setdefault(at, []).append((start, start + size))
         end = max(end, start + size)
     return end
-
-
-def _scratch(model: Any, helium: bool) -> Iterator[Buffer]:
-    graph = model.subgraphs[0]
-    for at, op in enumerate(graph.operators):
-        tensors = [graph.tensors[index] for index in (*op.inputs, *op.outputs)]
-        sizes = _asked(flatbuffer.kind_of(model, op), tensors, op.builtinOptions, helium)
-        yield from ((size, at, at) for size in sizes)
 
 
 def _asked(kind: str, tensors: list[Any], options: Any, helium: bool) -> list[int]:

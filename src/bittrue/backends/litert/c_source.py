@@ -120,7 +120,9 @@ def c_source(path: Path, states: Sequence[State]) -> dict[str, str]:
     )
     ends = _with_test(path, inputs, outputs)
     inputs, outputs = ends[: len(inputs)], ends[len(inputs) :]
-    kinds = sorted({flatbuffer.kind_of(model, op) for op in graph.operators})
+    kinds = sorted(
+        {flatbuffer.kind_of(model, op) for part in model.subgraphs for op in part.operators}
+    )
     header = (
         _templates()
         .get_template("model.h")

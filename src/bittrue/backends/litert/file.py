@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from bittrue.backends.litert.flatbuffer import INDEX_KEY, packed, schema
+from bittrue.backends.litert.loops import with_loops
 from bittrue.backends.litert.micro_forms import by_bytes, for_every_kernel
 from bittrue.backends.litert.operations import written
 from bittrue.backends.litert.scheduling import order_for_least_arena
 from bittrue.backends.litert.versions import version_of
-from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
+from bittrue.backends.litert.writer import (
+    Held,
+    Loop,
+    Operator,
+    Subgraph,
+    Tensor,
+    Writer,
+    needed_for,
+)
 from bittrue.backends.protocol import Request, Written, result_name
 from bittrue.errors import QuantizationError, Unwritable
 from bittrue.files.ownership import TARGET_KEY
@@ -65,8 +74,11 @@ def write(program: Program, path: Path, request: Request) -> Written:
         for stage in program.stages
     }
     shortened = _shorten_whole_numbers(e) if request.target.abilities.integers_only else []
+    sides = [[x.tensor for x in held.values()] for held in (inputs, outputs)]
+    main = Subgraph(needed_for(sides[1], e.operators), *sides)
+    main = with_loops(main) if request.target.abilities.loops else main
     # Vela's messages name the weights. Firmware would only carry those names in its flash.
-    model = _Model(e.operators, inputs, outputs, request.target.file.form != "tflite-micro")
+    model = _Model(main, inputs, outputs, request.target.file.form != "tflite-micro")
     model.describe(inner, {**request.metadata, TARGET_KEY: request.target.name}, ends, shortened)
     if request.target.abilities.integers_only:
         order_for_least_arena(model.whole)
@@ -110,36 +122,27 @@ def _made(kind: Any, **fields: Any) -> Any:
 
 
 class _Model:
-    """The schema's objects for the operators that the outputs need."""
+    """The schema's objects for a graph, and for the loops in it."""
 
     def __init__(
         self,
-        operators: list[Operator],
+        main: Subgraph,
         inputs: dict[str, Held],
         outputs: dict[str, Held],
         names_constants: bool,
     ) -> None:
         self._names_constants = names_constants
-        needed = {y.tensor for y in outputs.values()}
-        for op in reversed(operators):
-            needed.update(op.inputs if op.output in needed else ())
-        self._graph = graph = _made(schema.SubGraphT, name="main", tensors=[], operators=[])
-        self.whole = _made(schema.ModelT, version=3, subgraphs=[graph], buffers=[schema.BufferT()])
+        self.whole = _made(schema.ModelT, version=3, subgraphs=[], buffers=[schema.BufferT()])
         self.whole.description = f"bittrue {version('bittrue')}"
-        self._indices: dict[Tensor, int] = {}
         self._buffers: dict[bytes, int] = {}
+        self._codes: dict[tuple[str, int], int] = {}
         self._names = {x.tensor: name for name, x in (*inputs.items(), *outputs.items())}
         self._taken = dict.fromkeys(self._names.values(), 0)
-        graph.inputs = [self._index(x.tensor) for x in inputs.values()]
-        codes: dict[tuple[str, int], int] = {}
-        for op in (op for op in operators if op.output in needed):
-            index = codes.setdefault((op.kind, version_of(op)), len(codes))
-            graph.operators.append(self._operator(op, index))
-        graph.outputs = [self._index(y.tensor) for y in outputs.values()]
-        self.whole.operatorCodes = [_code(*pair) for pair in codes]
+        self._indices = self._add(main, "main")
+        self.whole.operatorCodes = [_code(*pair) for pair in self._codes]
         sides = {
             side: [
-                _made(schema.TensorMapT, name=n, tensorIndex=self._index(x.tensor))
+                _made(schema.TensorMapT, name=n, tensorIndex=self._indices[x.tensor])
                 for n, x in held.items()
             ]
             for side, held in (("inputs", inputs), ("outputs", outputs))
@@ -148,6 +151,18 @@ class _Model:
             _made(schema.SignatureDefT, signatureKey="serving_default", **sides)
         ]
         self._ends = [[x.shape for x in held.values()] for held in (inputs, outputs)]
+
+    def _add(self, graph: Subgraph, name: str) -> dict[Tensor, int]:
+        """Returns where its tensors are."""
+        used = [x for op in graph.operators for x in (*op.inputs, *op.outputs)]
+        indices = {x: at for at, x in enumerate(dict.fromkeys([*graph.inputs, *used]))}
+        made = _made(schema.SubGraphT, name=name, tensors=list(map(self._tensor, indices)))
+        self.whole.subgraphs.append(made)
+        made.inputs, made.outputs = (
+            [indices[x] for x in xs] for xs in (graph.inputs, graph.outputs)
+        )
+        made.operators = [self._operator(op, indices) for op in graph.operators]
+        return indices
 
     def _buffer(self, data: bytes) -> int:
         if data not in self._buffers:
@@ -165,31 +180,32 @@ class _Model:
         self._taken.setdefault(name, 0)
         return self._names.get(tensor, name)
 
-    def _index(self, tensor: Tensor) -> int:
-        if tensor not in self._indices:
-            made = _made(schema.TensorT, name=self._name(tensor), hasRank=True)
-            made.shape = np.array(tensor.shape, np.int32)
-            made.type = getattr(schema.TensorType, tensor.stored_type)
-            made.buffer = 0 if tensor.data is None else self._buffer(tensor.stored_bytes)
-            if tensor.scales:
-                made.quantization = _made(
-                    schema.QuantizationParametersT,
-                    scale=np.array(tensor.scales, np.float32),
-                    zeroPoint=np.full(len(tensor.scales), tensor.zero_point, np.int64),
-                    quantizedDimension=tensor.axis,
-                )
-            self._indices[tensor] = len(self._indices)
-            self._graph.tensors.append(made)
-        return self._indices[tensor]
+    def _tensor(self, tensor: Tensor) -> Any:
+        made = _made(schema.TensorT, name=self._name(tensor), hasRank=True)
+        made.shape = np.array(tensor.shape, np.int32)
+        made.type = getattr(schema.TensorType, tensor.stored_type)
+        made.buffer = 0 if tensor.data is None else self._buffer(tensor.stored_bytes)
+        if tensor.scales:
+            made.quantization = _made(
+                schema.QuantizationParametersT,
+                scale=np.array(tensor.scales, np.float32),
+                zeroPoint=np.full(len(tensor.scales), tensor.zero_point, np.int64),
+                quantizedDimension=tensor.axis,
+            )
+        return made
 
-    def _operator(self, op: Operator, code: int) -> Any:
-        made = _made(schema.OperatorT, opcodeIndex=code, inputs=list(map(self._index, op.inputs)))
-        made.outputs = [self._index(op.output)]
+    def _operator(self, op: Operator, indices: dict[Tensor, int]) -> Any:
+        code = self._codes.setdefault((op.kind, version_of(op)), len(self._codes))
+        made, options = _made(schema.OperatorT, opcodeIndex=code), dict(op.options)
+        made.inputs, made.outputs = ([indices[x] for x in xs] for xs in (op.inputs, op.outputs))
+        for part, graph in (("cond", op.test), ("body", op.body)) if isinstance(op, Loop) else ():
+            options[f"{part}SubgraphIndex"] = len(self.whole.subgraphs)
+            self._add(graph, part)
         name = _OPTIONS.get(op.kind, op.kind.title().replace("_", "")) + "Options"
         if op.kind not in ("RESHAPE", "CAST") and hasattr(schema.BuiltinOptions, name):
             made.builtinOptionsType = getattr(schema.BuiltinOptions, name)
-            made.builtinOptions = _made(getattr(schema, f"{name}T"), **op.options)
-        assert made.builtinOptions or not op.options, op.kind
+            made.builtinOptions = _made(getattr(schema, f"{name}T"), **options)
+        assert made.builtinOptions or not options, op.kind
         return made
 
     def describe(

@@ -34,16 +34,17 @@ class _Search:
 
     def __init__(self, model: Any) -> None:
         graph, self._scratch = model.subgraphs[0], scratch_sizes(model)
-        makers = {op.outputs[0]: at for at, op in enumerate(graph.operators)}
+        makers = {y: at for at, op in enumerate(graph.operators) for y in op.outputs}
         self._sizes = {i: bytes_of(graph.tensors[i]) for i in (*graph.inputs, *makers)}
-        self._results, self._first = list(makers), sum(self._sizes[i] for i in graph.inputs)
+        self._results = [op.outputs for op in graph.operators]
+        self._first = sum(self._sizes[i] for i in graph.inputs)
         self._reads = [{*op.inputs} & self._sizes.keys() for op in graph.operators]
-        self._needs = [sum(1 << makers[i] for i in reads if i in makers) for reads in self._reads]
+        self._needs = [sum({1 << makers[i] for i in reads if i in makers}) for reads in self._reads]
         self._readers: dict[int, list[int]] = defaultdict(list)
         for at, reads in enumerate(self._reads):
             for index in reads:
                 self._readers[index].append(at)
-        never = 1 << len(makers)
+        never = 1 << len(graph.operators)
         self._freed_by = {
             index: sum(1 << at for at in readers) | never * (index in graph.outputs)
             for index, readers in self._readers.items()
@@ -65,10 +66,11 @@ class _Search:
         return order[::-1]
 
     def _after(self, start: _Start, at: int) -> _Start:
-        done, result = start.done | 1 << at, self._results[at]
-        alive = start.alive + self._sizes[result]
+        done, results = start.done | 1 << at, self._results[at]
+        alive = start.alive + sum(self._sizes[i] for i in results)
         freed = sum(self._sizes[i] for i in self._reads[at] if not self._freed_by[i] & ~done)
+        freed += sum(self._sizes[i] for i in results[1:] if i not in self._freed_by)
         ready = [x for x in start.ready if x != at]
-        ready += [x for x in self._readers[result] if not self._needs[x] & ~done]
+        ready += {x for i in results for x in self._readers[i] if not self._needs[x] & ~done}
         peak = max(start.peak, alive + self._scratch[at])
         return _Start(peak, alive - freed, done, tuple(sorted(ready)), (at, start.path))

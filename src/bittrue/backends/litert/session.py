@@ -121,7 +121,7 @@ def micro_interpreter(model: Any, content: bytes) -> Any:
     micro = required(
         "tflite_micro.python.tflite_micro.runtime", "The runtime tflite-micro", "micro"
     )
-    tensors = model.subgraphs[0].tensors
+    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     room = sum(
         8 * int(np.prod(t.shape)) if not t.buffer else 16 * int(max(t.shape)) for t in tensors
     )

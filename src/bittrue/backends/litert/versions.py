@@ -9,8 +9,9 @@ from bittrue.backends.litert.writer import Operator
 _BY_TYPE = {
     (2, 3): "ADD AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE LOGISTIC MAX_POOL_2D MEAN "
     "PAD PADV2 REDUCE_MAX REDUCE_MIN RSQRT SOFTMAX TANH",
-    (2, 4): "GATHER MAXIMUM MINIMUM MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
+    (2, 4): "GATHER MAXIMUM MINIMUM MUL RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE",
     (2, 5): "TRANSPOSE",
+    (1, 4): "DYNAMIC_UPDATE_SLICE",
     (2, 1): "ARG_MAX ARG_MIN DEPTH_TO_SPACE GELU SPACE_TO_DEPTH STRIDED_SLICE",
     (1, 2): "LEAKY_RELU QUANTIZE",
     (3, 1): "CAST",
@@ -22,7 +23,7 @@ _BY_TYPE = {
 _VERSIONS = {kind: pair for pair, kinds in _BY_TYPE.items() for kind in kinds.split()}
 _FOUR_BITS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}
 _FIVE_AXES = dict.fromkeys(("TRANSPOSE", "PAD", "PADV2", "STRIDED_SLICE"), 4)
-_FIVE_AXES |= dict.fromkeys(("MAXIMUM", "MINIMUM", "SUB"), 3) | {"DIV": 2}
+_FIVE_AXES |= dict.fromkeys(("MAXIMUM", "MINIMUM", "SUB"), 3) | {"DIV": 2, "SLICE": 5}
 
 
 def version_of(op: Operator) -> int:

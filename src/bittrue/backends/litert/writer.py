@@ -63,6 +63,50 @@ class Operator:
     output: Tensor
     options: dict[str, Any]  # by the names in the schema
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.output]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    operators: list[Operator]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    @property
+    def makers(self) -> dict[Tensor, Operator]:
+        return {y: op for op in self.operators for y in op.outputs}
+
+
+@dataclass(eq=False)
+class Loop(Operator):
+    results: list[Tensor]  # one for each input
+    test: Subgraph
+    body: Subgraph
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.results
+
+
+def needed_for(outputs: Sequence[Tensor], operators: Sequence[Operator]) -> list[Operator]:
+    """The operators that these depend on, in their own order as far as that can run."""
+    makers = {y: op for op in operators for y in op.outputs}
+    needed, pending = set[Operator](), list(outputs)
+    while pending:
+        if (op := makers.get(pending.pop())) and op not in needed:
+            needed.add(op)
+            pending += op.inputs
+    done: dict[Operator, None] = {}
+    waiting = [op for op in reversed(operators) if op in needed]
+    while waiting:
+        earlier = [makers[x] for x in waiting[-1].inputs if x in makers and makers[x] not in done]
+        if not earlier:
+            done[waiting.pop()] = None
+        waiting += earlier
+    return list(done)
+
 
 @dataclass(frozen=True)
 class Held(Laid):
