@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
 # Python compiles the few modules that are imported, which is quicker than pip compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-arm64 test-all test-floors lint docs other-cpus
+.PHONY: demo test test-arm64 test-all test-floors lint docs other-cpus clients
 
 demo: $(VENV)/.core
 	$(BIN)/bittrue demo
@@ -24,7 +24,7 @@ test-arm64: other-cpus
 		tests/numerics/test_blocks.py tests/model/test_generation.py::test_other_cpus_give_the_same_bits
 	OTHER_CPUS="Haswell cortex-a72" $(PYTEST) tests/numerics/test_pairs.py
 
-test-all: test-arm64
+test-all: test-arm64 clients
 	$(PYTEST)
 	OMP_NUM_THREADS=1 $(BIN)/python tests/pytorch_samples.py
 
@@ -37,6 +37,8 @@ test-floors:
 	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -q -n auto --maxprocesses 4 -m "not slow" $(WITHOUT_EXTRAS)
 
 other-cpus: $(VENV)/.other-cpus
+
+clients: $(VENV)/.clients
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -61,4 +63,8 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.other-cpus: $(VENV)/.dev
 	$(BIN)/python tests/other_cpus.py
 	$(BIN)/python tests/xir.py
+	touch $@
+
+$(VENV)/.clients: $(VENV)/.dev tests/clients/environments.py
+	$(BIN)/python tests/clients/environments.py
 	touch $@

@@ -2,7 +2,9 @@
 
 import builtins
 import statistics
+import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,8 @@ from torch import Tensor
 
 from bittrue.analysis.first_output import FirstOutput
 from bittrue.analysis.language import Continuation, TextScores
+from bittrue.backends.onnx.pair import Pair
+from bittrue.backends.protocol import ENCODER
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
@@ -140,7 +144,8 @@ def judge_file(
         if chosen is None or labels is None
         else (chosen == labels).double().mean(1).tolist()
     )
-    files = path, path.with_name(f"{path.name}.data")
+    graphs = [path.with_name(ENCODER), path] if isinstance(runner.session, Pair) else [path]
+    files = [file.with_name(file.name + ending) for file in graphs for ending in ("", ".data")]
     return Verdict(
         what,
         sum(counts),
@@ -168,7 +173,7 @@ def judge_file(
 
 
 def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
-    options = Options(overrides={"*": "float"})
+    options = Options(overrides={"*": "float"}, seq2seq=qmodel.simulation.setup.options.seq2seq)
     main = qmodel.simulation.setup.variants.main
     twin = twin_of(qmodel, replace(main, graph=main.graph.captured), qmodel.target, options)
     twin.quantizers.set_ranges([])
@@ -185,13 +190,17 @@ def _latencies(
     inputs, sessions = call.arrays(), [runner.session]
     with temporary_folder() as folder:
         try:
-            twin = export(_float_twin(qmodel), folder / f"float{abilities.suffix}", check=False)
+            file, is_pair = folder / f"float{abilities.suffix}", isinstance(runner.session, Pair)
+            with warnings.catch_warnings(action="ignore"):  # of files that only a client needs
+                twin = export(_float_twin(qmodel), file, check=False, cache=is_pair)
             sessions.append(
                 runner.backend.run(twin, runner.session.mode if abilities.runtime else "kernels")
             )
             sessions[1].run(inputs)
         except QuantizationError:
             sessions = [runner.session]
+        for pair in (each for each in sessions if isinstance(each, Pair)):
+            pair.one_by_one = sys.maxsize  # as a client generates
         times: list[list[float]] = [[] for _ in sessions]
         while len(times[0]) < 3 or (len(times[0]) < 30 and sum(map(sum, times)) < 2000):
             for each, taken in zip(sessions, times, strict=True):

@@ -13,10 +13,13 @@ from bittrue.capture.calls import BATCH, Call, DynamicAxes
 from bittrue.capture.checking import Capture, agrees, capture, isolated
 from bittrue.capture.structure import flatten
 from bittrue.errors import QuantizationError, first_line
+from bittrue.graph.nodes import Graph
 
 LENGTH, PAST, TOTAL = "sequence_length", "past_sequence_length", "total_sequence_length"
+ENCODED, DECODED = "encoder_sequence_length", "decoder_sequence_length"
 STEP_INPUTS = "input_ids", "attention_mask", "position_ids"
 CACHE_NAMES = "cache", "past_key_values"  # the second is that of earlier releases
+_DECODED_IDS = "decoder_input_ids"
 _SHORT = 11  # tokens, which show as much of a graph as any more would
 
 
@@ -51,17 +54,15 @@ def with_free_length(example: Call, axes: DynamicAxes) -> DynamicAxes:
 
 
 def without_free_length(axes: DynamicAxes) -> DynamicAxes:
-    return [{axis: name for axis, name in dynamic.items() if name != LENGTH} for dynamic in axes]
+    lengths = LENGTH, ENCODED, DECODED
+    return [{axis: name for axis, name in own.items() if name not in lengths} for own in axes]
 
 
 def shortened(example: Call, axes: DynamicAxes) -> Call:
     """A long example's logits take gigabytes, and capture compares them several times."""
-    name = axes[example.names.index("input_ids")].get(1)
-    return (
-        example.resized(axes, {name: _SHORT})
-        if name and _tokens(example).shape[1] > _SHORT
-        else example
-    )
+    at = example.names.index(_DECODED_IDS if _DECODED_IDS in example.names else "input_ids")
+    is_long = (name := axes[at].get(1)) and example.tensors[at].shape[1] > _SHORT
+    return example.resized(axes, {name: _SHORT}) if name and is_long else example
 
 
 def cache_of(tensors: Sequence[Tensor]) -> Any:
@@ -81,12 +82,16 @@ def tensors_in(cache: Any) -> list[Tensor]:
     return [x for layer in filled for x in (layer.keys, layer.values) if x.dim() > 1]
 
 
+def cache_name(model: nn.Module) -> str:
+    known = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in known), CACHE_NAMES[-1])
+
+
 def step_call(model: nn.Module, tensors: Sequence[Tensor]) -> Call:
     """From `STEP_INPUTS`, and then each layer's earlier keys and values."""
-    known = inspect.signature(model.forward).parameters
-    name = next((name for name in CACHE_NAMES if name in known), CACHE_NAMES[-1])
     named: dict[str, Any] = dict(zip(STEP_INPUTS, tensors, strict=False))
-    named |= {name: cache_of(tensors[len(STEP_INPUTS) :]), "use_cache": True, "return_dict": True}
+    named[cache_name(model)] = cache_of(tensors[len(STEP_INPUTS) :])
+    named |= {"use_cache": True, "return_dict": True}
     return Call(*flatten(named), [])
 
 
@@ -122,6 +127,9 @@ def capture_step(model: nn.Module, device: torch.device) -> Capture:
         trials = call(1, 0, 4), call(2, 4, 1), call(1, 1, 1)
         if found.axes != axes or not all(agrees(model, found.graph, each) for each in trials):
             raise QuantizationError(f"{place} takes other paths for a prompt and for later tokens")
-    # That a size is not some one number only ever decides whether a slice is contiguous.
-    guards = [guard for guard in found.graph.guards if getattr(guard, "rel_op", "") != "!="]
-    return replace(found, graph=replace(found.graph, guards=guards))
+    return replace(found, graph=without_size_guards(found.graph))
+
+
+def without_size_guards(graph: Graph) -> Graph:
+    """That a size is not some one number only ever decides whether a slice is contiguous."""
+    return replace(graph, guards=[x for x in graph.guards if getattr(x, "rel_op", "") != "!="])

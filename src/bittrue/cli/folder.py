@@ -5,9 +5,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bittrue.backends import FORMATS
+from bittrue.backends.protocol import DECODER, ENCODER
 from bittrue.cli import notices
 from bittrue.cli.preprocessing_record import KEY
 from bittrue.errors import QuantizationError
+from bittrue.exporting.client_files import refuse_to_mix
 from bittrue.exporting.earlier_files import entries_of_export, side_files_of
 from bittrue.exporting.side_files import endings_for
 from bittrue.files import Identity, all_or_nothing
@@ -21,8 +23,9 @@ PROGRESS = "finetune.safetensors"  # and the key in its metadata that marks it
 _GRAPHS = [f"model{suffix}" for suffix in FORMATS if suffix != ".safetensors"]
 
 
-def model_in(out: Path, target: Target) -> Path:
-    return out / f"model{target.abilities.suffix}"
+def model_in(out: Path, target: Target, is_paired: bool = False) -> Path:
+    """Of an encoder and a decoder, it is the decoder's file."""
+    return out / (DECODER if is_paired else f"model{target.abilities.suffix}")
 
 
 def writes_c(target: Target) -> bool:
@@ -30,33 +33,36 @@ def writes_c(target: Target) -> bool:
 
 
 @contextmanager
-def replacing(out: Path, target: Target, inputs: frozenset[Identity]) -> Iterator[Writes]:
+def replacing(model: Path, target: Target, inputs: frozenset[Identity]) -> Iterator[Writes]:
     """What is written inside takes the place of all that an earlier run wrote.
 
     A file that is in the way is refused at once, before any work.
     """
-    with all_or_nothing(inputs, out) as writes:
-        _claim(out, target, writes.rights)
+    with all_or_nothing(inputs, out := model.parent) as writes:
+        _claim(model, target, writes.rights)
         yield writes
-    for other in (out / name for name in (*_GRAPHS, f"{GENERATION}/model.onnx")):
+    for other in (out / name for name in (*_GRAPHS, DECODER, f"{GENERATION}/model.onnx")):
         if other not in writes.waiting and entries_of_export(other):
             notices.warn(f"{str(other)!r} is another export. Move it away before you hand over.")
 
 
-def check_room(out: Path, target: Target, inputs: frozenset[Identity]) -> None:
+def check_room(model: Path, target: Target, inputs: frozenset[Identity]) -> None:
     """Refuse now what `replacing` would refuse later."""
-    _claim(out, target, Rights(inputs=set(inputs)))
+    _claim(model, target, Rights(inputs=set(inputs)))
 
 
-def _claim(out: Path, target: Target, rights: Rights) -> None:
-    model = model_in(out, target)
+def _claim(model: Path, target: Target, rights: Rights) -> None:
+    out, is_paired = model.parent, model.name == DECODER
     rights.earlier.update([*_earlier_run(out), *unsealed_report(out)])
     rights.earlier.update([out / PROGRESS] * is_progress(out / PROGRESS))
     if entries_of_export(model):
-        rights.earlier.update([model, *side_files_of(model)])
+        rights.earlier.update([model, *side_files_of(model, is_paired)])
     endings = [*endings_for(target), *[".cc", ".h"] * writes_c(target)]
     for name in (model.name, CHECKPOINT, REPORT, *(f"model{ending}" for ending in endings)):
         rights.check(out / name)
+    if is_paired:
+        refuse_to_mix(out)
+        rights.check(out / ENCODER)
 
 
 def is_progress(file: Path) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 import bittrue as bt
 from bittrue.capture.imported import Imported
+from bittrue.capture.seq2seq import is_seq2seq
 from bittrue.cli import camera, language, notices, speech
 from bittrue.cli.data import Samples, load_samples
 from bittrue.cli.images import Preprocessing
@@ -28,6 +29,25 @@ class Inputs:
         self.source, self.recipe = source, recipe
         self._prepare_like(source.preprocessing)
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether the model is an encoder and a decoder, which get a file each."""
+        return is_seq2seq(self.source.model)
+
+    def take_encoder_unless_cached(self, target: bt.Target) -> None:
+        """A decoder is of no use without a cache."""
+        has_cache = target.abilities.per_token and target.transformers != "float"
+        if self.is_paired and not (has_cache and self.recipe.transformers in (None, "per_token")):
+            notices.warn(
+                f"Only the model's encoder is quantized. Its decoder needs a cache, which the "
+                f"target {target.name!r} does not have with these options."
+            )
+            self.take_encoder()
+
+    def take_encoder(self) -> None:
+        model: Any = self.source.model
+        self.source = replace(self.source, model=model.get_encoder(), classes=(), hub_name="")
+
     def for_new_file(self, data: Path, evaluation: Path | None, labels: Path | None) -> bt.Target:
         """Prepare samples as suits the data and the target, which is returned."""
         target = bt.Target.load(self.recipe.target)
@@ -43,7 +63,7 @@ class Inputs:
         """The samples that calibrate, and those that score."""
         samples = self.samples(data)
         if evaluation is None:
-            scored = language.SCORED if self.is_running_text(samples) else None
+            scored = language.SCORED if self._is_counted_in_tokens(samples) else None
             everything = labelled(samples, self.source, labels, "")
             calibration, scoring = split(everything, self.most(samples), scored)
         else:
@@ -119,8 +139,11 @@ class Inputs:
     def is_running_text(self, samples: Samples) -> bool:
         return samples.kind == "text" and language.reads_running_text(self.source)
 
+    def _is_counted_in_tokens(self, samples: Samples) -> bool:
+        return self.is_paired or self.is_running_text(samples)
+
     def most(self, samples: Samples) -> int:
-        given = "samples" in self.recipe.model_fields_set or not self.is_running_text(samples)
+        given = "samples" in self.recipe.model_fields_set or not self._is_counted_in_tokens(samples)
         return self.recipe.samples if given else language.CALIBRATED
 
     @property
@@ -157,7 +180,7 @@ class Inputs:
 
     def options(self, batch: Any) -> dict[str, Any]:
         options = self.recipe.prepare_options()
-        if self._lengths_vary:
+        if self._lengths_vary and not self.is_paired:
             example = example_from(self.source.model, batch)
             length = {1: torch.export.Dim("length")}
             options["dynamic_shapes"] = (

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ import bittrue as bt
 from bittrue.analysis.diagnosis import Analysis, diagnose
 from bittrue.analysis.verdict import Verdict, judge_file
 from bittrue.backends import FORMATS
-from bittrue.cli import finetuning, folder, language, notices
+from bittrue.backends.protocol import DECODER, ENCODER
+from bittrue.cli import clients, finetuning, folder, language, notices
 from bittrue.cli.data import Samples
 from bittrue.cli.folder import CHECKPOINT, GENERATION, REPORT, model_in
 from bittrue.cli.inputs import Inputs
@@ -20,15 +23,17 @@ from bittrue.cli.preprocessing_record import KEY, Record
 from bittrue.cli.recipe import Recipe
 from bittrue.cli.scoring import Scoring, labelled
 from bittrue.cli.tasks.base import Tally
+from bittrue.cli.tasks.generation import Generation
 from bittrue.errors import WriteError, printable
 from bittrue.exporting.formats import device_batch, device_ends, export_graph
+from bittrue.exporting.seq2seq import export_pair
 from bittrue.files import all_or_nothing, identities
 from bittrue.files.staging import Writes
 from bittrue.methods.budget import BudgetError, UncountedBudget
 from bittrue.methods.samples import collect
 from bittrue.model.batches import example_from
 from bittrue.model.sources import source_files
-from bittrue.model.storage.checkpoint import target_of, write_checkpoint
+from bittrue.model.storage.checkpoint import header_of, target_of, write_checkpoint
 
 
 class Job:
@@ -38,11 +43,13 @@ class Job:
         self.inputs = Inputs(source := load_model(model, weights), recipe)
         self._read = source_files(source.model) | identities(filter(None, [weights]))
         self.recipe, self.out, self.as_json = recipe, out, as_json
+        self._is_whole = True  # unless an earlier release quantized a text model's two parts as one
 
     def quantize(
         self, data: Path, evaluation: Path | None, labels: Path | None, limits: Limits
     ) -> int:
-        with folder.replacing(self.out, bt.Target.load(self.recipe.target), self._read) as writes:
+        self.inputs.take_encoder_unless_cached(target := bt.Target.load(self.recipe.target))
+        with self._replacing(target) as writes:
             target = self.inputs.for_new_file(data, evaluation, labels)
             calibration, scoring = self.inputs.parted(data, evaluation, labels)
             record = self.inputs.preprocessing(calibration, scoring.samples)
@@ -66,10 +73,11 @@ class Job:
         """Of what `quantize` wrote into the folder, or else of a model that is quantized first."""
         progress = finetuning.Progress(self.out, self.recipe, request.resume)
         if progress.base:
-            self.inputs.follow_the_file(model_in(self.out, target := target_of(progress.base)))
+            target = self._follow(progress.base)
         else:
+            self.inputs.take_encoder_unless_cached(bt.Target.load(self.recipe.target))
             target = self.inputs.for_new_file(data, evaluation, labels)
-        folder.check_room(self.out, target, self._read)
+        folder.check_room(self._file(target), target, self._read)
         calibration, scoring = self.inputs.parted(data, evaluation, labels)
         record = self.inputs.preprocessing(calibration, scoring.samples)
         training, scoring = finetuning.parted(calibration, scoring, data, evaluation)
@@ -77,9 +85,30 @@ class Job:
         qmodel = progress.model(self.inputs.source.model, record)
         qmodel = qmodel or self._quantized(target, calibration, {})
         progress.train(qmodel, training, request, teacher)
-        with folder.replacing(self.out, qmodel.target, self._read) as writes:
+        with self._replacing(qmodel.target) as writes:
             outcome = self._hand_over(qmodel, scoring, record, writes)
         return outcome.tell(limits, self.as_json)
+
+    def _file(self, target: bt.Target) -> Path:
+        return model_in(self.out, target, self.inputs.is_paired and self._is_whole)
+
+    @contextmanager
+    def _replacing(self, target: bt.Target) -> Iterator[Writes]:
+        with folder.replacing(self._file(target), target, self._read) as writes:
+            yield writes
+        graphs = [file for file in writes.waiting if ".onnx" in file.suffixes]
+        cached = [file for file in graphs if file.parent != self.out]
+        linked = (cached or graphs) * bool(self.inputs.source.hub_name)
+        clients.link_for_browsers(self.out, linked)
+
+    def _follow(self, checkpoint: Path) -> bt.Target:
+        """Take the model and prepare its samples as the checkpoint's run did."""
+        header, target = header_of(checkpoint), target_of(checkpoint)
+        if self.inputs.is_paired and not any("decoder" in name for name in header.operations):
+            self.inputs.take_encoder()
+        self._is_whole = header.options.seq2seq
+        self.inputs.follow_the_file(self._file(target))
+        return target
 
     def _quantized(
         self, target: bt.Target, calibration: Samples, budget: dict[str, Any]
@@ -104,23 +133,34 @@ class Job:
 
     def _write(self, qmodel: bt.QuantizedModel, record: Record, writes: Writes) -> dict[str, Path]:
         """All but the report. Returns the files by their roles."""
-        files = {"model": (file := model_in(self.out, qmodel.target))}
-        details = device_ends(qmodel)
+        files = {"model": (file := self._file(qmodel.target))}
+        metadata = {KEY: json.dumps(record.fields)}
+        if file.name == DECODER:
+            source = self.inputs.source
+            export_pair(qmodel, self.out, source.tokenizer or source.extractor, True, metadata)
+            files = {"encoder": file.with_name(ENCODER)} | files
+        else:
+            files |= self._write_graph(qmodel, file, record, metadata)
+        write_checkpoint(qmodel, self.out / CHECKPOINT, folder.record_of(self.out, writes))
+        return files | {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
+
+    def _write_graph(
+        self, qmodel: bt.QuantizedModel, file: Path, record: Record, metadata: dict[str, str]
+    ) -> dict[str, Path]:
+        details = device_ends(qmodel) | {"metadata": metadata}
         details |= {"channels_last": True} if record.camera else {}
-        details["metadata"] = {KEY: json.dumps(record.fields)}
         details["c_source"] = folder.writes_c(qmodel.target)
         written = export_graph(qmodel, file, device_batch(qmodel), **details)
         written += _xmodel(qmodel, file.with_suffix(".xmodel"))
-        files |= {_role(other): other for other in written if other != file}
-        clients = qmodel, self.inputs.source, self.out / GENERATION, details["metadata"]
-        files |= {found.name: found for found in language.client_folder(*clients)}
-        write_checkpoint(qmodel, self.out / CHECKPOINT, folder.record_of(self.out, writes))
-        return files | {"checkpoint": self.out / CHECKPOINT, "report": self.out / REPORT}
+        clients.write_beside(source := self.inputs.source, self.out)
+        cached = language.client_folder(qmodel, source, self.out / GENERATION, metadata)
+        files = {_role(other): other for other in written if other != file}
+        return files | {found.name: found for found in cached}
 
     def verify(self, data: Path, labels: Path | None, limits: Limits) -> int:
         qmodel, samples = self._load(), self.inputs.samples(data)
         scoring = labelled(samples, self.inputs.source, labels, "the given data")
-        record, file = self.inputs.preprocessing(samples), model_in(self.out, qmodel.target)
+        record, file = self.inputs.preprocessing(samples), self._file(qmodel.target)
         verdict = self._verdict(qmodel, file, scoring)
         return Outcome(verdict, record, {"model": file}).tell(limits, self.as_json)
 
@@ -134,7 +174,7 @@ class Job:
         with all_or_nothing(self._read, self.out) as writes:
             writes.supersede(folder.unsealed_report(self.out))
             writes.rights.check(files["report"])
-            verdict = self._verdict(qmodel, model_in(self.out, qmodel.target), scoring)
+            verdict = self._verdict(qmodel, self._file(qmodel.target), scoring)
             result = self._report(qmodel, scoring, verdict, 32, record, files)
         if self.as_json:
             layers = [
@@ -160,15 +200,19 @@ class Job:
                 f"-o {str(self.out)!r} has no {CHECKPOINT}. Give the folder that bittrue quantize "
                 "wrote."
             )
-        self.inputs.follow_the_file(model_in(self.out, target_of(self.out / CHECKPOINT)))
+        self._follow(self.out / CHECKPOINT)
         return bt.load(self.out / CHECKPOINT, self.inputs.source.model)
 
     def _verdict(self, qmodel: bt.QuantizedModel, file: Path, scoring: Scoring) -> Verdict:
         labels, runtime = scoring.labels, self.recipe.runtime
-        tally = Tally(scoring.task, scoring.samples) if scoring.task else None
+        task, writes_text = scoring.task, isinstance(scoring.task, Generation)
+        tally = Tally(task, scoring.samples) if task and not writes_text else None
         verdict = judge_file(qmodel, file, scoring.samples, scoring.what, labels, runtime, tally)
         if tally:
             verdict = replace(verdict, metric=tally.score, examples=tuple(tally.examples))
+        elif isinstance(task, Generation) and file.name == DECODER:
+            metric, examples = task.compared(scoring.samples, self.inputs.source.model, file)
+            verdict = replace(verdict, metric=metric, examples=examples)
         warn_if_far(verdict)
         if self.inputs.is_running_text(scoring.samples):
             verdict = replace(

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +16,7 @@ import bittrue
 from bittrue.cli import hugging_face, model_file, model_names
 from bittrue.cli.images import Preprocessing
 from bittrue.cli.weights import load_weights, read_weights
-from bittrue.errors import QuantizationError, QuantizationWarning, first_line, suggest
+from bittrue.errors import QuantizationError, first_line, suggest
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Source:
     arrange: Callable[[Tensor], Any] = lambda images: images  # from float32 and NCHW
     takes_frames: bool = False
     batch_size: int | None = None  # the only one that it takes
+    hub_name: str = ""  # an `hf:` model's name or folder
 
 
 def load_model(spec: str, weights: Path | None) -> Source:
@@ -54,14 +54,7 @@ def load_model(spec: str, weights: Path | None) -> Source:
         source = Source(own, Preprocessing(first.in_channels if first else 3, guessed=True))
     if weights is not None:
         load_weights(source.model, weights)
-    model: Any = source.model.eval()
-    if source.extractor is not None and model.config.is_encoder_decoder:
-        warnings.warn(
-            f"Only the encoder of {spec!r} is quantized, since its decoder reads text as well.",
-            QuantizationWarning,
-            stacklevel=1,
-        )
-        return replace(source, model=model.get_encoder(), classes=())
+    source.model.eval()
     return source
 
 
@@ -75,7 +68,9 @@ def _optional(package: str) -> Any:
 
 
 def _from_hugging_face(name: str, weights: Path | None) -> Source:
-    return Source(*hugging_face.load(_optional("transformers"), name, weights is None))
+    return Source(
+        *hugging_face.load(_optional("transformers"), name, weights is None), hub_name=name
+    )
 
 
 def _imported(read: Callable[[Path], Any], file: Path, weights: Path | None) -> Source:

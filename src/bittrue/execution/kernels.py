@@ -189,6 +189,11 @@ def _(op: ops.Append, arithmetic: Arithmetic) -> Kernel:
 
 
 @_kernel.register
+def _(op: ops.Load, arithmetic: Arithmetic) -> Kernel:
+    return _of_inputs(op, lambda stored: stored.float() - op.output.grid.stored_zero)
+
+
+@_kernel.register
 def _(op: ops.Store, arithmetic: Arithmetic) -> Kernel:
     return _of_inputs(op, lambda k: (k + op.inputs[0].grid.stored_zero).to(op.output.dtype))
 

@@ -9,8 +9,8 @@ from typing import Any
 from bittrue.backends import format_of
 from bittrue.backends.protocol import CACHE_KEY, Request
 from bittrue.capture.language import STEP_INPUTS
-from bittrue.errors import QuantizationError, QuantizationWarning, WriteError
-from bittrue.exporting.client_files import write_client_files
+from bittrue.errors import QuantizationError, QuantizationWarning
+from bittrue.exporting.client_files import refuse_to_mix, write_client_files
 from bittrue.exporting.earlier_files import side_files_of
 from bittrue.exporting.side_files import record_side_files
 from bittrue.files import all_or_nothing, staged
@@ -31,7 +31,7 @@ def export_with_cache(
     except NoCache as error:
         raise QuantizationError(f"{str(file)!r} cannot have a cache: {error}") from None
     _require_every_length(qmodel, decoder, file)
-    _refuse_to_mix(file.parent)
+    refuse_to_mix(file.parent)
     program = decoder.program()
     count = len(program.inputs) - len(STEP_INPUTS)
     request = Request(
@@ -51,16 +51,6 @@ def export_with_cache(
         for note in notes:
             warnings.warn(note, QuantizationWarning, stacklevel=3)
         return sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
-
-
-def _refuse_to_mix(folder: Path) -> None:
-    """Even an equal config.json would then count as the export's, and go with it."""
-    weights = "model*.safetensors", "pytorch_model*.bin"
-    if (folder / "config.json").exists() and any(any(folder.glob(each)) for each in weights):
-        raise WriteError(
-            f"{str(folder)!r} holds a float model, whose config.json would be replaced. Export to "
-            "a folder of its own."
-        )
 
 
 def _require_every_length(qmodel: QuantizedModel, decoder: Decoder, file: Path) -> None:

@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from bittrue.backends import FORMATS, format_of
-from bittrue.backends.protocol import CACHE_KEY, FORM_KEY, FileForm, Io, Request, Written
+from bittrue.backends.protocol import (
+    CACHE_KEY,
+    DECODER,
+    PAIR_KEY,
+    FORM_KEY,
+    FileForm,
+    Io,
+    Request,
+    Written,
+)
 from bittrue.capture.calls import BATCH
 from bittrue.capture.specialization import specialized, squeezed_axes
 from bittrue.errors import QuantizationError, QuantizationWarning, advice, and_more, check_choice
@@ -21,6 +30,7 @@ from bittrue.exporting.cached import export_with_cache
 from bittrue.exporting.earlier_files import named_like_side_files, side_files_of
 from bittrue.exporting.encodings import Version, module_document
 from bittrue.exporting.firmware import firmware_files
+from bittrue.exporting.seq2seq import export_pair
 from bittrue.exporting.side_files import record_side_files, side_files
 from bittrue.files import PathLike, all_or_nothing, as_path, staged, write_json
 from bittrue.files.ownership import RECORD_KEY, TARGET_KEY
@@ -38,7 +48,7 @@ from bittrue.quantized.constraints import narrow_biases
 from bittrue.targets import Target
 from bittrue.verification.export_check import check_file
 
-_RESERVED = FORM_KEY, TARGET_KEY, CACHE_KEY, OUTPUTS_KEY, RECORD_KEY
+_RESERVED = FORM_KEY, TARGET_KEY, CACHE_KEY, PAIR_KEY, OUTPUTS_KEY, RECORD_KEY
 
 
 @needs_float64
@@ -80,9 +90,12 @@ def export(
     - `io="integer"` makes the inputs and outputs codes, and `channels_last` makes images NHWC.
     - `c_source` adds a `.cc` and a `.h` file for tflite-micro.
     - `cache` gives a language model's file a cache of keys and values, and writes its configuration
-      and `tokenizer`, by default its own, beside it.
+      and `tokenizer`, by default its own, beside it. `path` may then be the folder. An encoder and
+      a decoder get a file each in that folder, and `tokenizer` may be a processor.
     """
     qmodel, file = unwrap(qmodel, "export"), as_path(path)
+    if is_folder := cache and file.suffix.lower() not in (*FORMATS, ".encodings"):
+        file /= "model.onnx"
     suffix = file.suffix.lower()
     _check_suffix(file, qmodel.target)
     check_choice("form", form, get_args(FileForm))
@@ -138,9 +151,12 @@ def export(
     if suffix == ".encodings":
         write_json(file, module_document(qmodel))
         return file
+    if cache and qmodel.simulation.setup.options.seq2seq:
+        export_pair(qmodel, file.parent, tokenizer, check, entries)
+        return file.parent if is_folder else file.with_name(DECODER)
     if cache:
         export_with_cache(qmodel, file, tokenizer, check, entries)
-        return file
+        return file.parent if is_folder else file
     if outputs is not None:
         kept = chosen(qmodel, outputs)
         qmodel, entries = (

@@ -195,6 +195,10 @@ class Append(Op):
     """The stored codes of earlier tokens and then the new ones', along the last axis but one."""
 
 
+class Load(Op):
+    """The codes that `Store` gave at an earlier step."""
+
+
 class Store(Op):
     """Codes as plain integers of their storage type, for a cache that the caller keeps."""
 

@@ -32,9 +32,15 @@ def short_texts(qmodel: QuantizedModel, samples: list[Sample]) -> list[Sample]:
     main, short = qmodel.simulation.setup.variants.main, []
     for sample in samples[:: max(len(samples) // _TEXTS, 1)][:_TEXTS]:
         start = 0 if sample.tokens is None else int(sample.tokens[0].int().argmax())
-        inputs = [x[:1, start : start + _TOKENS] if x.dim() == 2 else x for x in sample.inputs]
+        inputs, rows = (
+            [x[:1, start : start + _TOKENS] if x.dim() == 2 else x for x in sample.inputs],
+            1,
+        )
+        if qmodel.simulation.setup.options.seq2seq:  # its texts are short, and its input is whole
+            pairs, rows = zip(sample.graph.inputs, sample.inputs, strict=True), sample.rows
+            inputs = [x[:, :_TOKENS] if name.startswith("decoder_") else x for name, x in pairs]
         fits = sample.graph is main.graph and main.fits([x.shape for x in inputs])
-        short.append(replace(sample, inputs=inputs, rows=1) if fits else sample)
+        short.append(replace(sample, inputs=inputs, rows=rows) if fits else sample)
     return changed(short, logits_alone)
 
 

@@ -17,6 +17,7 @@ from bittrue.capture.calls import BATCH
 from bittrue.errors import QuantizationError
 from bittrue.graph.float_run import FloatRun
 from bittrue.graph.nodes import Graph
+from bittrue.graph.transformers.kept import is_long
 from bittrue.model import batches
 from bittrue.model.padding import tokens_of
 from bittrue.model.quantized_model import QuantizedModel
@@ -46,8 +47,13 @@ class Sample:
 
 def _length(graph: Graph, inputs: list[Tensor]) -> int:
     """The tokens in a row of a language model's input. Any other row counts as one."""
-    is_text = graph.is_language and "input_ids" in graph.inputs
-    return max(inputs[graph.inputs.index("input_ids")].shape[1], 1) if is_text else 1
+    if not graph.is_language:
+        return 1
+    texts = (
+        x.shape[1] for n, x in zip(graph.inputs, inputs, strict=True) if n.endswith("input_ids")
+    )
+    frames = (node.example[-2] for node in graph if node.op == "linear" and is_long(node))
+    return max(1, *texts, *frames)
 
 
 def _bytes_per_row(graph: Graph) -> float:

@@ -16,11 +16,20 @@ from bittrue.ir.program import Program
 from bittrue.lowering.passes import for_file
 from bittrue.model.simulation import Simulation
 
-_PASS = "cache_codes"
+PASS = "cache_codes"
 
 
 class NoCache(QuantizationError):
     """Its text is the cause and the way out, for a caller to put after what it cannot do."""
+
+
+def require_token_scales(simulation: Simulation) -> None:
+    if simulation.plan.grids and not simulation.plan.can_decode:
+        raise NoCache(
+            f"a cache needs activations that are scaled for each token, and on the target "
+            f"{simulation.target.name!r} this model has fixed grids. Do without a cache, or "
+            'quantize it for "onnxruntime" with no transformers option.'
+        )
 
 
 class Decoder:
@@ -33,12 +42,7 @@ class Decoder:
                 f"{type(model).__name__} is not a Hugging Face causal language model that is given "
                 "input_ids. Do without a cache."
             )
-        if not simulation.plan.can_decode:
-            raise NoCache(
-                f"a cache needs activations that are scaled for each token, and on the target "
-                f"{simulation.target.name!r} this model has fixed grids. Do without a cache, or "
-                'quantize it for "onnxruntime" with no transformers option.'
-            )
+        require_token_scales(simulation)
         if not language.has_free_length(simulation.example, simulation.axes):
             raise NoCache("the length of input_ids is fixed. Prepare it without dynamic_shapes.")
         try:
@@ -49,7 +53,7 @@ class Decoder:
 
     @cached_property
     def _on_codes(self) -> Interpreter:
-        return self._simulation.interpreter(self.graph, _PASS)
+        return self._simulation.interpreter(self.graph, PASS)
 
     @cached_property
     def _on_floats(self) -> Interpreter:
@@ -59,7 +63,7 @@ class Decoder:
         """What a file computes."""
         graph, simulation = self.graph, self._simulation
         program = simulation.program(
-            graph, (*for_file(graph, simulation.target, False, True), _PASS)
+            graph, (*for_file(graph, simulation.target, False, True), PASS)
         )
         tokens, mask, positions, *past = program.inputs
         axes = {x.sizes[0]: "batch_size" for x in program.inputs}

@@ -1,7 +1,6 @@
 """`qmodel.generate`: Hugging Face's own loop, around the deployed model."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,21 +13,30 @@ from bittrue.capture.calls import Call
 from bittrue.capture.structure import unflatten
 from bittrue.errors import QuantizationError
 from bittrue.execution import Interpreter
+from bittrue.model import seq2seq_generation
 from bittrue.model.decoding import Decoder, NoCache
 from bittrue.model.simulation import Simulation
+from bittrue.model.stand_ins import check_cache, check_inputs, stand_in
 
-_HARMLESS = {"use_cache", "return_dict", "cache_position", "logits_to_keep", *language.CACHE_NAMES}
+_KNOWN = *language.STEP_INPUTS, *language.CACHE_NAMES
 
 
 def generate(simulation: Simulation, /, *args: Any, **kwargs: Any) -> Any:
     """The model's own `generate`, on the values that `eval()` gives, whatever the mode."""
     model: Any = simulation.model
     _settle(simulation, "Generating")
+    if simulation.setup.options.seq2seq:
+        return seq2seq_generation.generate(simulation, *args, **kwargs)
+    if model.config.is_encoder_decoder:
+        raise QuantizationError(
+            f"generate needs {type(model).__name__} from its {model.main_input_name} to its "
+            "logits, and it was prepared with other inputs, or by an earlier release. Quantize the "
+            f"float model again, on data that has {model.main_input_name}."
+        )
     if not language.is_language_model(model, simulation.example):
-        cause = "an encoder and a decoder" if model.config.is_encoder_decoder else "no input_ids"
         raise QuantizationError(
             f"generate runs causal language models on token numbers, and {type(model).__name__} "
-            f"was prepared with {cause}. Call the quantized model in a loop of your own."
+            "was prepared with no input_ids. Call the quantized model in a loop of your own."
         )
     try:
         decoder: Decoder | None = Decoder(simulation)
@@ -43,24 +51,16 @@ def generate(simulation: Simulation, /, *args: Any, **kwargs: Any) -> Any:
 
     def forward(**inputs: Any) -> Any:
         with exclusion.running():
-            _check(inputs)
+            check_inputs(inputs, _KNOWN)
             return _step(decoder, inputs, True) if decoder else _whole(simulation, inputs, known)
 
-    return _stand_in(model, forward).generate(*args, **kwargs)
+    return stand_in(model, forward).generate(*args, **kwargs)
 
 
 def _settle(simulation: Simulation, action: str) -> None:
     simulation.follow_edits()
     if simulation.setup.intercept is None:
         simulation.require_calibration(action)
-
-
-def _stand_in(model: Any, forward: Callable[..., Any]) -> Any:
-    """An object with the model's class and attributes, that calls `forward` in place of its own."""
-    own = {"__call__": lambda _, **inputs: forward(**inputs), "__module__": type(model).__module__}
-    twin: Any = object.__new__(type(type(model).__name__, (type(model),), own))
-    vars(twin).update(vars(model))
-    return twin
 
 
 def has_cache(simulation: Simulation, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -76,29 +76,16 @@ def continued(simulation: Simulation, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call of the model in eval mode that is given a cache."""
     _settle(simulation, "Running the model")
     names = inspect.signature(simulation.model.forward).parameters
-    _check(inputs := dict(zip(names, args, strict=False)) | kwargs)
+    check_inputs(inputs := dict(zip(names, args, strict=False)) | kwargs, _KNOWN)
     try:
         return _step(Decoder(simulation), inputs, False)
     except NoCache as error:
         raise QuantizationError(f"The model is given a cache, but {error}") from None
 
 
-def _check(inputs: dict[str, Any]) -> None:
-    given = (name for name, value in inputs.items() if value is not None and value is not False)
-    if others := [name for name in given if name not in (*language.STEP_INPUTS, *_HARMLESS)]:
-        raise QuantizationError(
-            f"Decoding takes token numbers, a mask and positions, and gives logits; it is also "
-            f"given {others[0]}. Leave that out, or call the model on the whole text."
-        )
-
-
 def _step(decoder: Decoder, inputs: dict[str, Any], as_codes: bool) -> Any:
     cache = next((x for name in language.CACHE_NAMES if (x := inputs.get(name)) is not None), None)
-    if getattr(cache, "is_compileable", False) or "Quantized" in type(cache).__name__:
-        raise QuantizationError(
-            f"The model is given a {type(cache).__name__}, and keeps codes of its own in a dynamic "
-            "cache. Leave out cache_implementation, or pass a DynamicCache."
-        )
+    check_cache(cache)
     tokens, past = inputs["input_ids"], [] if cache is None else language.tensors_in(cache)
     tensors = language.step_inputs(tokens, past or decoder.empty_cache(len(tokens), as_codes))
     for index, name in enumerate(language.STEP_INPUTS):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bittrue import exclusion, torch_private
-from bittrue.capture import language
+from bittrue.capture import language, seq2seq
 from bittrue.capture.calls import Call, DynamicAxes, dynamic_axes
 from bittrue.capture.checking import Capture, capture
 from bittrue.capture.cutting import cuts_of, weights_outside
@@ -33,6 +33,7 @@ from bittrue.errors import (
     check_choice,
 )
 from bittrue.files import PathLike
+from bittrue.model.decoder_inputs import with_decoder_inputs
 from bittrue.model.optimizers import check_optimizer, move_optimizer
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.planning import Options, Plan, make_plan
@@ -96,11 +97,16 @@ def prepare(
     options = replace(options, loops=hardware.abilities.loops)
     if optimizer is not None:
         check_optimizer(optimizer, model)
+    if seq2seq.is_seq2seq(model):
+        example_inputs = with_decoder_inputs(model, example_inputs, "The example")
     given_example = Call.from_example(model, example_inputs)
+    options = replace(options, seq2seq=seq2seq.is_whole(model, given_example))
     example = given_example.to(device_of(model, given_example))
-    if language.is_language_model(model, example) and hardware.transformers == "integer":
+    is_language = options.seq2seq or language.is_language_model(model, example)
+    if is_language and hardware.transformers == "integer":
         if hardware.abilities.per_token and transformers is None:
             hardware = hardware.model_copy(update={"transformers": "per_token"})
+            options = replace(options, per_token=options.seq2seq)
         elif hardware.abilities.compiled and activation_bits is None:
             options = replace(options, activation_bits=max(hardware.activations.bits))
     if transformers is None and hardware.transformers == "integer":
@@ -273,9 +279,17 @@ def capture_copy(
     sort_hooks(owner, example)
     if find_time and is_recurrent(owner) and not target.abilities.unrolls:
         axes = sequence_axes(owner, example, axes)
-    if is_language := language.is_language_model(owner, example):
+    if is_language := options.seq2seq or language.is_language_model(owner, example):
         short = target.transformers != "float" and target.abilities.transformers
-        captured = _capture_any_length(owner, example, axes, thorough, find_time, short)
+        free = (
+            partial(seq2seq.with_free_lengths, owner)
+            if options.seq2seq
+            else language.with_free_length
+        )
+        wanted = free(example, axes) if find_time else axes
+        captured = _capture_freely(
+            partial(_capture_text, owner, example, short), wanted, axes, thorough
+        )
     elif isinstance(owner, Imported) and find_time and not target.file.static_shapes:
         declared = [owner.axes.get(name, {}) for name in example.names]
         captured = _capture_freely(partial(capture, owner, example), declared, axes, thorough)
@@ -287,17 +301,10 @@ def capture_copy(
     return owner, captured.rewritten(rewrites_for(target, options, owner, is_language))
 
 
-def _capture_any_length(
-    model: nn.Module, example: Call, axes: DynamicAxes, thorough: bool, free: bool, short: bool
+def _capture_text(
+    model: nn.Module, example: Call, short: bool, axes: DynamicAxes, thorough: bool
 ) -> Capture:
-    def captured(axes: DynamicAxes, thorough: bool) -> Capture:
-        return capture(
-            model, language.shortened(example, axes) if short else example, axes, thorough
-        )
-
-    if not free:
-        return captured(axes, thorough)
-    return _capture_freely(captured, language.with_free_length(example, axes), axes, thorough)
+    return capture(model, language.shortened(example, axes) if short else example, axes, thorough)
 
 
 def _capture_freely(

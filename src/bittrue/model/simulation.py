@@ -13,6 +13,7 @@ from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
 from bittrue.capture.naming import module_aliases
+from bittrue.capture.seq2seq import TOKENS, without
 from bittrue.capture.streaming import set_buffer
 from bittrue.errors import QuantizationError
 from bittrue.execution import Interpreter
@@ -24,6 +25,7 @@ from bittrue.lowering.integers import deploy
 from bittrue.lowering.passes import for_eval
 from bittrue.model import batches
 from bittrue.model.around import entry_of
+from bittrue.model.decoder_inputs import with_decoder_inputs
 from bittrue.model.edits import Edits
 from bittrue.model.identity import Identity
 from bittrue.model.sharding import require_whole
@@ -144,6 +146,9 @@ class Simulation:
         """Another form of the model. A plan for it has to follow."""
         if main is not self.setup.variants.main:
             self.graph, self.axes, self.setup.variants = main.graph, main.axes, Variants(main)
+        if self.setup.options.seq2seq and TOKENS not in main.graph.inputs:  # a stored state's
+            unused = [name for name in self.example.names if name not in main.graph.inputs]
+            self.example = self.setup.example = without(self.example, unused)
 
     def switch(self, main: Capture, target: Target, options: Options, plan: Plan) -> None:
         """Start afresh with the plan of another target, for another capture of the model."""
@@ -188,6 +193,8 @@ class Simulation:
         if self.example.cut and self.example.cut.wiring and not isinstance(batch, Call):
             with torch.no_grad():
                 return entry_of(self.model, self.example, batch, place)
+        if self.setup.options.seq2seq and not isinstance(batch, Call):
+            batch = with_decoder_inputs(self.model, batch, place)
         call = batches.call_for(self.example, batch, place)
         return call if call.state else self.in_state(call)
 

@@ -11,6 +11,7 @@ from bittrue.capture.checking import Capture, capture
 from bittrue.capture.gradients import check_custom_backward
 from bittrue.capture.language import capture_step
 from bittrue.capture.naming import align
+from bittrue.capture.seq2seq import capture_parts
 from bittrue.capture.tracing import eval_copy
 from bittrue.errors import QuantizationError
 from bittrue.graph.nodes import Graph
@@ -49,6 +50,14 @@ class Variants:
             if "decoding" not in self._others:
                 self._others["decoding"] = [self._like_main(capture_step(eval_copy(model), device))]
             return self._others["decoding"][0]
+
+    def for_parts(self, model: nn.Module, example: Call) -> list[Capture]:
+        """Those of an encoder and of a decoder's step."""
+        with exclusion.tracing():
+            if "parts" not in self._others:
+                found = capture_parts(eval_copy(model), example, self.main.axes)
+                self._others["parts"] = list(map(self._like_main, found))
+            return self._others["parts"]
 
     def updated(self, graph: Graph) -> Graph:
         """Any earlier graph of the model, with the rewrites that the main one has now."""

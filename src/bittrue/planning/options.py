@@ -55,6 +55,7 @@ class Options:
     smoothed_inputs: tuple[str, ...] = ()  # each of their features has a scale of its own
     per_token: bool = False  # for a transformer's linear layers, if no form was asked for
     rotates: bool = False  # their inputs, as a language model's are
+    seq2seq: bool = False  # a language model with an encoder, which `generate` runs once
     all_integer: bool = False  # the graph is rewritten as a transformer is, to leave nothing float
     loops: bool = False  # the time steps of an unrolled recurrence share their encodings
     wide_gates: tuple[str, ...] = ()  # hard-swishes of 16 bits, which are split whatever else is

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from bittrue.graph.nodes import Graph, Node
+from bittrue.graph.transformers.kept import is_long
 from bittrue.ir.composites import MIX, SCORES
 from bittrue.numerics.hadamard_rotation import MOST_CHANNELS
 from bittrue.operators import operator_for
 from bittrue.operators.weighted import Weighted
 from bittrue.planning.draft import Draft
 from bittrue.planning.eligibility import why_float
+from bittrue.planning.options import Options
 from bittrue.planning.plan import Kind, Plan, ScalingPlan, Step
 from bittrue.planning.reasons import Reason
 from bittrue.planning.support import Obstacle
@@ -50,7 +52,7 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
     return replace(step, rule=rule, weight=draft.weight(node, operator, ()), token_bits=bits)
 
 
-def with_token_scalings(plan: Plan, graph: Graph, smooths: bool, rotates: bool) -> Plan:
+def with_token_scalings(plan: Plan, graph: Graph, smooths: bool, options: Options) -> Plan:
     """Smooth and turn the layers' inputs, and give each channel of a cache a scale of its own."""
     steps = {step.name: step for step in plan.steps}
     grids, weights, scalings = dict(plan.grids), dict(plan.weights), dict(plan.scalings)
@@ -72,7 +74,8 @@ def with_token_scalings(plan: Plan, graph: Graph, smooths: bool, rotates: bool) 
         if not all(other.kind in (Kind.PER_TOKEN, Kind.LOOKUP) for other in sharers):
             continue
         width = source.example[-1]
-        rotation = math.gcd(width, MOST_CHANNELS) if plan.can_decode or rotates else 1
+        decodes = plan.can_decode and not (options.seq2seq and is_long(source))
+        rotation = math.gcd(width, MOST_CHANNELS) if decodes or options.rotates else 1
         weights[step.weight] = replace(weights[step.weight], rotation=rotation)
         if smooths and sum(other.kind is Kind.PER_TOKEN for other in sharers) == 1:
             key = keys.setdefault(source.name, f"{step.name}.input")

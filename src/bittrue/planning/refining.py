@@ -21,7 +21,7 @@ def refine(plan: Plan, graph: Graph, target: Target, floating: set[str], options
     entering = floating.union(options.smoothed_inputs)
     entering = entering if target.activations.smoothing else set()
     plan = find_scalings(attach_probes(plan, graph), graph, entering, options.deep_scalings)
-    return with_token_scalings(plan, graph, target.activations.smoothing, options.rotates)
+    return with_token_scalings(plan, graph, target.activations.smoothing, options)
 
 
 def _drop_idle_inputs(plan: Plan, graph: Graph) -> Plan:

@@ -19,7 +19,7 @@ def rewrites_for(
     if target.transformers != "float" and abilities.transformers:
         yield partial(transformers.taken_apart, is_language=is_language)
     if target.transformers == "per_token":
-        yield transformers.with_kept_keys
+        yield partial(transformers.with_kept_keys, but_long=options.seq2seq)
     if options.per_token:
         yield transformers.with_frames
     if abilities.compiled:

@@ -80,7 +80,9 @@ class Transformer:
         if node.op == "tanh" and by_token:  # a soft cap scales its error by 30 or 50
             return exact.SLOPED
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
-        coarse = hidden and activation_bits <= 8 and not (by_token or is_fine)
+        # Scores from 8-bit queries and keys have more noise than a short table adds.
+        is_fine = (by_token or is_fine) and node.name not in self.shares
+        coarse = hidden and activation_bits <= 8 and not is_fine
         return exact.COARSE if coarse else exact.FINE
 
 

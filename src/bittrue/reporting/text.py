@@ -25,7 +25,8 @@ def verdict_rows(v: Any) -> list[tuple[str, str]]:
     if not v.exact:
         exact = f"NO: up to {_number(v.max_steps)} steps apart, first at {v.first_difference}"
         exact += f"; {v.cause}"
-    choice = "top class" if v.perplexity is None else "next token"
+    tokens = v.perplexity is not None or any(x.kind == "next tokens" for x in v.quality.outputs)
+    choice = "next token" if tokens else "top class"
     top = "" if v.agreement is None else f"same {choice} as float on {v.agreement:.1%}, "
     if v.kl is not None:
         top += f"KL divergence {v.kl:.3g}, "

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.backends.protocol import DECODER
 from bittrue.files import PathLike, as_path
 from bittrue.model import batches
 from bittrue.model.host import needs_float64
@@ -42,6 +43,10 @@ def verify(
     """
     qmodel, file = unwrap(qmodel, "verify"), as_path(path)
     qmodel.simulation.require_calibration("Verification")
+    if qmodel.simulation.setup.options.seq2seq and not file.is_file():
+        pair = (file if file.is_dir() else file.parent) / DECODER
+        file = pair if pair.is_file() else file
+    file = file / "model.onnx" if (file / "model.onnx").is_file() else file
     if has_cache(file):
         return verify_cached(qmodel, file, data, runtime, progress)
     return compare(Runner(qmodel, file, runtime), data, progress)

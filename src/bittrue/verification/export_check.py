@@ -89,7 +89,7 @@ class _Check:
     def _valid(self, sizes: dict[str, int], seed: int = 0) -> Iterator[tuple[Call, list]]:
         """Inputs of these sizes that the model takes, with its outputs."""
         qmodel = self.runner.qmodel
-        for call in made_up(qmodel, sizes, seed):
+        for call in map(self.runner.as_taken, made_up(qmodel, sizes, seed)):
             try:
                 outputs = qmodel.simulation.run(call)
             except Exception as error:  # the model's own code may raise anything

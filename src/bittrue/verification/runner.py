@@ -11,8 +11,9 @@ from torch import Tensor
 
 from bittrue.backends import format_of
 from bittrue.backends.onnx import qnn
-from bittrue.backends.protocol import FORM_KEY, Mode, Run, RuntimeFailure
+from bittrue.backends.protocol import FORM_KEY, PAIR_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
+from bittrue.capture.seq2seq import TOKEN_MASK
 from bittrue.errors import QuantizationError, suggest
 from bittrue.ir.values import as_pairs
 from bittrue.model.outputs import as_in_file
@@ -92,7 +93,15 @@ class Runner:
         """The same file, which also returns these inner tensors."""
         return with_own_ends(self.backend.run(self.session.path, mode, expose), self.program)
 
+    def as_taken(self, call: Call) -> Call:
+        """A decoder's file has no mask, since no token attends to the padding after it."""
+        if PAIR_KEY not in self.session.metadata:
+            return call
+        pairs = zip(call.names, call.tensors, strict=True)
+        return call.with_tensors([torch.ones_like(x) if n == TOKEN_MASK else x for n, x in pairs])
+
     def pieces(self, call: Call) -> Iterator[Piece]:
+        call = self.as_taken(call)
         total, size = call.sizes(self._axes).get(BATCH), self.batch_size
         if not (total and size) or total == size:
             yield Piece(call, None, self.run(call))

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from bittrue.backends.onnx.branching import given_later
 from bittrue.backends.onnx.dialect import Dialect
 from bittrue.backends.onnx.ends import with_ends
 from bittrue.backends.onnx.float_forms import Clip, Float
@@ -44,6 +45,8 @@ def write(program: Program, path: Path, request: Request) -> Written:
         if isinstance(op, ops.FloatOp) and not op.partly:
             float_nodes += [f"{n.name}" for n in e.nodes[start:] if n.op_type != "DequantizeLinear"]
     cached = {op.output for op in program if isinstance(op, ops.Store)}
+    returned = zip(request.output_names, program.outputs.values(), strict=False)
+    cached |= {y for name, y in returned if name in request.given_later}
     outputs = [
         _returned(e, y, name, cached)
         for y, name in zip(program.outputs.values(), names, strict=True)
@@ -64,6 +67,8 @@ def write(program: Program, path: Path, request: Request) -> Written:
     RemoveUnusedNodesPass()(model)
     given = zip(inputs, request.input_names, strict=False)
     _rename(graph, dict([*given, *zip(outputs, request.output_names, strict=False)]))
+    if request.given_later:
+        given_later(graph, request.given_later, "encoder_sequence_length_out")
     _save(model, path, request.place)
     return Written(
         {f"{value.name}": grid for value, grid in e.activations.items()},

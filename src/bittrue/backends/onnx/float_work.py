@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from bittrue.backends.onnx.pair import Pair
 from bittrue.backends.onnx.session import Session, read_model
 from bittrue.backends.protocol import Run
 from bittrue.ir import ops
@@ -51,6 +52,11 @@ def _on_sizes(graph: onnx.GraphProto) -> set[str]:
 
 
 def float_ops(run: Run, program: Program, inputs: Sequence[np.ndarray]) -> list[tuple[str, str]]:
+    if isinstance(run, Pair):
+        x, mask, tokens = run.parts_of(inputs)
+        states = run.encoder.run(given := run.encoder_inputs(x, mask))[0]
+        step = run.decoder_inputs(tokens, states, mask, [])
+        return _on_cpu(run.encoder.path, given) + _on_cpu(run.decoder.path, step)
     return (
         _on_cpu(run.path, inputs) if run.mode == "kernels" else _on_accelerator(run.path, program)
     )

@@ -80,6 +80,8 @@ class Session:
             raise RuntimeFailure.of(start, reason, remedy) from error
         self.inputs = [value.name for value in self._session.get_inputs()]
         self.shapes = [value.shape for value in self._session.get_inputs()]
+        kinds = (x.type.removeprefix("tensor(").rstrip(")") for x in self._session.get_inputs())
+        self.types = ["float32" if kind == "float" else kind for kind in kinds]
         self.outputs = [value.name for value in self._session.get_outputs()]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bittrue.capture.seq2seq import is_seq2seq
 from bittrue.cli import images
 from bittrue.cli.data import Samples
 from bittrue.cli.models import Source
 from bittrue.cli.tasks import box_labels
 from bittrue.cli.tasks.base import Task, library, outputs_of
 from bittrue.cli.tasks.detection import Detection
+from bittrue.cli.tasks.generation import Generation
 from bittrue.cli.tasks.heads import head_of
 from bittrue.cli.tasks.restoration import Restoration
 from bittrue.cli.tasks.transcription import Transcription
@@ -77,6 +79,10 @@ def _detection(
 def task_of(samples: Samples, source: Source, labels: Path | None) -> Task | None:
     """None for a classifier, and for a model whose task is unknown."""
     task: Task | None = None
+    if is_seq2seq(source.model):
+        library("jiwer", "hf")
+        tokenizer = source.tokenizer or _tokenizer(source, is_needed=labels is not None)
+        return None if tokenizer is None else Generation(samples, tokenizer, labels)
     if samples.kind in ("images", "speech"):
         batch, outputs = first_outputs(samples, source)
         y = outputs[0] if outputs else torch.zeros(())

@@ -18,10 +18,11 @@ def taken_apart(graph: Graph, is_language: bool) -> Graph:
     return replace(new, is_transformer=True, is_language=is_language)
 
 
-def with_kept_keys(graph: Graph) -> Graph:
+def with_kept_keys(graph: Graph, but_long: bool) -> Graph:
+    """`but_long` leaves a long encoder its fixed ranges, which integer kernels take."""
     if not graph.is_transformer:
         return graph
-    return edited(graph, partial(kept.as_kept, products=kept.attention_products(graph)))
+    return edited(graph, partial(kept.as_kept, products=kept.attention_products(graph, but_long)))
 
 
 def with_frames(graph: Graph) -> Graph:

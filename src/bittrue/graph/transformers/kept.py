@@ -9,11 +9,20 @@ from bittrue.ir.composites import HELD, MIX, SCORES
 from bittrue.ir.groups import RESHAPES
 from bittrue.ir.values import Ref
 
+_LONG = 256
 
-def attention_products(graph: Graph) -> dict[str, str]:
+
+def is_long(node: Node) -> bool:
+    """Whether it has many rows, and always as many, as an encoder of sound or pictures has."""
+    return node.rank > 2 and isinstance(rows := node.sizes[-2], int) and rows >= _LONG
+
+
+def attention_products(graph: Graph, but_long: bool) -> dict[str, str]:
     """By node, which of the two it is."""
     found: dict[str, str] = {}
     for node in (node for node in graph if node.op in PRODUCTS and is_attention(node, graph)):
+        if but_long and is_long(node):
+            continue
         found[node.name], pending = MIX, [softmax_of(node, graph).first.name]
         for name in pending:
             source = graph[name]

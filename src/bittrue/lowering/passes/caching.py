@@ -1,6 +1,7 @@
 """A cache that holds codes, in place of the float keys and values that they are rounded from."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -25,24 +26,25 @@ def cache_codes(program: Program) -> Program:
     stores = []
     for op in (op for op in program if isinstance(op, ops.Quantize)):
         held = _maker(makers, op.inputs[0], HELD)
-        if held is None or (joined := _maker(makers, held.inputs[0], "cat")) is None:
-            continue
-        (past, *new), whole = joined.call.args["tensors"], joined.output
-        plain = len(new) == 1 and joined.call.args["dim"] % whole.rank == whole.rank - 2
-        alone = readers[past] == every[whole] == every[held.output] == 1
-        if not (plain and alone and past in program.inputs and whole in returned):
+        if held is None or (whole := held.inputs[0]) not in returned:
             continue
         grid, dtype = op.output.grid, getattr(torch, op.output.grid.dtype.name)
-        codes = replace(new[0], name=f"{op.output.name}/new", type=grid)
-        ends[past] = replace(past, dtype=dtype)
-        ends[whole] = replace(whole, dtype=dtype)
-        append = ops.Append(inputs=(ends[past], codes), output=op.output)
-        rewrites |= {
-            joined: [],
-            held: [],
-            op: [replace(op, inputs=(new[0],), output=codes), append],
-        }
-        stores.append(Stage(whole.name, (ops.Store(inputs=(op.output,), output=ends[whole]),)))
+        joined, name = _maker(makers, whole, "cat"), whole.name
+        past, *new = joined.call.args["tensors"] if joined else [None]
+        if not every[whole] == every[held.output] == 1:
+            continue
+        if joined is None or past not in program.inputs:  # they are those of an encoder's states
+            name = f"{name}/stored"
+        elif len(new) == readers[past] == 1 and joined.call.args["dim"] in (-2, whole.rank - 2):
+            codes = replace(new[0], name=f"{op.output.name}/new", type=grid)
+            ends[past] = replace(past, dtype=dtype)
+            append = ops.Append(inputs=(ends[past], codes), output=op.output)
+            rewrites |= {joined: [], held: []}
+            rewrites[op] = [replace(op, inputs=(new[0],), output=codes), append]
+        else:
+            continue
+        ends[whole] = replace(whole, name=name, dtype=dtype)
+        stores.append(Stage(name, (ops.Store(inputs=(op.output,), output=ends[whole]),)))
     stages = program.rewritten(lambda op: rewrites.get(op, [op])).stages
     return replace(
         program,
@@ -50,6 +52,20 @@ def cache_codes(program: Program) -> Program:
         stages=(*(stage for stage in stages if stage.ops), *stores),
         outputs={name: ends.get(y, y) for name, y in program.outputs.items()},
     )
+
+
+def given(program: Program, names: Sequence[str]) -> Program:
+    """With these outputs as its last inputs, and without what made them."""
+    kept = [program.outputs[name] for name in names]
+    stores = {
+        op.inputs[0]: op.output for op in program if type(op) is ops.Store and op.output in kept
+    }
+    stages = [
+        Stage(stage.name, (ops.Load(inputs=(stores[y],), output=y),)) if y in stores else stage
+        for stage in program.stages
+        if (y := stage.output) not in kept
+    ]
+    return replace(program, inputs=(*program.inputs, *kept), stages=tuple(stages)).pruned()
 
 
 def _maker(makers: dict[Value, ops.Op], x: Value, name: str) -> ops.Op | None:
