@@ -3,8 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,7 +19,7 @@ from pydantic import (
     field_validator,
 )
 
-from bittrue.errors import QuantizationError, suggest
+from bittrue.errors import QuantizationError, QuantizationWarning, suggest
 
 MAX_CONFIGURATION_BYTES = 1_000_000
 MAX_KEY_PARTS = 32
@@ -46,26 +45,9 @@ _WANTED = {
 }
 
 
-@contextmanager
-def text_of(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> Iterator[str]:
-    """The file's text. An error in using it says so if the file is not UTF-8."""
-    text, is_unicode = read_text(path, place, limit)
-    try:
-        yield text
-    except QuantizationError as error:
-        if is_unicode:
-            raise
-        raise QuantizationError(
-            f"{place} is not UTF-8, so letters beyond ASCII may be misread. Save it as UTF-8. "
-            f"Read as Windows-1252, it gives this: {error}"
-        ) from None
+def read_text(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> str:
+    from bs4 import UnicodeDammit  # which takes a while to import
 
-
-def read_text(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> tuple[str, bool]:
-    """UTF-8, or UTF-16 with its mark; failing those, the code page that Windows programs write.
-
-    The flag is false for that last one.
-    """
     try:
         raw = b""
         if (size := path.stat().st_size) <= limit:  # a pipe gives none
@@ -73,41 +55,39 @@ def read_text(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> t
                 raw = b"".join(islice(iter(partial(file.read, _PART), b""), limit // _PART + 1))
         if max(size, len(raw)) > limit:
             raise ValueError(f"it is over {limit // 10**6} MB")
-        text = _as_unicode(raw)
-        is_unicode, text = text is not None, raw.decode("cp1252") if text is None else text
-        if "\0" in text:
+        decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+        if "\0" in (text := decoded.unicode_markup or ""):
             raise ValueError("it is not text")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else cause
         raise QuantizationError(
             f"{place} cannot be read: {cause}. Give a text file in UTF-8."
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"), is_unicode
-
-
-def _as_unicode(raw: bytes) -> str | None:
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return None
+    if not (encoding := decoded.original_encoding or "utf-8").startswith("utf"):
+        warnings.warn(
+            f"{place} is not UTF-8, and is read as {encoding}. If letters beyond ASCII are "
+            "misread, save it as UTF-8.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def read_toml(path: Path, place: str) -> dict[str, Any]:
-    with text_of(path, place) as text:
-        if deep := _DEEP_KEY.search(text):  # the parser's time grows with the square of the depth
-            line = text.count("\n", 0, deep.start()) + 1
-            raise QuantizationError(
-                f"{place}, line {line}, has a key of over {MAX_KEY_PARTS} dotted parts. Shorten it."
-            )
-        try:
-            return tomllib.loads(text)
-        except RecursionError:
-            raise QuantizationError(f"{place} is nested too deeply. Flatten it.") from None
-        except ValueError as error:
-            escaped = re.match("Invalid hex|Unescaped|Escaped character", str(error))
-            remedy = BACKSLASHES if escaped else "It must be TOML."
-            raise QuantizationError(f"{place} cannot be read: {error}. {remedy}") from None
+    text = read_text(path, place)
+    if deep := _DEEP_KEY.search(text):  # the parser's time grows with the square of the depth
+        line = text.count("\n", 0, deep.start()) + 1
+        raise QuantizationError(
+            f"{place}, line {line}, has a key of over {MAX_KEY_PARTS} dotted parts. Shorten it."
+        )
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise QuantizationError(f"{place} is nested too deeply. Flatten it.") from None
+    except ValueError as error:
+        escaped = re.match("Invalid hex|Unescaped|Escaped character", str(error))
+        remedy = BACKSLASHES if escaped else "It must be TOML."
+        raise QuantizationError(f"{place} cannot be read: {error}. {remedy}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -121,7 +101,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: Path, place: str, limit: int = MAX_CONFIGURATION_BYTES) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path, place, limit)[0], object_pairs_hook=_without_repeats)
+        data = json.loads(read_text(path, place, limit), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise QuantizationError(f"{place} cannot be read: {error}. It must be JSON.") from None
     if not isinstance(data, dict):

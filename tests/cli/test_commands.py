@@ -157,12 +157,14 @@ def test_a_speech_model_and_a_folder_of_recordings(run, tmp_path, name):
     for index in range(5):
         noise = np.random.default_rng(index).integers(-9000, 9000, 2000 + 700 * index, np.int16)
         wavfile.write(tmp_path / f"sounds/{index}.WAV", 8000, noise)
-    code, out, err = run(f"quantize hf:{name} --data sounds --effort fast --json")
+    target = "litert" if name == "whisper" else "onnxruntime"  # which has no cache for a decoder
+    code, out, err = run(f"quantize hf:{name} --data sounds --target {target} --effort fast --json")
     result = json.loads(out)
     assert (code, result["exact"], result["samples"]) == (0, True, 5)
     assert result["preprocessing"]["sample_rate"] == 16_000
-    assert ("Only the encoder" in err) == (name == "whisper")
+    assert ("encoder is quantized" in err) == (name == "whisper")
     assert result["cosine" if name == "whisper" else "agreement"] > 0.8
+    assert run(f"verify hf:{name} --data sounds")[0] == 0
     assert "holds no .wav" in run(f"quantize hf:{name} --data data")[2]
     assert "holds recordings" in run("quantize net.py:build --size 8 --data sounds")[2]
 

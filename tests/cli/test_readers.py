@@ -13,7 +13,8 @@ from torch import nn
 import bittrue as bt
 from bittrue.cli import hugging_face, images
 from bittrue.cli.arrays import read_arrays
-from bittrue.cli.labels import Classes, csv_labels, folder_labels
+from bittrue.cli.classes import Classes
+from bittrue.cli.labels import csv_labels, folder_labels
 from bittrue.cli.recipe import load_recipe
 
 FILES = ["cats/a.jpg", "dogs/é 1.png", "dogs/b.jpg"]
@@ -182,7 +183,10 @@ def test_without_a_header_numbers_are_ambiguous(tmp_path, text):
 
 def test_labels_in_another_code_page(tmp_path):
     (tmp_path / "l.csv").write_text("кот.jpg,0", "cp1251")
-    with pytest.raises(bt.QuantizationError, match="is not UTF-8"):
+    with (
+        pytest.warns(bt.QuantizationWarning, match="is not UTF-8"),
+        pytest.raises(bt.QuantizationError, match="no row"),
+    ):
         csv_labels(tmp_path / "l.csv", ["кот.jpg"])
 
 
@@ -224,8 +228,8 @@ class TwoInputs(nn.Module):
 def test_which_arrays_are_inputs(tmp_path, model, keys, inputs, labelled):
     second = np.arange(3) if labelled else np.ones((3, 2))
     np.savez(tmp_path / "a.npz", **dict(zip(keys, (np.ones((3, 2)), second), strict=True)))
-    count, read, labels = read_arrays(tmp_path / "a.npz", model, "x")
-    batch = read([0, 1])
+    stored = read_arrays(tmp_path / "a.npz", model, "x")
+    count, batch, labels = stored.count, stored.read([0, 1]), stored.labels
     assert (count, len(batch) if isinstance(batch, dict) else 1) == (3, inputs)
     assert labels == (["0", "1", "2"] if labelled else None)
 

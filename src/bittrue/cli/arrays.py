@@ -4,6 +4,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from bittrue.capture.calls import BATCH
+from bittrue.capture.imported import Imported
 from bittrue.errors import QuantizationError, QuantizationWarning, and_more, first_line
 
 _LABEL_KEYS = ("label", "labels", "y", "target", "targets")
@@ -19,34 +22,114 @@ _SPLIT = re.compile(rf"^(?:{_SPLITS})_|_(?:{_SPLITS})$")
 Arrays = dict[str, np.ndarray]
 
 
-def read_arrays(
-    path: Path, model: nn.Module, place: str
-) -> tuple[int, Callable[[Sequence[int]], Any], list[str] | None]:
-    """The number of samples, a function from rows to a batch, and the labels."""
+@dataclass(frozen=True)
+class Stored:
+    count: int
+    read: Callable[[Sequence[int]], Any]  # from rows to a batch
+    labels: list[str] | None
+    pixels: np.ndarray | None  # set if they are images that are still to be prepared
+
+
+@dataclass(frozen=True)
+class _Input:
+    array: np.ndarray
+    axis: int | None  # that of the samples, unless it is the same for all
+    dtype: torch.dtype
+
+    def of(self, rows: Sequence[int]) -> torch.Tensor:
+        array = self.array if self.axis is None else self.array.take(rows, self.axis)
+        return torch.tensor(np.asarray(array, array.dtype.newbyteorder("="))).to(self.dtype)
+
+
+def read_arrays(path: Path, model: nn.Module, place: str) -> Stored:
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         stored = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        inputs, labels = _roles(stored, model, place)
-        count = _count(inputs, any(isinstance(m, nn.Embedding) for m in model.modules()))
-        if labels is not None and labels.size != count:
-            raise ValueError(f"it has {count} samples and labels of shape {labels.shape}")
+        arrays, labels = _roles(stored, model, place)
+        pixels = _pixels(arrays, model)
+        given = arrays if pixels is None else {}
+        inputs = {name: _input(name, x, model, len(arrays) > 1) for name, x in given.items()}
+        count = _count(inputs) if pixels is None else len(pixels)
+        names = None if labels is None else _label_names(labels, count)
     except QuantizationError:
         raise
     except Exception as error:
         raise QuantizationError(
-            f"{place} is not usable ({first_line(error)}). Give preprocessed float inputs with the "
+            f"{place} is not usable ({first_line(error)}). Give preprocessed inputs with the "
             "samples along the first axis: one array, or one named after each argument of forward."
         ) from error
 
     def read(rows: Sequence[int]) -> Any:
-        types: dict[str, type] = {"f": np.float32, "b": bool}
-        batch = {
-            name: torch.from_numpy(array[list(rows)].astype(types.get(array.dtype.kind, np.int64)))
-            for name, array in inputs.items()
-        }
+        batch = {name: x.of(rows) for name, x in inputs.items()}
         return batch if len(batch) > 1 else next(iter(batch.values()))
 
-    return count, read, None if labels is None else list(map(str, labels.flat))
+    return Stored(count, read, names, pixels)
+
+
+def _pixels(arrays: Arrays, model: nn.Module) -> np.ndarray | None:
+    """As Pillow takes them, for a model that takes floats."""
+    x, *others = arrays.values()
+    if isinstance(model, Imported):
+        takes_images = model.inputs[0].dtype.is_floating_point
+    else:
+        takes_images = not any(isinstance(m, nn.Embedding) for m in model.modules())
+        takes_images |= getattr(model, "main_input_name", "") == "pixel_values"
+    if others or x.dtype != np.uint8 or x.ndim not in (3, 4) or not (takes_images and len(x)):
+        return None
+    x = np.moveaxis(x, 1, 3) if x.ndim == 4 and x.shape[3] not in (1, 3) else x
+    return x if x.ndim == 3 or x.shape[3] == 3 else x[..., 0] if x.shape[3] == 1 else None
+
+
+def _input(name: str, array: np.ndarray, model: nn.Module, several: bool) -> _Input:
+    about = None
+    if isinstance(model, Imported):
+        about = next((x for x in model.inputs if x.name == name), model.inputs[0])
+    takes_integers = several or any(isinstance(m, nn.Embedding) for m in model.modules())
+    takes_integers |= about is not None and not about.dtype.is_floating_point
+    if array.dtype.kind not in ("fbiu" if takes_integers else "f") or array.ndim < 2 * (
+        not several
+    ):
+        raise ValueError(f"{name or 'it'} is {array.dtype} of shape {array.shape}")
+    dtype = {"f": torch.float32, "b": torch.bool}.get(array.dtype.kind, torch.int64)
+    if about is None or about.shape is None or not isinstance(model, Imported):
+        return _Input(array, 0 if array.ndim else None, dtype)
+    if dtype.is_floating_point and not about.dtype.is_floating_point and (array % 1).any():
+        raise ValueError(f"{name or 'it'} holds fractions, and the model takes whole numbers")
+    axis = next((a for a, label in model.axes[about.name].items() if label == BATCH), None)
+    dtype = torch.float32 if about.dtype.is_floating_point else about.dtype
+    return _Input(*_as_the_file_has_it(name, array, about.shape, axis, several), dtype)
+
+
+def _as_the_file_has_it(
+    name: str, array: np.ndarray, shape: tuple[int | str, ...], axis: int | None, several: bool
+) -> tuple[np.ndarray, int | None]:
+    """It may also be saved with the samples first, or as a stack of the inputs of single calls."""
+
+    def fits(sizes: Sequence[int]) -> bool:
+        pairs = zip(shape, sizes, strict=False)
+        return len(sizes) == len(shape) and all(isinstance(n, str) or n == m for n, m in pairs)
+
+    if axis is None and several and not (shape[:1] == (1,) and shape[1:]):
+        rows = array.reshape(-1, *shape) if not shape else array
+        if fits(array.shape) or (fits(rows.shape[1:]) and (rows == rows[0]).all()):
+            return array if fits(array.shape) else np.asarray(rows[0]), None
+        if fits(rows.shape[1:]):
+            raise ValueError(f"{name} differs between the samples, and a call has only one")
+    axis = axis or 0
+    if array.ndim == len(shape) + 1 and array.shape[axis + 1] == 1:
+        array = np.moveaxis(array.squeeze(axis + 1), 0, axis)
+    elif axis and not fits(array.shape):
+        array = np.moveaxis(array, 0, axis)
+    return array, axis
+
+
+def _label_names(labels: np.ndarray, count: int) -> list[str]:
+    is_table = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "fbiu"
+    if is_table and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.size != count:
+        raise ValueError(f"it has {count} samples, and labels of shape {labels.shape}")
+    return [x.decode() if isinstance(x, bytes) else str(x) for x in labels.flat]
 
 
 def _roles(stored: Arrays, model: nn.Module, place: str) -> tuple[Arrays, np.ndarray | None]:
@@ -95,10 +178,8 @@ def _listed(keys: list[str]) -> str:
     return shown + " and more" * (len(keys) > 8) or "no array"
 
 
-def _count(inputs: Arrays, takes_integers: bool) -> int:
-    count, several = len(next(iter(inputs.values()))), len(inputs) > 1
-    for name, array in inputs.items():
-        usable = array.dtype.kind in ("fbiu" if takes_integers or several else "f")
-        if not (usable and count and len(array) == count and array.ndim >= 2 - several):
-            raise ValueError(f"{name or 'it'} is {array.dtype} of shape {array.shape}")
-    return count
+def _count(inputs: dict[str, _Input]) -> int:
+    counts = {name: x.array.shape[x.axis] for name, x in inputs.items() if x.axis is not None}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise ValueError(", ".join(f"{name or 'it'} has {n} samples" for name, n in counts.items()))
+    return next(iter(counts.values()))

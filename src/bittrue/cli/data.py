@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 
+from bittrue.capture.seq2seq import is_seq2seq
 from bittrue.cli import images, language, speech
 from bittrue.cli.arrays import read_arrays
 from bittrue.cli.models import Source
-from bittrue.errors import QuantizationError, QuantizationWarning
-from bittrue.schema import read_text
+from bittrue.cli.texts import read_texts
+from bittrue.errors import QuantizationError, QuantizationWarning, and_more
 
-MAX_TEXT_BYTES = 100_000_000
 _MAX_TOKENS = 512
-_UNREADABLE = {".m4a", ".aac", ".wma"}
+_UNREADABLE, _UNSEEN = {".m4a", ".aac", ".wma"}, {".heic", ".heif", ".jxl"}
+_TRIED = 8  # images whose range is looked at
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,24 @@ def load_samples(path: Path, source: Source, batch_size: int, flag: str = "--dat
         kind, find = ("speech", _recordings) if heard else ("images", _images)
         names, read = find(path, root, source, place)
     elif path.suffix.lower() in (".npy", ".npz"):
-        count, read, labels = read_arrays(path, source.model, place)
-        kind, names = "arrays", list(map(str, range(count)))
+        arrays = read_arrays(path, source.model, place)
+        kind, names, labels = "arrays", list(map(str, range(arrays.count))), arrays.labels
+        read = arrays.read
+        if (pixels := arrays.pixels) is not None:
+            kind, read = "images", _prepared(source, lambda row: Image.fromarray(pixels[row]))
     else:
-        kind, (names, read) = "text", _lines(path, source, place)
+        kind, (names, read, labels) = "text", _texts(path, source, place)
     return Samples(names, read, kind, range(len(names)), batch_size, labels, root)
 
 
 def _images(
     path: Path, root: Path, source: Source, place: str
 ) -> tuple[list[str], Callable[..., Any]]:
-    files, preprocessing = images.find(path) if path.is_dir() else [path], source.preprocessing
+    found = images.find(path, images.SUFFIXES | _UNSEEN) if path.is_dir() else [path]
+    files = [file for file in found if file.suffix.lower() in images.SUFFIXES]
+    if others := [file.name for file in found if file.suffix.lower() in _UNSEEN]:
+        message = f"{place} has {and_more(others)} in HEIF or JPEG XL. Those are left out."
+        warnings.warn(message, QuantizationWarning, stacklevel=1)
     if not files and images.find(path, speech.SUFFIXES):
         raise _no_extractor(place)
     if not files:
@@ -79,13 +88,24 @@ def _images(
         raise QuantizationError(
             f"{place} holds images, and the model reads text. Give a text file."
         )
-    if not (preprocessing.size or preprocessing.own_size) or preprocessing.channels not in (1, 3):
-        raise QuantizationError(
-            "The model does not say how to prepare images. Give --size, --mean and --std; or "
-            "give ready inputs as a .npy file. Images need 1 or 3 channels."
-        )
+    if not (source.preprocessing.size or source.preprocessing.own_size):
+        raise _no_recipe()
+    images.require_full_range(files[:: math.ceil(len(files) / _TRIED)])
     names = [file.relative_to(root).as_posix() for file in files]
-    return names, lambda rows: source.arrange(torch.stack([preprocessing(files[r]) for r in rows]))
+    return names, _prepared(source, files.__getitem__)
+
+
+def _no_recipe() -> QuantizationError:
+    return QuantizationError(
+        "The model does not say how to prepare images. Give --size, --mean and --std; or "
+        "give ready inputs as a .npy file. Images need 1 or 3 channels."
+    )
+
+
+def _prepared(source: Source, image_at: Callable[[int], Any]) -> Callable[..., Any]:
+    if source.preprocessing.channels not in (1, 3):
+        raise _no_recipe()
+    return lambda rows: source.arrange(torch.stack([source.prepare(image_at(r)) for r in rows]))
 
 
 def _no_extractor(place: str) -> QuantizationError:
@@ -122,38 +142,36 @@ def most_tokens(source: Source) -> int:
     return source.length or min(source.tokenizer.model_max_length, _MAX_TOKENS)
 
 
-def _lines(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any]]:
+def _texts(path: Path, source: Source, place: str) -> tuple[list[str], Callable[..., Any], Any]:
+    """Their names, a function from rows to a batch, and any labels."""
     if (tokenizer := source.tokenizer) is None:
         raise QuantizationError(
             f"{place} is taken for text, and the model has no tokenizer. Give a folder of images "
             "or recordings, a .npy or .npz file, or a text model: an hf: one, or an ONNX file with "
             "its tokenizer's files beside it."
         )
-    text, is_unicode = read_text(path, place, MAX_TEXT_BYTES)
-    if not is_unicode:
-        warnings.warn(
-            f"{place} is not UTF-8, and is read as Windows-1252. If it is in another code page, "
-            "save it as UTF-8.",
-            QuantizationWarning,
-            stacklevel=1,
-        )
-    lines = [" ".join(line.split()) for line in text.split("\n")]
-    if not (lines := [line for line in lines if line]):
-        raise QuantizationError(f"{place} holds no text. Put one sample on each line.")
+    found, model = read_texts(path, place), source.model
+    samples, labels = found.samples, found.labels
     if language.reads_running_text(source):
-        return language.windows(lines, source, place)
+        return *language.windows([x for each in samples for x in each], source, place), None
+    if samples[0][1:] and is_seq2seq(model):
+        raise QuantizationError(
+            f"{place} holds pairs of texts, and the model reads one. Call that field 'text'."
+        )
+    if samples[0][1:] and source.hub_name and type(model).__name__.endswith("Model"):
+        samples, labels = [(x,) for each in samples for x in each], None  # it embeds each alone
     limit, padding = most_tokens(source), "max_length" if source.length else True
 
     def read(rows: Sequence[int]) -> dict[str, torch.Tensor]:
-        texts = [lines[row] for row in rows]
+        texts = list(map(list, zip(*(samples[row] for row in rows), strict=True)))
         batch = tokenizer(
-            texts, padding=padding, truncation=True, max_length=limit, return_tensors="pt"
+            *texts, padding=padding, truncation=True, max_length=limit, return_tensors="pt"
         )
         full = batch["input_ids"].shape[1] == limit
-        if full and max(map(len, tokenizer(texts, verbose=False)["input_ids"])) > limit:
+        if full and max(map(len, tokenizer(*texts, verbose=False)["input_ids"])) > limit:
             warnings.warn(
                 f"Long lines are cut to {limit} tokens.", QuantizationWarning, stacklevel=1
             )
         return dict(batch)
 
-    return lines, read
+    return [" ".join(each) for each in samples], read, labels

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,9 +18,10 @@ from bittrue.errors import QuantizationError, first_line
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".ppm", ".pgm",
+    ".ppm", ".pgm", ".avif",
 }  # fmt: skip
-_GREY = 114
+Picture = Path | Image.Image
+_GREY, _DARK = 114, 65
 _MOST_OWN_PIXELS = 4_000_000
 _NO_DATA = ".", "__MACOSX", "lost+found"
 
@@ -72,8 +74,19 @@ class Preprocessing:
         """Where the whole image lies in the input: left, top, width and height."""
         return self._place(*_open(path, "L").size)
 
-    def fitted(self, path: Path) -> Image.Image:
-        image = _open(path, "L" if self.channels == 1 else "RGB")
+    def is_like(self, other: "Preprocessing") -> bool:
+        def plain(x: Preprocessing) -> Preprocessing:
+            numbers: Any = {"mean": list(x.mean), "std": list(x.std)}
+            return replace(x, interpolation=x.interpolation.lower(), **numbers)
+
+        return plain(self) == plain(other)
+
+    def opened(self, path: Picture) -> Image.Image:
+        mode = "L" if self.channels == 1 else "RGB"
+        return _open(path, mode) if isinstance(path, Path) else path.convert(mode)
+
+    def fitted(self, path: Picture) -> Image.Image:
+        image = self.opened(path)
         if self.size is None:
             if image.width * image.height > _MOST_OWN_PIXELS * (1 if self.own_size else 16):
                 raise QuantizationError(
@@ -81,19 +94,39 @@ class Preprocessing:
                 )
             return image
         size, resample = self.size[::-1], Image.Resampling[self.interpolation.upper()]
-        # Enlarging all of a thin strip would take gigabytes.
-        if self.keeps_aspect and not self.letterbox and max(image.size) > 16 * min(image.size):
+        if self.keeps_aspect and not self.letterbox and is_strip(image):
             return ImageOps.fit(image, size, resample)
         left, top, width, height = self._place(*image.size)
         canvas = Image.new(image.mode, size, (_GREY,) * len(image.mode))
         canvas.paste(image.resize((width, height), resample), (left, top))
         return canvas
 
-    def __call__(self, path: Path) -> Tensor:
+    def __call__(self, path: Picture) -> Tensor:
         image = self.fitted(path)
         pixels = torch.from_numpy(np.array(image, np.float32)).view(*image.size[::-1], -1) / 255
         pixels = pixels.flip(2) if self.bgr else pixels
         return ((pixels - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(2, 0, 1)
+
+
+def is_strip(image: Image.Image) -> bool:
+    """Enlarging all of a thin one would take gigabytes."""
+    return max(image.size) > 16 * min(image.size)
+
+
+def require_full_range(files: Sequence[Path]) -> None:
+    """A file does not say that it uses only 12 of its 16 bits, and one dark image is no sign."""
+    for file in files:
+        with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+            with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
+                is_deep = image.mode.startswith("I") or ";16" in str(image.tile)
+            if is_deep and np.asarray(_open(file, "RGB")).max() < _DARK:
+                continue
+        return
+    raise QuantizationError(
+        f"The image {str(files[0])!r} has 16 or 32 bits and is nearly black, as are the others "
+        "that were tried, so its pixels probably fill only 8 to 14 bits. Scale them to 0 to 65535 "
+        "or to 8 bits, or give ready inputs as a .npy file."
+    )
 
 
 def _open(path: Path, mode: str) -> Image.Image:
@@ -103,9 +136,9 @@ def _open(path: Path, mode: str) -> Image.Image:
                 raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 instead of scaling
-                image = Image.fromarray(
-                    (np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8)
-                )
+                if (deep := np.asarray(image)).min() < 0 or deep.max() >= 2**16:
+                    raise ValueError("its pixels are 32-bit numbers of unknown range")
+                image = Image.fromarray((deep / 257).round().astype(np.uint8))
             if image.mode == "F":
                 raise ValueError("its pixels are floats of unknown range")
             if image.has_transparency_data:  # the colour under a clear pixel is mostly black

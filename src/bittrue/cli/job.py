@@ -16,6 +16,7 @@ from bittrue.backends.protocol import DECODER, ENCODER
 from bittrue.cli import clients, finetuning, folder, language, notices
 from bittrue.cli.data import Samples
 from bittrue.cli.folder import CHECKPOINT, GENERATION, REPORT, model_in
+from bittrue.cli.hugging_face import without_cache
 from bittrue.cli.inputs import Inputs
 from bittrue.cli.models import load_model
 from bittrue.cli.outcome import OK, Limits, Outcome, fields, print_json, warn_if_far
@@ -107,6 +108,8 @@ class Job:
         if self.inputs.is_paired and not any("decoder" in name for name in header.operations):
             self.inputs.take_encoder()
         self._is_whole = header.options.seq2seq
+        if self.inputs.is_paired and not self._is_whole:
+            without_cache(self.inputs.source.model)
         self.inputs.follow_the_file(self._file(target))
         return target
 
@@ -147,7 +150,7 @@ class Job:
     def _write_graph(
         self, qmodel: bt.QuantizedModel, file: Path, record: Record, metadata: dict[str, str]
     ) -> dict[str, Path]:
-        details = device_ends(qmodel) | {"metadata": metadata}
+        details: dict[str, Any] = device_ends(qmodel) | {"metadata": metadata}
         details |= {"channels_last": True} if record.camera else {}
         details["c_source"] = folder.writes_c(qmodel.target)
         written = export_graph(qmodel, file, device_batch(qmodel), **details)

@@ -1,20 +1,17 @@
 """Each sample's label, from its folder or from a CSV file."""
 
-import csv
-import io
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from bittrue.cli.classes import Classes, plain, whole_number
+from bittrue.cli.classes import whole_number
+from bittrue.cli.tables import heading, readings
 from bittrue.errors import QuantizationError, and_more
-from bittrue.schema import text_of
-
-__all__ = ["Classes", "csv_labels", "folder_labels"]
+from bittrue.schema import read_text
 
 MAX_BYTES = 100_000_000
 # Headers, in small letters and with nothing between their words.
@@ -23,6 +20,7 @@ _SAMPLE = {"image", "img", "imagename", "imgname", "text", "sentence"}
 _LABEL = {"label", "labels"}
 _CLASS = {"class", "classname", "classid", "classindex", "category", "target", "y"}
 _PROSE = {"transcript", "transcription", "sentence", "text"}
+_PROSE_GAPS = ("\t", -1), (None, 1)  # where quotation marks are part of the text
 _COUNTER = {"id", "index", "idx", "row", "no", "unnamed0", "imageid"}
 _SPLIT = {"split", "set", "subset"}
 _KNOWN = _FILE | _SAMPLE | _LABEL | _CLASS | _COUNTER
@@ -42,37 +40,25 @@ def csv_labels(
     names: Sequence[str],
     files: bool = True,
     root: Path | None = None,
-    check: Callable[[list[str]], object] | None = None,
     is_prose: bool = False,
 ) -> list[str]:
     """The label of each of `names`: paths within the folder `root`, or else the texts themselves.
 
-    `check` may refuse the labels, and its error then also says if the file is not UTF-8. If
-    `is_prose`, a label may have spaces in it, even where a space parts it from its sample.
+    If `is_prose`, a label may have spaces in it, even where a space parts it from its sample.
     """
-    place, distinct = f"--labels {str(path)!r}", list(dict.fromkeys(names))
-    with text_of(path, place, MAX_BYTES) as text:
-        finder = _Finder(distinct, files, root)
-        first, *rivals = _sample_columns(text, finder, place, is_prose)
-        by_name = first.labels(finder, place)
-        for rival in rivals:
-            if rival.labels(finder, place) != by_name:
-                raise QuantizationError(
-                    f"{place} has two columns that could name the samples, {first.index + 1} and "
-                    f"{rival.index + 1}. Put the header '{'file' if files else 'text'}' on one."
-                )
-        labels = [by_name[name] for name in names]
-        if check:
-            check(labels)
-    return labels
+    place, finder = f"--labels {str(path)!r}", _Finder(list(dict.fromkeys(names)), files, root)
+    first, *rivals = _sample_columns(read_text(path, place, MAX_BYTES), finder, place, is_prose)
+    by_name = first.labels(finder, place)
+    for rival in (rival for rival in rivals if rival.labels(finder, place) != by_name):
+        raise QuantizationError(
+            f"{place} has two columns that could name the samples, {first.index + 1} and "
+            f"{rival.index + 1}. Put the header '{'file' if files else 'text'}' on one."
+        )
+    return [by_name[name] for name in names]
 
 
 def _key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\\", "/").casefold().split())
-
-
-def _heading(cell: str) -> str:
-    return "".join(filter(str.isalnum, plain(cell)))
 
 
 @dataclass(frozen=True)
@@ -198,14 +184,8 @@ class _Column:
 def _sample_columns(text: str, finder: _Finder, place: str, is_prose: bool) -> list[_Column]:
     """The columns with the best claim to name the samples."""
     best: list[_Column] = []
-    for delimiter in ",;\t| ":
-        try:
-            rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-        except csv.Error:
-            continue
-        if is_prose and delimiter in " \t":  # where quotation marks are part of the text
-            lines = text.split("\n")
-            rows = [x.split(None, 1) if delimiter == " " else x.split("\t") for x in lines]
+    lines = [[x.split(gap, most) for x in text.split("\n")] for gap, most in _PROSE_GAPS * is_prose]
+    for rows in (*readings(text, ",;|" if is_prose else ",;\t| "), *lines):
         found: dict[int, dict[int, _Match]] = defaultdict(dict)
         for line, row in enumerate(rows):
             for index, cell in enumerate(row if len(row) > 1 else ()):
@@ -228,7 +208,7 @@ def _sample_columns(text: str, finder: _Finder, place: str, is_prose: bool) -> l
 
 def _header(rows: list[list[str]], first: int) -> list[str]:
     """`first` is the first row that names a sample. A title may stand above the header."""
-    above = [list(map(_heading, row)) for row in rows[:first] if len(row) > 1]
+    above = [list(map(heading, row)) for row in rows[:first] if len(row) > 1]
     known = [row for row in above if _KNOWN.intersection(row)]
     as_wide = [row for row in above if len(row) == len(rows[first]) and any(row)]
     return next(iter(known[::-1] + as_wide), [])

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 import bittrue
 from bittrue.cli import hugging_face, model_file, model_names
-from bittrue.cli.images import Preprocessing
+from bittrue.cli.images import Picture, Preprocessing, is_strip
 from bittrue.cli.weights import load_weights, read_weights
 from bittrue.errors import QuantizationError, first_line, suggest
+
+Transform = tuple[Preprocessing, Callable[[Any], Tensor]]  # what it amounts to, and the function
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class Source:
     takes_frames: bool = False
     batch_size: int | None = None  # the only one that it takes
     hub_name: str = ""  # an `hf:` model's name or folder
+    transform: Transform | None = None
+
+    def prepare(self, picture: Picture) -> Tensor:
+        """By the model's own transform, unless a flag has changed what that does."""
+        ours = self.preprocessing
+        if self.transform and not self.takes_frames and ours.is_like(self.transform[0]):
+            picture = ours.opened(picture)
+            pixels = None if is_strip(picture) else self.transform[1](picture)
+            if pixels is not None and pixels.shape[1:] == ours.size:  # a file takes one size
+                return pixels
+        return ours(picture)
 
 
 def load_model(spec: str, weights: Path | None) -> Source:
@@ -69,7 +82,7 @@ def _optional(package: str) -> Any:
 
 def _from_hugging_face(name: str, weights: Path | None) -> Source:
     return Source(
-        *hugging_face.load(_optional("transformers"), name, weights is None), hub_name=name
+        **hugging_face.load(_optional("transformers"), name, weights is None), hub_name=name
     )
 
 
@@ -132,7 +145,9 @@ def _from_timm(name: str, weights: Path | None) -> Source:
     keys = "crop_pct", "interpolation", "mean", "std"
     preprocessing = Preprocessing(channels, (height, width), *(config[key] for key in keys))
     preprocessing = replace(preprocessing, keeps_aspect=config.get("crop_mode") != "squash")
-    return Source(model, preprocessing, classes=_imagenet_classes(getattr(model, "num_classes", 0)))
+    classes = _imagenet_classes(getattr(model, "num_classes", 0))
+    own = preprocessing, timm.data.create_transform(**config)
+    return Source(model, preprocessing, classes=classes, transform=own)
 
 
 def _from_torchvision(name: str, weights: Path | None) -> Source:
@@ -157,9 +172,8 @@ def _from_torchvision(name: str, weights: Path | None) -> Source:
         3, (side, side), share, recipe.interpolation.value, recipe.mean, recipe.std
     )
     synsets = _imagenet_classes(len(names)) or [[] for _ in names]
-    return Source(
-        model, preprocessing, classes=[[n, *more] for n, more in zip(names, synsets, strict=True)]
-    )
+    classes = [[name, *more] for name, more in zip(names, synsets, strict=True)]
+    return Source(model, preprocessing, classes=classes, transform=(preprocessing, recipe))
 
 
 def _from_file(file: str, factory: str) -> nn.Module:

@@ -43,9 +43,9 @@ def labelled(samples: Samples, source: Source, file: Path | None, what: str) -> 
     if task := task_of(samples, source, file):
         return Scoring(samples, what, None, task)
     if file is not None:
-        indices = partial(_classes(samples, source).indices, place=f"--labels {str(file)!r}")
-        labels = csv_labels(file, samples.names, samples.root is not None, samples.root, indices)
-        return Scoring(samples, what, indices(labels))
+        labels = csv_labels(file, samples.names, samples.root is not None, samples.root)
+        classes = _classes(samples, source).indices(labels, f"--labels {str(file)!r}")
+        return Scoring(samples, what, classes)
     folders = folder_labels(samples.names) if samples.root else None
     if not (found := samples.labels or folders):
         return Scoring(samples, what, None)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bittrue.errors import QuantizationError, QuantizationWarning, first_line
 
-SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".opus", ".mp3"}
+SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"}
 MAX_SECONDS = 30
 MAX_BYTES = 1_000_000_000
 _RATES = range(1000, 384_001)

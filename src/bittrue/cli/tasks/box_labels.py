@@ -72,7 +72,7 @@ def yolo_boxes(folder: Path, names: Sequence[str]) -> list[list[Box]]:
     found = []
     for file in (files.get(_key(name)) for name in names):
         place = f"The label file {str(file)!r}"
-        lines = [line.strip() for line in read_text(file, place)[0].split("\n")] if file else []
+        lines = [line.strip() for line in read_text(file, place).split("\n")] if file else []
         rows = [(n, line) for n, line in enumerate(lines, 1) if line.strip(",;") and line[0] != "#"]
         while rows and not re.search(r"\d\W+\d", rows[0][1]):  # a title, or a header
             rows.pop(0)

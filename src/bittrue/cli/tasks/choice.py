@@ -83,7 +83,7 @@ def task_of(samples: Samples, source: Source, labels: Path | None) -> Task | Non
         library("jiwer", "hf")
         tokenizer = source.tokenizer or _tokenizer(source, is_needed=labels is not None)
         return None if tokenizer is None else Generation(samples, tokenizer, labels)
-    if samples.kind in ("images", "speech"):
+    if samples.kind in ("images", "speech") and samples.root:
         batch, outputs = first_outputs(samples, source)
         y = outputs[0] if outputs else torch.zeros(())
         if samples.kind == "speech" and type(source.model).__name__.endswith("ForCTC"):
