@@ -240,7 +240,9 @@ def test_branches_on_a_shape_are_followed(tmp_path):
 
 def test_every_unknown_operator_is_listed_at_once(tmp_path):
     text = "g (float[2,2] x) => (float y) { a = Det(x) b = Det(a) c = EyeLike(b) y = my.Own(c) }"
-    with pytest.raises(bt.QuantizationError, match=r"Det \(2 nodes\), EyeLike, my\.Own"):
+    with pytest.raises(
+        bt.QuantizationError, match=r"\(Det\).*\(EyeLike\).*\(my\.Own\).*Runtime cannot run"
+    ):
         bt.from_onnx(written(text, tmp_path / "f.onnx"))
     text = "g (float[2] x) => (float[2] y) { a = Relu<alpha=2.0>(x) y = Cast<to=8>(a) }"
     with pytest.raises(bt.QuantizationError, match=r"Relu\) has alpha=2\.0.*the type string"):
@@ -256,7 +258,8 @@ def test_files_that_are_no_float_model_get_their_cause(tmp_path):
             bt.from_onnx(tmp_path / "bad.onnx")
     with pytest.raises(bt.QuantizationError, match="No such file"):
         bt.from_onnx(tmp_path / "none.onnx")
-    file = bt.export(bt.quantize(Segmenter().eval(), images()), tmp_path / "q.onnx")
+    text = "g (float[2] x) => (float[2] y) { k, s, z = DynamicQuantizeLinear(x) y = Cast<to=1>(k) }"
+    file = written(text, tmp_path / "q.onnx")
     with pytest.raises(bt.QuantizationError, match="quantized already"):
         bt.from_onnx(file)
     calls = [

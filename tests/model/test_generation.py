@@ -107,6 +107,15 @@ def test_other_cpus_give_the_same_bits(llama_file, cpu):
         past = here[1:]
 
 
+def test_a_cache_of_other_states_gets_its_cause(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": WORDS}
+    config = transformers.Lfm2Config(**sizes, layer_types=["conv", "full_attention"])
+    qmodel = bt.quantize(transformers.Lfm2ForCausalLM(config).eval(), texts(2))
+    with pytest.raises(bt.QuantizationError, match="has conv layers, whose state is not keys"):
+        bt.export(qmodel, tmp_path / "model.onnx", cache=True)
+
+
 def test_the_folder_has_optimums_names_and_one_table(llama, llama_file):
     session, kept = (
         ort.InferenceSession(llama_file),

@@ -117,8 +117,8 @@ def test_a_file_that_its_own_runtime_cannot_load_is_refused(tmp_path, plant):
 
 
 def test_a_random_layer_is_unchecked(tmp_path):
-    model = Lambda(lambda m, x: m.conv(x + torch.rand_like(x)), conv=nn.Conv2d(3, 3, 1))
-    with pytest.warns(bt.QuantizationWarning, match="unchecked at 'rand_like'.*random numbers"):
+    model = Lambda(lambda m, x: m.conv(x + torch.bernoulli(x.sigmoid())), conv=nn.Conv2d(3, 3, 1))
+    with pytest.warns(bt.QuantizationWarning, match="unchecked at 'bernoulli'.*random numbers"):
         bt.export(calibrated(model), tmp_path / "m.onnx")
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from bittrue.analysis.first_output import FirstOutput
 from bittrue.analysis.language import Continuation, TextScores
 from bittrue.backends.onnx.pair import Pair
-from bittrue.backends.protocol import ENCODER
+from bittrue.backends.protocol import DRAWS_KEY, ENCODER
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.language import is_language_model
 from bittrue.errors import QuantizationError
@@ -27,10 +28,11 @@ from bittrue.exporting.vela import Compilation, compiled
 from bittrue.files import temporary_folder
 from bittrue.graph.float_run import FloatRun
 from bittrue.methods.measures import Measures
-from bittrue.methods.samples import decibels, logits_of
+from bittrue.methods.samples import decibels, is_passed, logits_of
 from bittrue.model.padding import tokens_of, without_padding
 from bittrue.model.quality import Quality
 from bittrue.model.quantized_model import QuantizedModel, twin_of
+from bittrue.numerics.fixed_draws import DRAWN
 from bittrue.planning import Options
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
@@ -108,7 +110,11 @@ def judge_file(
     energies = torch.zeros(len(runner.session.outputs), 2).double()
     main = qmodel.simulation.graph
     logits = logits_of(main)
-    every, draws = Measures(), any(node.impure for node in main)
+    every, fixed = Measures(), DRAWN * (DRAWS_KEY in runner.session.metadata)
+    # Such outputs cannot be laid beside float's, value by value.
+    differs = any(node.impure and node.op not in fixed for node in main) or any(
+        map(partial(is_passed, main), main.outputs)
+    )
     measures = FirstOutput(main, logits or 0)
     text = TextScores()
     counts: list[int] = []
@@ -129,7 +135,7 @@ def judge_file(
             ids = piece.call.tensors[piece.call.names.index("input_ids")][: piece.rows].cpu()
             text.add(expected[logits or 0], actual[logits or 0], ids, tokens)
         counts.append(piece.rows or piece.call.sizes(axes).get(BATCH, 1))
-        if not draws:  # the file draws other numbers than PyTorch does
+        if not differs:
             inputs = [x.cpu() for x in piece.call.tensors]
             every.add(graph, inputs, tokens, counts[-1], expected, actual)
         if watch:
@@ -167,7 +173,7 @@ def judge_file(
         vela := compiled(path, qmodel.target),
         *measures.cosines,
         *text.figures,
-        quality=(draws and qmodel.quality) or every.quality(),
+        quality=(differs and qmodel.quality) or every.quality(),
         memory=footprint_of(path, qmodel.target, vela),
     )
 
@@ -176,6 +182,7 @@ def _float_twin(qmodel: QuantizedModel) -> QuantizedModel:
     options = Options(overrides={"*": "float"}, seq2seq=qmodel.simulation.setup.options.seq2seq)
     main = qmodel.simulation.setup.variants.main
     twin = twin_of(qmodel, replace(main, graph=main.graph.captured), qmodel.target, options)
+    twin.simulation.setup.variants.take_parts(qmodel.simulation.setup.variants)
     twin.quantizers.set_ranges([])
     return twin
 

@@ -17,6 +17,7 @@ from bittrue.targets import Target
 
 FileForm = Literal["qdq", "clip", "float"]
 FORM_KEY, CACHE_KEY = "bittrue.form", "bittrue.cache"  # in a file's metadata
+DRAWS_KEY = "bittrue.draws"  # it draws random numbers, for which `fixed_draws` can stand in
 # An encoder's and a decoder's files, by Optimum's names. The key lists the whole model's inputs.
 ENCODER, DECODER, PAIR_KEY = "encoder_model.onnx", "decoder_model_merged.onnx", "bittrue.pair"
 # "kernels" are the runtime's defaults, and "unsigned" is the same with int8 weights held as uint8,
@@ -59,6 +60,7 @@ class Request:
     io: Io = "float"
     channels_last: bool = False
     squeezed: Sequence[Sequence[int]] = ()  # of each output: the axes that go when their size is 1
+    fixed_inputs: Mapping[str, list[int]] = field(default_factory=dict)  # which chose a branch
     # Outputs that a decoder works out once, and the inputs that bring them back at later steps.
     given_later: Mapping[str, str] = field(default_factory=dict)
 

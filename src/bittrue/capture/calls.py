@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Call:
     cut: Cut | None = None  # if it is a call of only that part of the model
     state: tuple[str, ...] = ()  # the buffers that the last tensors stand for
     taps: tuple[str, ...] = ()  # modules whose calls are returned too
+    fixed: dict[str, list[int]] = field(default_factory=dict)  # inputs that choose a file's branch
 
     @classmethod
     def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
@@ -113,7 +114,7 @@ class Call:
             x = x.detach().flatten().roll(1).view(x.shape)
             return x * 0.75 + 0.125 if x.is_floating_point() else x
 
-        return self.with_tensors(list(map(other, self.tensors)))
+        return self.with_tensors(list(map(other, self.tensors))).with_fixed_values()
 
     def arrays(self) -> list[np.ndarray]:
         """A complex tensor is given as pairs of real numbers, as a file takes it."""
@@ -142,7 +143,14 @@ class Call:
     def filled(self, device: torch.device) -> "Call":
         """Inputs of the same shapes and types, for work that does not depend on their values."""
         pairs = zip(self.names, self.tensors, strict=True)
-        return self.with_tensors([stand_in(n, t.shape, t.dtype).to(device) for n, t in pairs])
+        made_up = [stand_in(name, x.shape, x.dtype).to(device) for name, x in pairs]
+        return self.with_tensors(made_up).with_fixed_values()
+
+    def with_fixed_values(self) -> "Call":
+        pairs = zip(self.names, self.tensors, strict=True)
+        return self.with_tensors(
+            [x.new_tensor(self.fixed[n]).view(x.shape) if n in self.fixed else x for n, x in pairs]
+        )
 
     def sizes(self, axes: DynamicAxes) -> dict[str, int]:
         pairs = zip(self.tensors, axes, strict=True)

@@ -25,6 +25,7 @@ from bittrue.errors import QuantizationError, QuantizationWarning, advice, first
 from bittrue.graph.float_run import FloatRun
 from bittrue.graph.nodes import Graph, Rewrite
 from bittrue.ir.values import as_pairs
+from bittrue.numerics.fixed_draws import fixed_draws
 
 
 @dataclass(frozen=True)
@@ -231,11 +232,13 @@ def alike(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
 
 
 def agrees(model: nn.Module, graph: Graph, call: Call) -> bool:
-    expected = flatten(call.fresh().run(copy_module(model, share_parameters=True)))[0]
+    ops = {node.op for node in graph}  # a size may depend on the numbers that are drawn
+    with fixed_draws(ops):
+        expected = flatten(call.fresh().run(copy_module(model, share_parameters=True)))[0]
     try:
-        results = FloatRun(
-            graph, copy_module(model, share_parameters=True), call.fresh().tensors
-        ).run()
+        with fixed_draws(ops):
+            scratch = copy_module(model, share_parameters=True)
+            results = FloatRun(graph, scratch, call.fresh().tensors).run()
     except (RuntimeError, IndexError):
         return False
     actual = [result for result in results if isinstance(result, Tensor)]

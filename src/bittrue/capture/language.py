@@ -20,6 +20,7 @@ ENCODED, DECODED = "encoder_sequence_length", "decoder_sequence_length"
 STEP_INPUTS = "input_ids", "attention_mask", "position_ids"
 CACHE_NAMES = "cache", "past_key_values"  # the second is that of earlier releases
 _DECODED_IDS = "decoder_input_ids"
+_ATTENTIONS = "attention", "full_attention", "sliding_attention", "chunked_attention"
 _SHORT = 11  # tokens, which show as much of a graph as any more would
 
 
@@ -106,6 +107,11 @@ def capture_step(model: nn.Module, device: torch.device) -> Capture:
     """The graph of some new tokens after some earlier ones, for any number of either."""
     place = type(model).__name__
     tokens = torch.arange(10, device=device).view(2, 5) % 2
+    kinds = getattr(getattr(model, "config", None), "layer_types", None) or ()
+    if others := sorted({kind for kind in kinds if kind not in _ATTENTIONS}):
+        raise QuantizationError(
+            f"{place} has {' and '.join(others)} layers, whose state is not keys and values"
+        )
     with isolated(device):
         try:
             leaves = flatten(step_call(model, step_inputs(tokens, [])).run(model))[0]

@@ -16,6 +16,7 @@ from bittrue.capture.hooks import copy_with_hooks
 from bittrue.capture.imported import Imported
 from bittrue.capture.lowering import Lowering
 from bittrue.capture.naming import name_nodes, unique
+from bittrue.capture.passed import stand_ins_for, standing_in, without_stand_ins
 from bittrue.capture.recurrent_modules import recurrences_as_nodes
 from bittrue.capture.sources import source_of_error
 from bittrue.capture.structure import flatten
@@ -104,13 +105,18 @@ class _Flat(nn.Module):
 
     def __init__(self, model: nn.Module, call: Call, seen: dict[str, Any]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.count = model, len(call.tensors)
         self.call = lambda tensors: call.with_tensors(tensors)
         self.note = seen.update
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
-        with recurrences_as_nodes(self.model), _symbolic_len(self.model):
-            result = self.call(tensors).run(self.model)
+        own, stand_ins = tensors[: self.count], tensors[self.count :]
+        with (
+            recurrences_as_nodes(self.model),
+            _symbolic_len(self.model),
+            standing_in(self.model, stand_ins),
+        ):
+            result = self.call(own).run(self.model)
         leaves, names, template = flatten(result, (Tensor, torch.SymInt))
         self.note(names=names, template=template)
         return leaves
@@ -119,7 +125,9 @@ class _Flat(nn.Module):
 def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) -> Graph:
     """Capture `traced`, a scratch copy of `owner` that has already run this call once."""
     seen: dict[str, Any] = {}
-    shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes]
+    stand_ins = stand_ins_for(traced, call.tensors[0].device)
+    free = *axes, *(range(x.dim()) for x in stand_ins)
+    shapes = [dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in free]
     try:
         with (
             quiet(),
@@ -127,7 +135,7 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
             _fixed_momenta(traced),
             torch.enable_grad(),
         ):
-            program = _exported(_Flat(traced, call, seen), call, shapes)
+            program = _exported(_Flat(traced, call, seen), [*call.tensors, *stand_ins], shapes)
     except Exception as error:
         raise _explain(error, traced) from error
     training = any(module.training for module in traced.modules())
@@ -138,11 +146,13 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
             f"{type(owner).__name__}.forward returns no tensor, or none that can be followed. "
             "Return tensors, alone or in tuples, lists, dicts or dataclasses."
         )
+    nodes, count = lowering.builder.nodes, len(call.tensors)
+    nodes, inputs = without_stand_ins(nodes, inputs[count:]) if stand_ins else nodes, inputs[:count]
     taken = set(call.names)
     names = [f"output_{n}" if n[:1].isdigit() else n or "output" for n in seen["names"]]
     names = owner.output_names if isinstance(owner, Imported) else names
     graph = Graph(
-        _needed(lowering.builder.nodes, outputs, training),
+        _needed(nodes, outputs, training),
         [ref.name for ref in inputs],
         [ref.name for ref in outputs],
         [unique(name, taken) for name in names],
@@ -152,9 +162,9 @@ def trace(traced: nn.Module, owner: nn.Module, call: Call, axes: DynamicAxes) ->
     return name_nodes(graph, owner, call.names)
 
 
-def _exported(module: nn.Module, call: Call, shapes: list[Any]) -> Any:
+def _exported(module: nn.Module, tensors: list[Tensor], shapes: list[Any]) -> Any:
     export = partial(
-        torch.export.export, module, (call.tensors,), dynamic_shapes=(shapes,), strict=False
+        torch.export.export, module, (tensors,), dynamic_shapes=(shapes,), strict=False
     )
     try:
         return export()

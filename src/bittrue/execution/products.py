@@ -84,7 +84,8 @@ def in_float(op: ops.Weighted, x: Tensor) -> Tensor:
 
 def of_activations(op: ops.MatMul, arithmetic: Arithmetic, a: Tensor, b: Tensor) -> Tensor:
     (left, right), span = (x.grid for x in op.inputs), EXACT_SUM // 255**2
-    if op.fits_floats:
+    is_short = max(left.storage_bits, right.storage_bits) <= 8 and a.shape[-1] <= span
+    if op.fits_floats or (op.output.type is None and is_short):
         acc = whole_product(a, b)
     elif max(left.storage_bits, right.storage_bits) > 8:
         acc = a.double() @ b.double()

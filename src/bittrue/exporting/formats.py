@@ -15,8 +15,8 @@ from bittrue.backends import FORMATS, format_of
 from bittrue.backends.protocol import (
     CACHE_KEY,
     DECODER,
-    PAIR_KEY,
     FORM_KEY,
+    PAIR_KEY,
     FileForm,
     Io,
     Request,
@@ -242,6 +242,7 @@ def export_graph(
     """`details` are fields of the `Request`. Returns every file that was written."""
     request = replace(Request(qmodel.target, repr(str(file))), **details)
     request = replace(request, metadata=inherited_metadata(qmodel.model) | dict(request.metadata))
+    request = replace(request, fixed_inputs=qmodel.simulation.example.fixed)
     form = request.form
     if form == "clip":
         _check_clip_form(qmodel)

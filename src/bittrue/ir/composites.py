@@ -7,6 +7,7 @@ from torch import Tensor
 
 SOFTMAX, HELD, RSQRT = "bittrue::softmax", "bittrue::held", "bittrue::rsqrt"
 SCORES, MIX = "bittrue::scores", "bittrue::mix"
+PASSED = "bittrue::passed"  # nodes of an ONNX file, which `backends.onnx.passed` runs and writes
 
 
 def softmax(self: Tensor, dim: int, keep: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, ops.Op):
         return line(value)
-    return value.name if isinstance(value, Value) else str(value)
+    return value.name if isinstance(value, Value) else f"{value!s:.200}"
 
 
 def line(op: ops.Op) -> str:

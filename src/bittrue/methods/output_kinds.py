@@ -13,12 +13,14 @@ from bittrue.model.quality import CLASSES
 # For each kind, in dB: the least SQNR that is good, and the one that the closed loop aims at.
 LIMITS = {
     CLASSES: (15.0, 20.0),
+    "class probabilities": (15.0, 22.0),
     "probabilities": (10.0, 15.0),
     "tokens": (20.0, 32.0),
     "next tokens": (10.0, 10.0),
     "embeddings": (10.0, 20.0),
     "boxes with scores": (14.0, 16.0),
     "signal": (28.0, 32.0),
+    "sound": (12.0, 20.0),
     "values": (10.0, 22.0),
     "labels": (10.0, 10.0),
 }
@@ -63,6 +65,18 @@ def _logits(y: Tensor, _: Tensor) -> Tensor:
 
 # Training would let the means drift, and these may be no softmax's logits but a sigmoid's.
 _LOGITS = View(_logits, taught=partial(_columns, -1))
+
+
+def _roots(y: Tensor, _: Tensor) -> Tensor:
+    """Most samples have one sure class, and would show no error but for the faint others."""
+    return ((y.clamp(min=0) + _FAINT**2).sqrt() - _FAINT).reshape(-1, 1)
+
+
+def _spectrum(y: Tensor, _: Tensor) -> Tensor:
+    """The roots of its magnitudes, since quiet parts are heard too."""
+    window = torch.hann_window(_LEAST_WAVE, device=y.device)
+    parts = y.flatten(1).stft(_LEAST_WAVE, window=window, return_complex=True)
+    return (torch.view_as_real(parts).square().sum(-1) + _FAINT**3).pow(0.25).reshape(-1, 1)
 
 
 def _is_share(y: Tensor) -> bool:
@@ -158,12 +172,17 @@ def kind_of(
         decoded = bool(y.movedim(axis, -1)[..., 2:4].min() >= 0)
         boxes = View(partial(_boxes, axis, decoded), stricter=_BOXES_OVER_SCORES_DB)
         return Kind("boxes with scores", (View(partial(_scores, axis)), boxes))
+    is_heard = y.shape[1:-1].numel() == 1 and is_waveform(y.flatten(1) if rank > 1 else y)
+    if is_heard and not any(x.is_floating_point() and x.dim() > 1 for x in inputs):
+        return Kind("sound", (View(_spectrum),))  # made from tokens, so its phase is arbitrary
     if (is_waveform(y) and not (is_sequence or is_logits)) or is_picture(y, inputs):
         return Kind("signal", (View(_flat, centred=True),))
     is_embedding = any(word in name for word in ("hidden_state", "embed", "pooler"))
     chooses = rank == 2 and y.shape[1] > 1 and not is_embedding
     if rank > 1 and _is_share(y) and y.shape[1:].numel() > 1:
         sums_to_one = any(((y.sum(axis) - 1).abs() < 1e-3).all() for axis in (1, -1))
+        if sums_to_one and chooses:
+            return Kind("class probabilities", (View(_roots),), chooses)
         if sums_to_one or y.shape[1:].numel() > FEW_COLUMNS:
             return Kind("probabilities", (View(_flat),), chooses)
     if chooses and (is_logits or _are_classes(y)):

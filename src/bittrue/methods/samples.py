@@ -18,9 +18,11 @@ from bittrue.errors import QuantizationError
 from bittrue.graph.float_run import FloatRun
 from bittrue.graph.nodes import Graph
 from bittrue.graph.transformers.kept import is_long
+from bittrue.ir.composites import PASSED
 from bittrue.model import batches
 from bittrue.model.padding import tokens_of
 from bittrue.model.quantized_model import QuantizedModel
+from bittrue.numerics.fixed_draws import fixed_draws
 
 # Layer-by-layer methods hold every sample's live activations twice: in float and as codes.
 MEMORY_BYTES = 3 * 2**30
@@ -194,6 +196,7 @@ def seeded(qmodel: QuantizedModel) -> Iterator[None]:
         torch.no_grad(),
         torch.autocast(qmodel.simulation.device.type, enabled=False),
         torch.random.fork_rng([]),
+        fixed_draws(node.op for node in qmodel.simulation.graph),
     ):
         torch.default_generator.manual_seed(0)
         yield
@@ -256,6 +259,11 @@ def logits_alone(graph: Graph) -> Graph:
     return graph if logits is None else graph.returning({"logits": graph.outputs[logits]})
 
 
+def is_passed(graph: Graph, name: str) -> bool:
+    """Whether it is a result of nodes that pass through, and so may have any size."""
+    return graph[name].op == "operator.getitem" and graph[graph[name].first].op == PASSED
+
+
 def judged(graph: Graph) -> Graph:
     """With the floats that each whole output is chosen by, such as an argmax's, in its place."""
     outputs: dict[str, str] = {}
@@ -263,7 +271,8 @@ def judged(graph: Graph) -> Graph:
         pending, found = [output], list[str]()
         for name in pending:  # grows as it goes
             node = graph[name]
-            if node.dtype is not None and (node.is_float or node.dtype.is_complex):
+            is_real = node.dtype is not None and (node.is_float or node.dtype.is_complex)
+            if is_real and not is_passed(graph, name):
                 found.append(name)
             elif name not in graph.known:
                 pending += [other for other in node.inputs if other not in pending]

@@ -35,7 +35,12 @@ def _watch(names: Collection[str], visit: Callable[..., None], node: Node, value
     if node.name in names:
         value = value if value.requires_grad else value.detach().requires_grad_()
         held = [value.detach()]  # which goes as soon as its gradient has been seen
-        value.register_hook(lambda grad: visit(node.name, held.pop(), grad.nan_to_num(0, 0, 0)))
+
+        def seen(grad: Tensor | None) -> None:
+            if grad is not None:  # a node that passes through hands on none
+                visit(node.name, held.pop(), grad.nan_to_num(0, 0, 0))
+
+        value.register_hook(seen)
     return value
 
 

@@ -46,7 +46,7 @@ def _by_name(model: Any, batch: Any) -> dict[str, Any]:
     if others[1:]:  # the arguments of `forward`, in their order
         return {}
     masks = (x for x in others if isinstance(x, Tensor) and x.dim() == 2 and x.eq(x.bool()).all())
-    return {model.main_input_name: first} | {MASK: mask for mask in masks}
+    return dict(zip((model.main_input_name, MASK), (first, *masks), strict=False))
 
 
 def _shifted(model: Any, labels: Tensor) -> Tensor:

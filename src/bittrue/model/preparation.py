@@ -94,13 +94,15 @@ def prepare(
     own = {glob: v if v == "float" else dict(v) for glob, v in options.overrides.items()}
     options = replace(options, overrides=own, keeps_activation_bits=activation_bits is not None)
     options = replace(options, spares=min(weight_bits, bits) < SPARED_BITS and not narrow_all)
-    options = replace(options, loops=hardware.abilities.loops)
+    options = replace(options, loops=hardware.abilities.loops, knows_pieces=True)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     if seq2seq.is_seq2seq(model):
         example_inputs = with_decoder_inputs(model, example_inputs, "The example")
     given_example = Call.from_example(model, example_inputs)
     options = replace(options, seq2seq=seq2seq.is_whole(model, given_example))
+    if isinstance(model, Imported):
+        given_example = _as_the_file_needs(model, given_example, hardware)
     example = given_example.to(device_of(model, given_example))
     is_language = options.seq2seq or language.is_language_model(model, example)
     if is_language and hardware.transformers == "integer":
@@ -147,6 +149,22 @@ def prepare(
             stacklevel=2,
         )
     return qmodel
+
+
+def _as_the_file_needs(model: Imported, example: Call, target: Target) -> Call:
+    if model.passed and target.abilities.suffix != ".onnx":
+        raise QuantizationError(
+            f"The target {target.name!r} has no form for {model.passed}. Quantize for a target "
+            "that takes an ONNX file, or cut those off with onnx.utils.extract_model."
+        )
+    given = dict(zip(example.names, example.tensors, strict=True))
+    fixed = {name: given[name].flatten().long().tolist() for name in model.flags}
+    notes = [f"Only the branch for {name}={x} is quantized and kept." for name, x in fixed.items()]
+    if model.passed:
+        notes.append(f"These pass through in float, and hand on no gradient: {model.passed}.")
+    for note in notes:
+        warnings.warn(note, QuantizationWarning, stacklevel=3)
+    return replace(example, fixed=fixed)
 
 
 @contextmanager
@@ -275,6 +293,8 @@ def capture_copy(
         owner = copy_module(model, watchers=True).float()
     modes = {module: module.training for module in owner.modules()}
     owner.eval()
+    if isinstance(owner, Imported):
+        owner.fixed = example.fixed
     set_unrolling(owner, target.abilities.unrolls)
     sort_hooks(owner, example)
     if find_time and is_recurrent(owner) and not target.abilities.unrolls:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bittrue import torch_private
 from bittrue.capture.calls import Call
 from bittrue.capture.checking import Capture
+from bittrue.capture.imported import require_fixed
 from bittrue.capture.naming import module_aliases
 from bittrue.capture.seq2seq import TOKENS, without
 from bittrue.capture.streaming import set_buffer
@@ -200,6 +201,7 @@ class Simulation:
 
     def in_state(self, call: Call) -> Call:
         """With the buffers of a streaming model, as they are now."""
+        require_fixed(self.example.fixed, dict(zip(call.names, call.tensors, strict=True)))
         paths = self.example.state
         return call.with_state(paths, [state_of(self.model, path).clone() for path in paths])
 

@@ -59,6 +59,12 @@ class Variants:
                 self._others["parts"] = list(map(self._like_main, found))
             return self._others["parts"]
 
+    def take_parts(self, other: "Variants") -> None:
+        """Those that it has captured already, of the same model."""
+        if parts := other._others.get("parts"):
+            plain = (replace(each, graph=each.graph.captured) for each in parts)
+            self._others["parts"] = [each.rewritten(self.main.graph.rewrites) for each in plain]
+
     def updated(self, graph: Graph) -> Graph:
         """Any earlier graph of the model, with the rewrites that the main one has now."""
         main = self.main.graph

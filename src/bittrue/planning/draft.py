@@ -13,6 +13,7 @@ from bittrue.operators.weighted import Weighted
 from bittrue.planning import regions
 from bittrue.planning.blocks import in_blocks
 from bittrue.planning.options import Options, resolve
+from bittrue.planning.pieces import written_out
 from bittrue.planning.plan import GridPlan, Kind, Step, WeightPlan
 from bittrue.planning.sparing import SPARED_BITS, narrow_activations, small_ends
 from bittrue.planning.transformers import SHARES, Transformer
@@ -38,6 +39,9 @@ class Draft:
             ]
             self.floating = regions.floating(graph, by_token)
             self.feeding_sensitive = regions.feeding_sensitive(graph, transformer.products)
+        is_found = options.knows_pieces and not (target.abilities.compiled or graph.is_transformer)
+        self.pieces = written_out(graph) if is_found else set()
+        self.floating |= self.pieces
         self.by_bytes = bool(options.raised) and not target.abilities.compiled
         self.before_layers = regions.before_layers(graph)
         self.only_returned = regions.only_returned(graph)

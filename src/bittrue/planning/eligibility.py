@@ -100,6 +100,8 @@ def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> 
     """Why an operation that could run in integers is better off without, where it stands."""
     if role in (Role.WEIGHTED, Role.LOOKUP) or node.name in draft.transformer.products:
         return None
+    if node.name in draft.pieces:
+        return Obstacle("it is a piece of a norm, a magnitude or a gate that is written out")
     if draft.transformer.index_bits(node, 8) and draft.format(node.name).bits > 8:
         return Obstacle("a wide grid has too many codes for a table")
     if role is not Role.ARITHMETIC and not draft.available(operands[0]):

@@ -57,6 +57,8 @@ class Options:
     rotates: bool = False  # their inputs, as a language model's are
     seq2seq: bool = False  # a language model with an encoder, which `generate` runs once
     all_integer: bool = False  # the graph is rewritten as a transformer is, to leave nothing float
+    # Activations that are written out count as one, and statistics and gates stay float.
+    knows_pieces: bool = False
     loops: bool = False  # the time steps of an unrolled recurrence share their encodings
     wide_gates: tuple[str, ...] = ()  # hard-swishes of 16 bits, which are split whatever else is
     keeps_activation_bits: bool = False  # the user has given them

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from bittrue.errors import QuantizationError
 from bittrue.graph.nodes import Graph, Node
+from bittrue.ir import exact
+from bittrue.ir.values import map_refs
 from bittrue.operators import Role, operator_for
 from bittrue.operators.convolution import CHANNEL_AFFINE
 from bittrue.operators.weighted import Weighted
@@ -97,6 +99,8 @@ def _decide(draft: Draft, node: Node) -> Step:
 
 
 def _index_bits(draft: Draft, node: Node) -> int:
+    if node.name in draft.pieces:
+        return exact.FINE * exact.has_formula(node, map_refs(node.args, draft.graph.__getitem__))
     return draft.transformer.index_bits(node, draft.format(node.name).bits, draft.options.per_token)
 
 

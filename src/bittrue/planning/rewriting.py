@@ -18,6 +18,8 @@ def rewrites_for(
     abilities = target.abilities
     if target.transformers != "float" and abilities.transformers:
         yield partial(transformers.taken_apart, is_language=is_language)
+    if options.knows_pieces and (not abilities.compiled or "gelu" in target.integer_ops):
+        yield transformers.with_whole_activations
     if target.transformers == "per_token":
         yield partial(transformers.with_kept_keys, but_long=options.seq2seq)
     if options.per_token:

@@ -58,15 +58,16 @@ def compare(
     """`visit` is shown each run of the file."""
     qmodel = runner.qmodel
     floats: list[tuple[str, str]] | None = None
-    values = equal = 0
+    values = equal = samples = 0
     worst: dict[object, tuple[float, Piece, str]] = {}  # a file may be wrong at one size only
-    with progress_bar("Verifying", batches.count(data), progress) as advance:
+    with progress_bar("Verifying", batches.count(data), progress) as advance, runner.drawing():
         given = batches.iterate(data, "verification")
         for whole in qmodel.simulation.calls(given, "Verification batch"):
             for piece in runner.pieces(whole):
                 call = piece.call
                 floats = runner.float_nodes(call) if floats is None else floats
                 shapes = tuple(tensor.shape for tensor in call.tensors)
+                samples += any(tensor.numel() for tensor in call.tensors)
                 for name, steps in differences(runner, piece, qmodel.simulation.run(call)):
                     values, equal = values + steps.numel(), equal + int((steps == 0).sum())
                     if steps.numel() and steps.max() > worst.get(shapes, (0,))[0]:
@@ -75,10 +76,11 @@ def compare(
                 if visit:
                     visit(piece)
             advance()
-    if floats is None or not values:
+    if floats is None or not samples:
         raise batches.no_data("verification")
-    locator = Locator(runner)
-    found = gravest([locator.explain(piece, name) for _, piece, name in worst.values()])
+    with runner.drawing():
+        locator = Locator(runner)
+        found = gravest([locator.explain(piece, name) for _, piece, name in worst.values()])
     return Verification(
         exact=found is None,
         max_steps=max((steps for steps, *_ in worst.values()), default=0.0),

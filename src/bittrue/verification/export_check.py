@@ -41,7 +41,7 @@ def check_file(
             f"{failure.reason}. Nothing was written, and any earlier file is intact. Write that "
             "layer with other operations." + advice(" check=False writes the file as it is.", "")
         ) from failure
-    with isolated(qmodel.simulation.device):
+    with isolated(qmodel.simulation.device), runner.drawing():
         whole = graph is qmodel.simulation.graph  # the runner may have a view of the model
         graph = runner.qmodel.simulation.graph if whole else graph
         return _Check(runner, Locator(runner), graph, file).run()

@@ -75,7 +75,7 @@ def made_up(qmodel: QuantizedModel, sizes: Sizes, seed: int) -> Iterator[Call]:
             )
             for name, like, dynamic in zip(graph.inputs, example.tensors, axes, strict=True)
         ]
-        yield example.with_tensors(tensors).to(qmodel.simulation.device)
+        yield example.with_tensors(tensors).with_fixed_values().to(qmodel.simulation.device)
 
 
 def _choices(graph: Graph, name: str, like: Tensor) -> int | None:

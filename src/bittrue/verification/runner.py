@@ -4,20 +4,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from bittrue.backends import format_of
 from bittrue.backends.onnx import qnn
-from bittrue.backends.protocol import FORM_KEY, PAIR_KEY, Mode, Run, RuntimeFailure
+from bittrue.backends.protocol import DRAWS_KEY, FORM_KEY, PAIR_KEY, Mode, Run, RuntimeFailure
 from bittrue.capture.calls import BATCH, Call
 from bittrue.capture.seq2seq import TOKEN_MASK
 from bittrue.errors import QuantizationError, suggest
 from bittrue.ir.values import as_pairs
 from bittrue.model.outputs import as_in_file
 from bittrue.model.quantized_model import QuantizedModel
+from bittrue.numerics.fixed_draws import fixed_draws
 from bittrue.verification.ends import WithOwnEnds, with_own_ends
 
 
@@ -92,6 +93,10 @@ class Runner:
     def reopened(self, mode: Mode, expose: list[str]) -> Run:
         """The same file, which also returns these inner tensors."""
         return with_own_ends(self.backend.run(self.session.path, mode, expose), self.program)
+
+    def drawing(self) -> Any:
+        """In here the model draws the numbers that the file is given in place of random ones."""
+        return fixed_draws(self.session.metadata.get(DRAWS_KEY, "").split())
 
     def as_taken(self, call: Call) -> Call:
         """A decoder's file has no mask, since no token attends to the padding after it."""

@@ -58,5 +58,6 @@ def _outermost(node: ir.Node, owners: Mapping[object, ir.Node]) -> ir.Node:
 
 
 def _like(x: ir.Value, name: str, length: str | None = None) -> ir.Value:
-    batch, heads, _, width = x.shape or ()
+    assert x.shape is not None
+    batch, heads, _, width = x.shape
     return ir.Value(name=name, type=x.type, shape=ir.Shape([batch, heads, length, width]))

@@ -17,7 +17,7 @@ from bittrue.ir.values import Value, map_refs
 from bittrue.numerics.formats import EXACT_SUM
 from bittrue.numerics.hadamard_rotation import signs
 
-_MOST_ROWS = 48
+_MOST_ROWS, _FEWEST_TERMS = 48, 32
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -107,8 +107,8 @@ def turned(x: Traced, like: Value, size: int) -> Traced:
 
 
 class NodeSteps:
-    def __init__(self, op: ops.Op) -> None:
-        self._source: Value = op.call.first
+    def __init__(self, source: Value) -> None:
+        self._source = source  # the call's first tensor
 
     def quotient(self, a: Any, b: Any) -> Traced:
         return (a if isinstance(a, Traced) else b).node("Div", a, b)
@@ -128,6 +128,12 @@ class NodeSteps:
 
     def whole_sum(self, x: Traced, axis: int, most: int) -> Traced:
         e, length, longest = x.e, self._source.sizes[axis], EXACT_SUM // most
+        if isinstance(length, int) and length > longest >= _FEWEST_TERMS and self._is_last(axis):
+            # In parts that float32 holds, which is five times as fast.
+            each = max(n for n in range(1, longest + 1) if not length % n)
+            if each >= _FEWEST_TERMS:
+                parts = x.reshape([*[0] * (self._source.rank - 1), length // each, each])
+                return parts.sum([-1], keepdim=False).double().sum([-1], keepdim=True).float()
         if isinstance(length, int) or not longest:
             fits = isinstance(length, int) and length <= longest
             return (x if fits else x.double()).sum([axis], keepdim=True).float()
@@ -144,6 +150,9 @@ class NodeSteps:
         size = self._sizes(x).node("Gather", self._sizes(x), [axis])
         short = size.node("LessOrEqual", size, longest, dtype=np.bool_)
         return Traced(e, e.op("If", short.value, **branches), _SINGLE)
+
+    def _is_last(self, axis: int) -> bool:
+        return axis in (-1, self._source.rank - 1)
 
     def _sizes(self, x: Traced) -> Traced:
         """Of a tensor that has the shape of the call's first one."""
@@ -169,4 +178,6 @@ def written(e: Writer, op: ops.Exact) -> ir.Value:
     parameters = [op.call.args.get(key) for key in ("weight", "bias") if "norm" in op.call.op]
     with torch.no_grad():
         args = map_refs(op.call.args, read)
-        return exact.FORMULAS[op.call.op](NodeSteps(op), op.call, args, op.index_bits).value
+        return exact.FORMULAS[op.call.op](
+            NodeSteps(op.call.first), op.call, args, op.index_bits
+        ).value

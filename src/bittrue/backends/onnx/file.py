@@ -6,8 +6,10 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from bittrue.backends.onnx import long_attention
 from bittrue.backends.onnx.branching import given_later
 from bittrue.backends.onnx.dialect import Dialect
 from bittrue.backends.onnx.ends import with_ends
@@ -17,12 +19,13 @@ from bittrue.backends.onnx.opsets import IR_VERSIONS
 from bittrue.backends.onnx.session import read_model
 from bittrue.backends.onnx.squeezing import with_axes_squeezed
 from bittrue.backends.onnx.standard import Standard
-from bittrue.backends.protocol import FORM_KEY, Request, Written, result_name
+from bittrue.backends.protocol import DRAWS_KEY, FORM_KEY, Request, Written, result_name
 from bittrue.errors import QuantizationError, first_line, keep_float
 from bittrue.files.ownership import TARGET_KEY
 from bittrue.ir import ops
 from bittrue.ir.program import Program, Stage
 from bittrue.ir.values import Value
+from bittrue.numerics.fixed_draws import DRAWN
 
 # Protocol buffers end at 2 GiB. Above this size the weights go to a file beside the model.
 INLINE_LIMIT = 1_900_000_000
@@ -36,10 +39,19 @@ def write(program: Program, path: Path, request: Request) -> Written:
     e.values = {x: ir.Value(name=e.tensor_name(x.name)) for x in program.inputs}
     inputs = [_typed(e, e.values[x], x) for x in program.inputs]
     names, float_nodes = [e.tensor_name(name) for name in program.outputs], []
+    looped = {
+        each.mix: each for each in long_attention.long_attentions(program) if isinstance(e, Fused)
+    }
+    inside = {op for each in looped.values() for op in each.inner}
     for stage in program.stages:
         e.scope, start = stage.name, len(e.nodes)
-        for op in stage.ops:
-            e.write(op)
+        for op in (op for op in stage.ops if op not in inside):
+            if isinstance(e, Fused) and op in looped:
+                e.values[op.output] = long_attention.written(e, looped[op])
+            else:
+                e.write(op)
+        if (op := stage.ops[-1]) in inside:
+            continue
         if not isinstance(op, ops.Dequantize):
             e.values[op.output] = _named(e, stage, e.nodes[start:])
         if isinstance(op, ops.FloatOp) and not op.partly:
@@ -55,14 +67,21 @@ def write(program: Program, path: Path, request: Request) -> Written:
     inputs, outputs = with_ends(e, ends, inputs, outputs)
     for slot, axes in enumerate(request.squeezed):
         outputs[slot] = with_axes_squeezed(e, outputs[slot], axes)
+    for x in (x for x in inputs if x.name in request.fixed_inputs):
+        name, first = f"{outputs[0].name}", outputs[0]
+        outputs[0] = _guarded(e, first, x, request.fixed_inputs[f"{x.name}"])
+        first.name = e.tensor_name(f"{name}/unchecked")
+        outputs[0].name, outputs[0].type, outputs[0].shape = name, first.type, first.shape
     graph = ir.Graph(inputs, outputs, nodes=e.nodes, initializers=e.initializers, name=program.name)
-    graph.opset_imports[""] = e.opset
+    graph.opset_imports.update({"": e.opset} | _used(e.domains, graph))
     model = ir.Model(graph, ir_version=IR_VERSIONS[e.opset], producer_name="bittrue")
     model.producer_version = version("bittrue")
     model.metadata_props.update(
         {TARGET_KEY: target.name} | ({} if form == "qdq" else {FORM_KEY: form})
     )
     model.metadata_props.update(request.metadata)
+    if drawn := sorted({op.call.op for op in program if op.aten and op.call.op in DRAWN}):
+        model.metadata_props[DRAWS_KEY] = " ".join(drawn)
     model.metadata_props.update(ends.entries(lambda grid: (grid.dtype.name, grid.stored_zero)))
     RemoveUnusedNodesPass()(model)
     given = zip(inputs, request.input_names, strict=False)
@@ -77,6 +96,19 @@ def write(program: Program, path: Path, request: Request) -> Written:
         [f"{value.name}" for value in inputs],
         {f"{value.name}": found for value, found in e.blocks.items()},
     )
+
+
+def _used(domains: dict[str, int], graph: ir.Graph) -> dict[str, int]:
+    return {n.domain: domains[n.domain] for n in graph.all_nodes() if n.domain} if domains else {}
+
+
+def _guarded(e: Dialect, y: ir.Value, x: ir.Value, values: list[int]) -> ir.Value:
+    """`y`, unless the input has other values. The runtime then fails, and names the node."""
+    e.scope = f"{x.name} must be {values[0] if len(values) == 1 else values}"
+    given = e.op("Reshape", e.cast(x, torch.int64), e.ints([-1]))
+    differs = e.cast(e.op("Not", e.op("Equal", given, e.ints(values))), torch.int64)
+    zero = e.op("Gather", e.ints([0]), e.op("ReduceMax", differs), main=True)
+    return e.op("Reshape", y, e.op("Add", e.op("Shape", y), zero), allowzero=1)
 
 
 def _rename(graph: ir.Graph, names: dict[ir.Value, str]) -> None:

@@ -17,7 +17,8 @@ _TOKENS, _MASK = "decoder_input_ids", "attention_mask"
 class Pair:
     """It runs like one file of the whole model, which returns the logits alone."""
 
-    emulated, not_run, runtime = False, None, "onnxruntime"
+    emulated, runtime = False, "onnxruntime"
+    not_run: str | None = None
 
     def __init__(
         self, path: Path, mode: Mode = "kernels", expose: Sequence[str] = (), blame: bool = False

@@ -19,7 +19,7 @@ from bittrue.ir.values import AtenCall, Value
 
 class _TokenSteps(NodeSteps):
     def __init__(self, op: ops.Op, e: Fused) -> None:
-        super().__init__(op)
+        super().__init__(op.call.first)
         self._e = e
 
     def turned(self, x: Traced, size: int) -> Traced:

@@ -15,11 +15,13 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from bittrue.backends.onnx import qnn
-from bittrue.backends.protocol import Mode, RuntimeFailure, check_shapes, require_file
+from bittrue.backends.protocol import DRAWS_KEY, Mode, RuntimeFailure, check_shapes, require_file
 from bittrue.errors import advice, first_line
+from bittrue.numerics import fixed_draws
 from bittrue.terminal import captured
 
 _NODE = re.compile(r"(?:Name:'|node with name '|Node \(|Node:)(?![')])(.+?)(?:'|\)| Output)")
+_DRAWING = {"RandomNormalLike": "randn_like", "RandomUniformLike": "rand_like"}
 _RESULTS = "/codes", "/output", "/output0"
 
 
@@ -63,6 +65,8 @@ class Session:
         try:
             edited = expose or mode == "unsigned"
             self._session = self._open(self._edited(expose) if edited else str(path), options)
+            if not edited and DRAWS_KEY in self._session.get_modelmeta().custom_metadata_map:
+                self._session = self._open(self._edited(()), options)
         except Exception as error:
             remedy = "Export it again, or replace that layer."
             start = f"ONNX Runtime cannot load {str(path)!r}"
@@ -108,6 +112,7 @@ class Session:
         model = read_model(self.path)
         if self.mode == "unsigned":
             _make_weights_unsigned(model.graph, self.path.parent)
+        _fix_draws(model.graph)
         return _exposing(model, expose)
 
     def _reason(self, error: Exception) -> str:
@@ -172,6 +177,29 @@ def _exposing(model: onnx.ModelProto, names: Sequence[str]) -> bytes:
         known.get(name) or onnx.ValueInfoProto(name=name) for name in names if name in inner
     )
     return model.SerializeToString()
+
+
+def _fix_draws(graph: onnx.GraphProto) -> None:
+    """Each node that draws random numbers reads them from the table that `eval()` is given."""
+    make, nodes = onnx.helper.make_node, list(graph.node)
+    for index, node in reversed(list(enumerate(nodes))):
+        if node.op_type not in _DRAWING:
+            continue
+        y, table = node.output[0], fixed_draws.table(_DRAWING[node.op_type]).numpy()
+        constants = {"table": table, "zero": 0, "one": 1, "length": len(table)}
+        for name, value in constants.items():
+            graph.initializer.append(numpy_helper.from_array(np.asarray(value), f"{y}/{name}"))
+        steps = [
+            make("Size", node.input, [f"{y}/count"]),
+            make("Range", [f"{y}/zero", f"{y}/count", f"{y}/one"], [f"{y}/places"]),
+            make("Mod", [f"{y}/places", f"{y}/length"], [f"{y}/wrapped"]),
+            make("Gather", [f"{y}/table", f"{y}/wrapped"], [f"{y}/flat"]),
+            make("Shape", node.input, [f"{y}/shape"]),
+            make("Reshape", [f"{y}/flat", f"{y}/shape"], [y], allowzero=1),
+        ]
+        del graph.node[index]
+        for step in reversed(steps):
+            graph.node.insert(index, step)
 
 
 def _shift_derived_weights(body: onnx.GraphProto, signed: set[str], moved: set[str]) -> None:

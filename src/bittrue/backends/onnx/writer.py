@@ -44,6 +44,7 @@ class Writer:
         self.program, self.opset, self.scope = program, opset, ""
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
+        self.domains: dict[str, int] = {}  # and their versions, of nodes that pass through
         self.values: dict[Value, Any] = {}
         # A DQ node is written for each reader, so a Dequantize only notes its codes here.
         self.dequantized: dict[Value, Value] = {}
@@ -97,12 +98,14 @@ class Writer:
         return self._shared[key]
 
     @contextmanager
-    def subgraph(self, brief: bool = False) -> Iterator[list[ir.Node]]:
+    def subgraph(self, brief: bool = False, shares: bool = True) -> Iterator[list[ir.Node]]:
+        """Unless it `shares`, nothing that is made `once` inside is used again outside."""
         outer, self.nodes, self._brief = (self.nodes, self._brief), [], brief
+        shared, self._shared = self._shared, self._shared if shares else dict(self._shared)
         self._depth += 1
         yield self.nodes
         self._depth -= 1
-        self.nodes, self._brief = outer
+        (self.nodes, self._brief), self._shared = outer, shared
 
     def stored(self, value: Value) -> Any:
         """The value as the file holds it, which for a dequantized one is codes."""

@@ -18,6 +18,11 @@ def taken_apart(graph: Graph, is_language: bool) -> Graph:
     return replace(new, is_transformer=True, is_language=is_language)
 
 
+def with_whole_activations(graph: Graph) -> Graph:
+    new = graph if graph.is_transformer else edited(graph, functions.recognize)
+    return new if new.operations != graph.operations else graph
+
+
 def with_kept_keys(graph: Graph, but_long: bool) -> Graph:
     """`but_long` leaves a long encoder its fixed ranges, which integer kernels take."""
     if not graph.is_transformer:

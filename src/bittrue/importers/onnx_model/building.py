@@ -1,41 +1,54 @@
 """From a graph to modules: one for each node, under the node's own name."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.convenience import get_const_tensor
 from torch import Tensor, nn
 
 from bittrue.capture.calls import BATCH
-from bittrue.capture.imported import Input
+from bittrue.capture.imported import FileScale, Input
 from bittrue.capture.naming import unique
 from bittrue.errors import QuantizationError, first_line
 from bittrue.importers.onnx_model import recurrent
 from bittrue.importers.onnx_model.constants import Constants, attributes_of
+from bittrue.importers.onnx_model.dequantizing import GRID
 from bittrue.importers.onnx_model.known import Known
-from bittrue.importers.onnx_model.model import Body, OnnxModel, Step, unsupported
+from bittrue.importers.onnx_model.model import Body, OnnxModel, Step
 from bittrue.importers.onnx_model.nodes import BatchNorm, Operation, as_tensor
 from bittrue.importers.onnx_model.operators import CONVERTERS
 from bittrue.importers.onnx_model.operators.table import Place, Unsupported, torch_type
-from bittrue.importers.onnx_model.reading import damaged, opset_of
+from bittrue.importers.onnx_model.parts import Passed
+from bittrue.importers.onnx_model.passing import Flow, Part
+from bittrue.importers.onnx_model.reading import damaged, is_known, opset_of
 from bittrue.ir.values import last_reads
 
 Values = list[ir.Value | None]
 _MOST_DOTS = 32  # each is a level of modules
+_WEIGHTS = {"Conv": 1, "Gemm": 1, "bittrue.Linear": 1, "bittrue.Embedding": 0}  # their positions
 _SHAPES = {"Reshape": 1, "Resize": 3}  # the positions of shapes that start with the batch
 
 
 class Builder:
-    def __init__(self, model: ir.Model, place: str) -> None:
+    def __init__(self, model: ir.Model, place: str, passed: set[ir.Node], flow: Flow) -> None:
+        self._model, self._order = model, flow.in_order(passed) if passed else list(model.graph)
+        self._passed_nodes = passed
         self._graph, self._opset, self._place = model.graph, opset_of(model), place
+        self._scales = [
+            x for value in model.graph.inputs for x in _scale(value, value.name, "input")
+        ]
         self._constants, self._parameters = Constants(), dict[int, nn.Parameter]()
         self._keys = {x: key for key, x in enumerate(self._graph.inputs)}
         self._from_inputs = set(self._graph.inputs)
         self._modules, self._paths = dict[str, nn.Module](), set[str]()
-        self._problems: list[tuple[str, str, Exception]] = []
+        # The nodes that it cannot build. One inside a branch counts for the outermost If.
+        self.problems: list[tuple[ir.Node, tuple[str, str, Exception]]] = []
 
-    def model(self) -> OnnxModel:
+    def model(self) -> OnnxModel | None:
+        """None if there are `problems`."""
         graph = self._graph
         inputs = [self._input(x) for x in graph.inputs]
         weights = [x.const_value for x in graph.initializers.values() if x.const_value is not None]
@@ -50,14 +63,14 @@ class Builder:
                 "held",
                 "kind",
             }
-            model.body = self._body(graph)
+            model.body = self._body(graph, self._order)
         except (KeyError, ValueError, IndexError, RuntimeError, TypeError, Unsupported) as error:
             raise damaged(self._place, first_line(error)) from error
-        if self._problems:
-            raise unsupported(self._place, self._problems)
+        if self.problems:
+            return None
         for path in sorted(self._modules, key=lambda path: path.count(".")):
             _attach(model, path, self._modules[path])
-        model.axes = _dynamic_axes(inputs)
+        model.axes, model.file_scales = _dynamic_axes(inputs), self._scales
         return model
 
     def _input(self, x: ir.Value) -> Input:
@@ -74,19 +87,27 @@ class Builder:
         shape = [f"axis{a}" if n is None or n == -1 else n for a, n in enumerate(sizes)]
         return Input(f"{x.name}", dtype, None if x.shape is None else tuple(shape))
 
-    def _body(self, graph: ir.Graph) -> Body:
-        steps, absorbed = [], set()
-        for node in graph:
+    def _body(self, graph: ir.Graph, order: Iterable[ir.Node | Part]) -> Body:
+        steps, absorbed = list[Step](), set()
+        for node in order:
+            if isinstance(node, Part):
+                steps.append(self._passed(node))
+                continue
             if node in absorbed or node.op_type == "Constant":
                 continue
+            known = len(self.problems)
             try:
-                layer = self._constants.as_layer(node)
+                if not is_known(node):
+                    raise Unsupported("no form in PyTorch")
+                layer = self._constants.as_layer(node, self._passed_nodes)
                 kind, inputs, last = layer or (node.op_type, list(node.inputs), node)
                 absorbed.add(last)
                 steps += self._steps(node, kind, inputs, list(last.outputs))
             except Unsupported as error:
-                self._problems.append((node.name or node.op_type, node.op_type, error))
+                kind = f"{node.domain}.{node.op_type}".lstrip(".")
+                self.problems.append((node, (node.name or node.op_type, kind, error)))
                 self._made(node.outputs)
+            self.problems[known:] = [(node, problem) for _, problem in self.problems[known:]]
         returned = [self._computed(y, steps) for y in graph.outputs]
         reads: list[Any] = [[key for key in _reads(step) if key is not None] for step in steps]
         dead: Any = last_reads(reads, returned)  # type: ignore[arg-type]
@@ -94,6 +115,15 @@ class Builder:
         pairs = zip(steps, dead, strict=True)
         steps = [replace(s, last_reads=tuple(k for k in keys if k in own)) for s, keys in pairs]
         return Body(tuple(steps), tuple(returned))
+
+    def _passed(self, part: Part) -> Step:
+        given = [x for x in part.inputs if get_const_tensor(x) is None]
+        first = next(node for node in part.nodes if node in self._passed_nodes)
+        module = Passed(part, self._model, self._constants.of)
+        path = self._add(first.name or first.op_type, module)
+        self._from_inputs.update(part.outputs)
+        keys = tuple(self._keys[x] for x in given)
+        return Step(path, "passed through", keys, self._made(part.outputs))
 
     def _made(self, values: Any) -> tuple[int, ...]:
         return tuple(self._keys.setdefault(value, len(self._keys)) for value in values)
@@ -121,7 +151,8 @@ class Builder:
         attributes = {} if kind.startswith("bittrue.") else attributes_of(node)
         module: nn.Module
         if kind == "If":
-            branches = tuple(self._body(attributes[f"{k}_branch"]) for k in ("then", "else"))  # type: ignore[assignment]
+            graphs = attributes["then_branch"], attributes["else_branch"]
+            branches = tuple(self._body(g, g) for g in graphs)  # type: ignore[assignment]
             module = self._operation("Identity", {}, inputs, 1)
         elif kind in recurrent.KINDS:
             weights = [self._constants.of(x) for x in [*inputs, None][1:4]]
@@ -139,6 +170,11 @@ class Builder:
             self._from_inputs.update(outputs * (kind not in ("Shape", "Size")))
         keys = tuple(None if x is None else self._computed(x, steps) for x in given)
         path = self._add(node.name or f"{node.op_type}_{len(self._modules)}", module)
+        self._scales += _scale(outputs[0], path, "output")
+        if kind in _WEIGHTS and (weight := inputs[_WEIGHTS[kind]]) is not None:
+            rows = 1 - attributes.get("transB", 0) if kind == "Gemm" else 0
+            if weight.meta.get("axis") in (None, rows, rows - 2):
+                self._scales += _scale(weight, path, "weight")
         return [*steps, Step(path, node.op_type, keys, self._made(outputs), branches)]
 
     def _fold(self, module: Operation, absent: Values, source: Any, result: ir.Value) -> None:
@@ -191,6 +227,11 @@ class Builder:
         path = unique(".".join(parts), self._paths)
         self._modules[path] = module
         return path
+
+
+def _scale(value: ir.Value, owner: Any, part: Any) -> list[FileScale]:
+    grid = value.meta.get(GRID)
+    return [FileScale(owner, part, *grid)] if grid and grid[0] <= 16 else []
 
 
 def _is_read(value: ir.Value) -> bool:
@@ -248,9 +289,12 @@ def _dynamic_axes(inputs: list[Input]) -> dict[str, dict[int, str]]:
     names = [n for x in inputs for n in x.shape or () if isinstance(n, str)]
     first = next((x.shape[0] for x in inputs if x.shape), None)
     batch = next((name for name in names if BATCH in name.lower()), first)
-    return {
-        x.name: {0: BATCH}
-        if x.shape is None
-        else {a: BATCH if n == batch else n for a, n in enumerate(x.shape) if isinstance(n, str)}
-        for x in inputs
-    }
+    found = {}
+    for x in inputs:
+        own = {
+            a: BATCH if n == batch else n for a, n in enumerate(x.shape or ()) if isinstance(n, str)
+        }
+        # A recurrent state has its batch second, and a file need not name it.
+        is_state = own == {1: "axis1"} and len(x.shape or ()) == 3 and isinstance(batch, str)
+        found[x.name] = {0: BATCH} if x.shape is None else {1: BATCH} if is_state else own
+    return found

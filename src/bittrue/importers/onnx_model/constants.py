@@ -1,11 +1,13 @@
 """A graph's constants as tensors, and the small edits that give its layers PyTorch's form."""
 
+from collections.abc import Container
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from bittrue.importers.onnx_model.dequantizing import GRID
 from bittrue.importers.onnx_model.known import MOST, Known
 from bittrue.importers.onnx_model.operators.table import Unsupported, torch_type
 
@@ -36,6 +38,7 @@ class Constants(dict[ir.Value, Tensor]):
     def __init__(self) -> None:
         super().__init__()
         self._allowed = 2**24  # elements that folding may still make; each stored one adds four
+        self._transposed: dict[ir.Value, ir.Value] = {}
 
     def of(self, value: ir.Value | None) -> Tensor | None:
         if value is None or value in self:
@@ -59,7 +62,9 @@ class Constants(dict[ir.Value, Tensor]):
         self[value := ir.Value()] = tensor
         return value
 
-    def as_layer(self, node: ir.Node) -> tuple[str, list[ir.Value | None], ir.Node] | None:
+    def as_layer(
+        self, node: ir.Node, passed: Container[ir.Node]
+    ) -> tuple[str, list[ir.Value | None], ir.Node] | None:
         """A linear layer or an embedding, its inputs, and the last node that belongs to it."""
         kind, inputs = node.op_type, list(node.inputs)
         weight = self.of(inputs[kind == "MatMul"]) if kind in ("MatMul", "Gather") else None
@@ -72,9 +77,11 @@ class Constants(dict[ir.Value, Tensor]):
             return ("bittrue.Embedding", inputs, node) if fits else None
         source, result = inputs[1], node.outputs[0]
         assert source is not None
-        if "transposed" not in source.meta:
-            source.meta["transposed"] = self.new(weight.t().contiguous())
-        inputs[1], readers = source.meta["transposed"], result.consumers()
+        if source not in self._transposed:
+            self._transposed[source] = new = self.new(weight.t().contiguous())
+            if source.meta.get("axis") in (None, 1, -1):
+                new.meta[GRID] = source.meta.get(GRID)
+        inputs[1], readers = self._transposed[source], result.consumers()
         if len(readers) == 1 and readers[0].op_type == "Add" and not result.is_graph_output():
             for other in readers[0].inputs:
                 bias = self.of(other)
@@ -82,6 +89,7 @@ class Constants(dict[ir.Value, Tensor]):
                     bias is not None
                     and bias.shape == weight.shape[1:]
                     and readers[0].graph is node.graph
+                    and readers[0] not in passed
                 ):
                     return "bittrue.Linear", [*inputs, other], readers[0]
         return "bittrue.Linear", inputs, node

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bittrue.capture.imported import Imported, Input
+from bittrue.capture.imported import Imported, Input, require_fixed
 from bittrue.errors import QuantizationError, first_line
+from bittrue.importers.onnx_model.known import Known
 from bittrue.importers.onnx_model.nodes import as_tensor
 from bittrue.importers.onnx_model.operators.table import Place, Unsupported
 
@@ -57,7 +58,14 @@ class OnnxModel(Imported):
         for index, (x, about) in enumerate(zip(given, self.inputs, strict=True)):
             if x.is_floating_point() and about.dtype.is_floating_point:
                 given[index] = x if x.dtype == (own := place.dtype(about.dtype)) else x.to(own)
-        results = [as_tensor(y, place) for y in self._run(self.body, dict(enumerate(given)), place)]
+        values: dict[int, Any] = dict(enumerate(given))
+        for index, about in (pair for pair in enumerate(self.inputs) if pair[1].name in self.fixed):
+            if not torch.compiler.is_exporting():
+                require_fixed(self.fixed, {about.name: given[index]})
+            flag = Known.of(self.fixed[about.name], about.dtype)
+            shape: Any = about.shape or ()
+            values[index] = Known(flag.array.reshape(shape), about.dtype)
+        results = [as_tensor(y, place) for y in self._run(self.body, values, place)]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, body: Body, values: dict[int, Any], place: Place) -> list[Any]:
@@ -90,5 +98,5 @@ def unsupported(place: str, problems: list[tuple[str, str, Exception]]) -> Quant
     )
     return QuantizationError(
         f"{place} has nodes that bittrue cannot compute: {listed}. Cut them off with "
-        "onnx.utils.extract_model, or quantize the PyTorch model."
+        "onnx.utils.extract_model, and run them in your application."
     )

@@ -9,12 +9,13 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import Sequential, common
 
 from bittrue.errors import QuantizationError, first_line
+from bittrue.importers.onnx_model.dequantizing import dequantize
 from bittrue.importers.onnx_model.operators import CONVERTERS
 
 OLDEST_OPSET = 11
 MAX_NODES = 200_000  # once its functions are written out
 _DOMAINS = "", "ai.onnx"
-_QUANTIZED = "Quantize", "Dequantize", "QLinear", "Integer", "NBits"
+_QUANTIZED = "Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm"
 _STRUCTURE = {"Constant", "If", "LSTM", "GRU", "RNN"}
 
 
@@ -46,8 +47,9 @@ def read(file: Path, place: str) -> tuple[ir.Model, list[Path]]:
             common.InlinePass(),
             common.TopologicalSortPass(),
             common.RemoveInitializersFromInputsPass(),
-            common.RemoveUnusedNodesPass(),
         )(model)
+        dequantize(model.graph)
+        common.RemoveUnusedNodesPass()(model)
     except QuantizationError:
         raise
     except Exception as error:
@@ -82,13 +84,29 @@ def _load(file: Path, place: str) -> tuple[onnx.ModelProto, list[Path]]:
     entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
     sources = [file, *{file.parent / entry.value for entry in entries if entry.key == "location"}]
     try:  # onnx refuses any path or link that leads out of the folder
-        onnx.load_external_data_for_model(proto, str(file.absolute().parent))
+        onnx.load_external_data_for_model(proto, str(_folder_of_data(file, proto)))
     except (onnx.checker.ValidationError, OSError, ValueError) as error:
         raise QuantizationError(
             f"{place} keeps its weights in another file, which cannot be read "
             f"({first_line(error)}). Put that file itself, and not a link, in the same folder."
         ) from error
     return proto, sources
+
+
+def _folder_of_data(file: Path, proto: onnx.ModelProto) -> Path:
+    """In Hugging Face's cache the model and its data are links into one other folder.
+
+    The tensors are then pointed at the files that the links lead to.
+    """
+    folder, real = file.absolute().parent, file.resolve().parent
+    tensors = (a.t for node in proto.graph.node for a in node.attribute)
+    entries = (e for t in (*proto.graph.initializer, *tensors) for e in t.external_data)
+    targets = [(e, (folder / e.value).resolve()) for e in entries if e.key == "location"]
+    if not file.is_symlink() or any(target.parent != real for _, target in targets):
+        return folder
+    for entry, target in targets:
+        entry.value = target.name
+    return real
 
 
 def _check_size(model: ir.Model, place: str) -> None:
@@ -111,23 +129,15 @@ def _check_size(model: ir.Model, place: str) -> None:
         )
 
 
+def is_known(node: ir.Node) -> bool:
+    return node.domain in _DOMAINS and node.op_type in CONVERTERS.keys() | _STRUCTURE
+
+
 def _check_operators(model: ir.Model, place: str) -> None:
-    unknown = Counter(
-        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in model.graph.all_nodes()
-        if node.domain not in _DOMAINS or node.op_type not in CONVERTERS.keys() | _STRUCTURE
-    )
-    if not unknown:
-        return
-    listed = ", ".join(kind + f" ({n} nodes)" * (n > 1) for kind, n in sorted(unknown.items()))
-    if any(part in kind for kind in unknown for part in _QUANTIZED):
+    kinds = (node.op_type for node in model.graph.all_nodes())
+    left = Counter(kind for kind in kinds if any(part in kind for part in _QUANTIZED))
+    if listed := ", ".join(k + f" ({n} nodes)" * (n > 1) for k, n in sorted(left.items())):
         raise QuantizationError(
-            f"{place} is quantized already: it has {listed}. Give the float file that it was made "
-            "from."
+            f"{place} is quantized already, in a form that cannot be taken back to float: it has "
+            f"{listed}. Give the float file that it was made from."
         )
-    fused = any(kind.startswith("com.microsoft") for kind in unknown)
-    raise QuantizationError(
-        f"{place} has operators that bittrue cannot read: {listed}. "
-        + "Give the file as it was before ONNX Runtime optimized it. " * fused
-        + "Cut them off with onnx.utils.extract_model, or quantize the PyTorch model."
-    )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -30,6 +31,8 @@ def cache_codes(program: Program) -> Program:
             continue
         grid, dtype = op.output.grid, getattr(torch, op.output.grid.dtype.name)
         joined, name = _maker(makers, whole, "cat"), whole.name
+        past: Any
+        new: list[Any]
         past, *new = joined.call.args["tensors"] if joined else [None]
         if not every[whole] == every[held.output] == 1:
             continue

@@ -21,6 +21,7 @@ from bittrue.methods.finetuning.ranks import Ranks
 from bittrue.methods.finetuning.run import GIVEN, Run, Settings
 from bittrue.model import batches
 from bittrue.model.quantized_model import QuantizedModel, unwrap
+from bittrue.numerics.fixed_draws import fixed_draws
 
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 20, 100, 1000
 _TURNS = 4
@@ -74,6 +75,8 @@ def finetune(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(qmodel.simulation.device.type, enabled=False))
+        if loss is None:  # the teacher has to draw what the model draws
+            stack.enter_context(fixed_draws(node.op for node in qmodel.simulation.graph))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bittrue-")))
         for module in teacher.modules() if teacher else ():
             stack.callback(setattr, module, "training", module.training)

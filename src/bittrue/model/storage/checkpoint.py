@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,7 @@ class _Header:
     outline: Outline | None = None
     quality: Quality | None = None
     curve: Curve | None = None
+    fixed: dict[str, list[int]] = field(default_factory=dict)
     digest: str | None = None
 
 
@@ -155,6 +156,7 @@ def write_checkpoint(qmodel: QuantizedModel, file: Path, metadata: dict[str, str
         outline(qmodel.simulation.graph, qmodel.model, qmodel.simulation.device),
         qmodel.quality,
         qmodel.curve,
+        example.fixed,
     )
     tensors = {}
     for key, value in whole_state(qmodel).items():
@@ -296,7 +298,8 @@ def _read(file: Path, place: str) -> tuple[_Header, dict[str, Tensor], Call]:
             header.positional,
             Cut(**vars(cut) | {"wiring": _decode(cut.wiring)}) if (cut := header.cut) else None,
             header.state,
-        )
+            fixed=header.fixed,
+        ).with_fixed_values()
         example.arguments()
     return header, state, example
 

@@ -48,7 +48,7 @@ def translate(e: Writer, call: AtenCall) -> Any:
         e.read(x) if x.shape is not None else e.op("ConstantOfShape", e.ints([x, 0]))
         for x in sources
     ]
-    outputs = _inlined(e, graph, dict(zip(graph.inputs, inputs, strict=True)))
+    outputs = inlined(e, graph, dict(zip(graph.inputs, inputs, strict=True)))
     if call.is_float and call.dtype != torch.float32:  # the file holds every float so
         return e.op("Cast", outputs[0], to=ir.DataType.FLOAT)
     return outputs[0] if call.shape is not None else outputs
@@ -100,7 +100,7 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
         ) from error
 
 
-def _inlined(e: Writer, graph: ir.Graph, ours: dict[Any, ir.Value]) -> list[ir.Value]:
+def inlined(e: Writer, graph: ir.Graph, ours: dict[Any, ir.Value]) -> list[ir.Value]:
     """Write its nodes again, without their metadata, which holds local paths."""
 
     def copied(attribute: ir.Attr) -> Any:
@@ -110,7 +110,7 @@ def _inlined(e: Writer, graph: ir.Graph, ours: dict[Any, ir.Value]) -> list[ir.V
         for x in body.inputs:
             ours[x] = ir.Value(name=e.tensor_name(f"{e.scope}/value"), type=x.type, shape=x.shape)
         with e.subgraph() as nodes:
-            results = [e.op("Identity", y) for y in _inlined(e, body, ours)]
+            results = [e.op("Identity", y) for y in inlined(e, body, ours)]
         for result, y in zip(results, body.outputs, strict=True):
             result.type = y.type
         return ir.Graph([ours[x] for x in body.inputs], results, nodes=nodes, name=body.name)
@@ -122,5 +122,6 @@ def _inlined(e: Writer, graph: ir.Graph, ours: dict[Any, ir.Value]) -> list[ir.V
         attributes = {name: copied(attribute) for name, attribute in node.attributes.items()}
         inputs = [x and ours[x] for x in node.inputs]
         results = e.node(node.op_type, inputs, len(node.outputs), **attributes)
+        e.nodes[-1].domain = node.domain
         ours.update(zip(node.outputs, results, strict=True))
     return [ours[y] for y in graph.outputs]

@@ -7,6 +7,7 @@ from bittrue.importers.onnx_model.operators import (  # noqa: F401 (importing th
     layers,
     moves,
     pooling,
+    random,
     reductions,
     resizing,
 )

@@ -112,15 +112,25 @@ def _pad(
     if any(n < 0 for n in amounts):
         raise Unsupported(f"negative pads in the mode {mode!r}")
     fits = all(max(pair) < x.shape[axis] for axis, pair in ends.items())
+    kind = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
     if first == 2 and rank <= 5 and fits:
-        return F.pad(x, amounts, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+        return F.pad(x, amounts, kind)
+    if fits and isinstance(x.shape[-1], torch.SymInt) and rank < 3 and first == rank - 1:
+        return F.pad(x.unsqueeze(0), amounts, kind).squeeze(0)
     for axis, (before, after) in ends.items():
         size = x.shape[axis]
         index = torch.arange(-before, size + after, device=x.device)
         if mode == "reflect":
-            index = size - 1 - (index % max(2 * size - 2, 1) - size + 1).abs()
-        x = x.index_select(axis, index % size if mode == "wrap" else index.clamp(0, size - 1))
+            index = size - 1 - (_modulo(index, max(2 * size - 2, 1)) - size + 1).abs()
+        x = x.index_select(
+            axis, _modulo(index, size) if mode == "wrap" else index.clamp(0, size - 1)
+        )
     return x
+
+
+def _modulo(x: Tensor, size: Any) -> Tensor:
+    """The exporter has no form for a remainder by a size that varies."""
+    return x % (size if isinstance(size, int) else x.new_full((), size))
 
 
 def _is_zero(size: Any) -> bool:
