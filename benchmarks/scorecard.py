@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import scorecard_files
 import scorecard_peers
 import scorecard_tiny
 import torch
@@ -35,6 +36,7 @@ DEVICES = {
 }
 LOWER_IS_BETTER = {"word errors", "mean error"}
 RESAMPLES = 200
+OTHERS = scorecard_tiny, scorecard_files  # which have tables of their own
 
 
 def session(path):
@@ -176,15 +178,16 @@ def cells(row):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("tasks", nargs="*", default=[*TASKS, *scorecard_tiny.TASKS])
+    parser.add_argument("tasks", nargs="*", default=[*TASKS, *(x for m in OTHERS for x in m.TASKS)])
     parser.add_argument("--tools", nargs="+", default=["bittrue", *scorecard_peers.TOOLS])
     parser.add_argument("--targets", nargs="+")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("out/scorecard"))
     given = parser.parse_args()
-    if tiny := [name for name in given.tasks if name in scorecard_tiny.TASKS]:
-        scorecard_tiny.show(tiny, given.data, given.out)
-    if not (names := [name for name in given.tasks if name not in tiny]):
+    for module in OTHERS:
+        if names := [name for name in given.tasks if name in module.TASKS]:
+            module.show(names, given.data, given.out)
+    if not (names := [name for name in given.tasks if name in TASKS]):
         return
     work = partial(
         rows_of, data=given.data, folder=given.out, tools=given.tools, targets=given.targets

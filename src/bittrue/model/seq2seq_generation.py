@@ -93,7 +93,7 @@ class _Whole:
             )
         tokens = torch.nn.functional.pad(tokens, (0, room))
         named: dict[str, Any] = {k: v for k, v in example.template.items() if isinstance(v, bool)}
-        named |= {model.main_input_name: states, TOKENS: tokens}
+        named |= {f"{model.main_input_name}": states, TOKENS: tokens}
         if MASK in example.names or (mask is not None and not mask.all()):
             named[MASK] = tokens.new_ones(states.shape[:2]) if mask is None else mask
         if TOKEN_MASK in example.names:
