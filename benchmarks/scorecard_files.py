@@ -1,7 +1,7 @@
 """The scorecard's rows for whole speech and translation models, and for their makers' files.
 
 Ours are written by the command, with no option. The peer is ONNX Runtime's `quantize_dynamic`, at
-the better of two settings. Texts are written by Optimum, which `make clients` installs.
+several settings. Texts are written by Optimum, which `make clients` installs.
 """
 
 import csv
@@ -27,8 +27,11 @@ from bittrue.terminal import table
 
 CLIENTS = Path(sys.prefix) / "clients" / "bin"
 PAIR = "encoder_model.onnx", "decoder_model_merged.onnx"
-# Without VNNI, the runtime's sums of two 8-bit products can saturate.
-SETTINGS = {"quantize_dynamic": False, "quantize_dynamic, 7 bits": True}
+# Without VNNI, the runtime's sums of two 8-bit products can saturate. Its dynamic convolution is
+# slower than float's, so that is only tried where convolutions are most of a model.
+KINDS = ["MatMul", "Gemm", "Gather", "LSTM"]
+SETTINGS = {"quantize_dynamic": (KINDS, False), "quantize_dynamic, 7 bits": (KINDS, True)}
+WITH_CONV = {"quantize_dynamic, with Conv": ([*KINDS, "Conv"], False)}
 FRAME, CONTEXT, RATE = 512, 64, np.array(16_000)
 
 
@@ -40,10 +43,8 @@ def ours(model, data, out):
     return out
 
 
-def peer(source, path, reduce_range):
-    kinds, inner = ["MatMul", "Gemm", "Gather", "Conv", "LSTM"], {"EnableSubgraph": True}
-    if source.name in PAIR:
-        kinds.remove("Conv")  # whose dynamic kernel is slower than float's
+def peer(source, path, kinds, reduce_range):
+    inner = {"EnableSubgraph": True}
     options = {"per_channel": True, "reduce_range": reduce_range, "extra_options": inner}
     if not path.exists():
         quantize_dynamic(source, path, kinds, **options)
@@ -67,11 +68,11 @@ def written(name, calibration, out, **request):
     if not (floats := out / "float").exists():
         subprocess.run([CLIENTS / "optimum-cli", "export", "onnx", "-m", name, floats], check=True)
     folders = {"float": floats, "bittrue": ours(f"hf:{name}", calibration, out / "bittrue")}
-    for tool, reduce_range in SETTINGS.items():
+    for tool, setting in SETTINGS.items():
         graphs = shutil.ignore_patterns("*.onnx")
         folders[tool] = shutil.copytree(floats, out / tool, ignore=graphs, dirs_exist_ok=True)
         for file in PAIR:
-            peer(floats / file, out / tool / file, reduce_range)
+            peer(floats / file, out / tool / file, *setting)
     answer = subprocess.check_output(
         [CLIENTS / "python", Path(__file__).with_name("generation_client.py")],
         input=json.dumps({"folders": list(folders.values()), **request}, default=str),
@@ -135,7 +136,8 @@ def session(path):
 def decided(source, calibration, out, samples, decide):
     """`decide` gives the decisions of a session on one sample. The files take turns."""
     files = {"float": source, "bittrue": ours(source, calibration, out / "bittrue") / "model.onnx"}
-    files |= {tool: peer(source, out / f"{tool}.onnx", x) for tool, x in SETTINGS.items()}
+    for tool, setting in (SETTINGS | WITH_CONV).items():
+        files[tool] = peer(source, out / f"{tool}.onnx", *setting)
     sessions, found = {tool: session(file) for tool, file in files.items()}, {}
     for sample in samples:
         for tool, opened in sessions.items():

@@ -1,7 +1,9 @@
 """A long recurrence is one time step in a loop, in a microcontroller's file."""
 
 import pytest
+import safetensors.torch
 import torch
+from support import TESTS
 from torch import nn
 
 import bittrue as bt
@@ -118,3 +120,11 @@ def test_a_file_with_a_loop_reads_back(tmp_path):
     qmodel, data = quantized(MODELS["every step"], 12)
     model = bt.from_tflite(bt.export(qmodel, tmp_path / "m.tflite"))
     torch.testing.assert_close(model(data[0]), qmodel(data[0]), atol=0.05, rtol=0)
+
+
+def test_a_version_10_checkpoint_opens_whole():
+    """Its time steps repeat."""
+    qmodel = bt.load(TESTS / "data/checkpoint-v10.safetensors", Sequence(nn.RNN))
+    recorded = safetensors.torch.load_file(TESTS / "data/checkpoint-v10-outputs.safetensors")
+    assert torch.equal(qmodel(recorded["x"]), recorded["y"])
+    assert any(step.repeats for step in qmodel.plan.steps)

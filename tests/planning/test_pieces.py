@@ -1,5 +1,6 @@
 """Norms, magnitudes, activations and gates that a model writes out itself."""
 
+import pytest
 import torch
 from support import Lambda, sqnr, verified
 from torch import nn
@@ -61,3 +62,21 @@ def test_a_state_that_the_caller_feeds_back_is_not_rounded():
     qmodel = plain(model, data := list(zip(frames, expected, strict=False)))
     assert sqnr(expected[-1], streamed(qmodel)[-1]) > 35
     assert verified(qmodel, data[-3:]).exact
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+def test_a_sequence_as_flax_writes_it_keeps_its_quiet_samples(axis):
+    """Its norm is two sums, and its convolution is over a picture of one row or column."""
+
+    def forward(m, x):
+        mean, square = x.sum(1, keepdim=True) / 32, (x * x).sum(1, keepdim=True) / 32
+        x = (x - mean) * (square - mean * mean + 1).rsqrt()
+        return m.conv(x.mT.unsqueeze(axis)).squeeze(axis)
+
+    sizes = [(3, 1), (2, 1), (1, 0)] if axis == 3 else [(1, 3), (1, 2), (0, 1)]
+    model, data = (
+        Lambda(forward, conv=nn.Conv2d(8, 6, *sizes, bias=False)),
+        torch.randn(3, 4, 32, 8),
+    )
+    qmodel, quiet = plain(model, list(data)), data[0] / 100
+    assert sqnr(model(quiet), qmodel(quiet)) > 35 and verified(qmodel, [quiet]).exact

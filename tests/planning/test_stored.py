@@ -28,7 +28,7 @@ def test_every_field_of_a_plan_is_stored_and_comes_back(target):
 
 
 def test_the_newest_checkpoint_is_written_again_key_for_key():
-    with safetensors.safe_open(DATA / "checkpoint-v9.safetensors", "pt") as file:
+    with safetensors.safe_open(DATA / "checkpoint-v10.safetensors", "pt") as file:
         written = json.loads(file.metadata()["bittrue"])["plan"]
     plan = restored(StoredPlan.model_validate(written))
     assert json.loads(stored(plan).model_dump_json()) == written

@@ -211,20 +211,21 @@ def _group_norm(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> An
 
 
 def _sum(s: Steps, x: Any, axes: Sequence[int]) -> Any:
-    """Of float64 values, each rounded to 2 ** -30 of the largest. The axes stay."""
-    k, gain = whole(s, x, axes, 2**30)
-    return s.quotient(k.sum(axes, keepdim=True), gain)
+    """In float64, with each value rounded to 2 ** -30 of the largest. The axes stay."""
+    largest = x.abs().amax(axes, keepdim=True).double()  # which float32 finds much faster
+    gain = s.quotient(2**30, largest.clamp(min=_TINY))
+    return s.quotient((x.double() * gain).round().sum(axes, keepdim=True), gain)
 
 
 @_formula("sum mean var std linalg_vector_norm")
 def _reduction(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
-    x, axes = args["self"].double(), reduced_axes(call, call.first)
+    x, axes = args["self"], reduced_axes(call, call.first)
     count = _count(s, x, call.first, axes)
     if call.op in ("var", "std"):
-        x = x - s.quotient(_sum(s, x, axes), count)
+        x = x.double() - s.quotient(_sum(s, x, axes), count)
         correction = args.get("correction", args.get("unbiased"))
         count = count - (1 if correction is None else float(correction))
-    y = _sum(s, x if call.op in ("sum", "mean") else x * x, axes)
+    y = _sum(s, x if call.op in ("sum", "mean") else x.double() * x.double(), axes)
     y = (s.quotient(y, count) if call.op in ("mean", "var", "std") else y).float()
     y = s.root(y) if call.op in ("std", "linalg_vector_norm") else y
     return y if args.get("keepdim") else y.squeeze(axes)
@@ -240,7 +241,7 @@ def _product(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
 
 @_formula("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def _global_average(s: Steps, call: AtenCall, args: dict[str, Any], bits: int) -> Any:
-    x, axes = args["self"].double(), list(range(-int(call.op[-2]), 0))
+    x, axes = args["self"], list(range(-int(call.op[-2]), 0))
     return s.quotient(_sum(s, x, axes), _count(s, x, call.first, axes)).float()
 
 

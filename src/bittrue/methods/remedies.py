@@ -10,6 +10,7 @@ from typing import Any
 
 from bittrue.calibration.misfits import WIDE_FAMILIES
 from bittrue.ir import ops
+from bittrue.ir.exact import FINE
 from bittrue.lowering.passes.bytewise import largest_sum
 from bittrue.methods.costs import Costs
 from bittrue.methods.isolation import Errors
@@ -18,6 +19,7 @@ from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.methods.weight_harm import left_by_rounding, weight_harm
 from bittrue.model.quantized_model import QuantizedModel
 from bittrue.numerics.formats import EXACT_SUM
+from bittrue.operators.activations import LeakyRelu, Table
 from bittrue.planning import Kind, Step
 from bittrue.planning.regions import only_returned
 from bittrue.planning.widening import WIDE
@@ -26,9 +28,8 @@ _LEAST_WIDE, _WIDE_WEIGHT = 10, 12
 _SPARE = 1.2  # for weights that are rounded again
 # ONNX Runtime computes these in float at 16 bits, by steps that round alike on every CPU.
 _EXACT_FAMILIES = {
-    "conv", "depthwise_conv", "conv_transpose", "linear", "add", "mul", "concat", "max_pool",
-    "leaky_relu", "relu", "relu6", "clip", "reshape", "transpose", "slice", "nearest", "pad",
-    "pixel_shuffle",
+    "conv", "depthwise_conv", "conv_transpose", "linear", "add", "sub", "mul", "concat",
+    "max_pool", "leaky_relu", "relu", "relu6", "clip", "nearest", "pad",
 }  # fmt: skip
 
 
@@ -98,7 +99,16 @@ class Remedies:
         pools_all = (
             operator.kernel == "average_pool" and operator.facts(node, self._graph, 1)["global"]
         )
-        return pools_all or operator.family(node, self._graph) in _EXACT_FAMILIES
+        family = operator.family(node, self._graph)
+        is_plain = pools_all or step.kind is Kind.MOVE or family in _EXACT_FAMILIES
+        return is_plain or self._is_table(step)
+
+    def _is_table(self, step: Step) -> bool:
+        """On ONNX Runtime, where it stays exact for an input of up to `FINE` bits."""
+        if self._target.abilities.compiled or step.kind is Kind.QUANTIZE or not step.operands:
+            return False
+        operator = step.operator(self._graph)
+        return isinstance(operator, Table) and not isinstance(operator, LeakyRelu)
 
     def _wide_bits(self, key: str, steps: list[Step]) -> int:
         """On ONNX Runtime: the most with which each convolution that reads it runs only once."""
@@ -106,10 +116,12 @@ class Remedies:
         layers = {
             s.name for s in steps if s.weight and s.operands and grids[s.operands[0]].grid == key
         }
+        indexes = any(self._is_table(s) and grids[s.operands[0]].grid == key for s in steps)
+        most = FINE if indexes else WIDE
         if not (sums := [self._sums[name] for name in layers & self._sums.keys()]):
-            return WIDE
+            return most
         bits = min(now + int(math.log2(EXACT_SUM / (_SPARE * max(sums)))), WIDE - 1)
-        return bits if bits >= max(now + 2, _LEAST_WIDE) else WIDE
+        return min(bits if bits >= max(now + 2, _LEAST_WIDE) else WIDE, most)
 
     @cached_property
     def _sums(self) -> dict[str, float]:

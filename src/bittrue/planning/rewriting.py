@@ -17,7 +17,8 @@ def rewrites_for(
 ) -> Iterator[Rewrite]:
     abilities = target.abilities
     if target.transformers != "float" and abilities.transformers:
-        yield partial(transformers.taken_apart, is_language=is_language)
+        by_pieces = options.knows_pieces and not abilities.compiled
+        yield partial(transformers.taken_apart, is_language=is_language, knows_pieces=by_pieces)
     if options.knows_pieces and (not abilities.compiled or "gelu" in target.integer_ops):
         yield transformers.with_whole_activations
     if target.transformers == "per_token":

@@ -120,11 +120,16 @@ class NodeSteps:
         codes = x.quantized(grid).to(np.int32)
         if (grid.low, grid.high) != grid.storage_range:
             codes = codes.clamp(None, len(table) - 1)
-        # Gather would take ten times as long. The runtime's threads share out the rows.
+        entries = Traced(x.e, x.e.shared_constant(table.cpu().numpy()), x.dtype)
+        return self.gathered(entries, len(table), codes, x)
+
+    def gathered(self, table: Traced, length: int, places: Traced, like: Traced) -> Traced:
+        """Gather would take ten times as long. The runtime's threads share out the rows."""
         fixed = math.prod(size for size in self._source.sizes if isinstance(size, int))
         rows = math.gcd(fixed, _MOST_ROWS)
-        tables = x.node("Expand", table, x.e.ints([rows, len(table)]))
-        return self.viewed(x.node("GatherElements", tables, codes.reshape([rows, -1]), axis=1), x)
+        tables = table.node("Expand", table, table.e.ints([rows, length]))
+        found = table.node("GatherElements", tables, places.reshape([rows, -1]), axis=1)
+        return self.viewed(found, like)
 
     def whole_sum(self, x: Traced, axis: int, most: int) -> Traced:
         e, length, longest = x.e, self._source.sizes[axis], EXACT_SUM // most

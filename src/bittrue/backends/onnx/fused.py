@@ -22,6 +22,7 @@ from bittrue.ir.values import Value
 from bittrue.numerics import pairs
 from bittrue.numerics.formats import MOST_MULTIPLIER
 from bittrue.targets import Target
+from bittrue.targets.arithmetic.onnxruntime import OnnxRuntime
 
 
 class Fused(Dialect):
@@ -361,6 +362,20 @@ def _(op: ops.Concat, e: Fused) -> ir.Value:
     zero_point = np.repeat([grid.zero_point for grid in grids], widths).astype(np.uint8)
     codes = e.op("Concat", *map(e.stored, op.inputs), axis=op.axis, main=True)
     return e.dequantize_channels(codes, torch.from_numpy(scale), zero_point, e.scope, op.axis)
+
+
+@form_of.register
+def _(op: ops.Table, e: Fused) -> ir.Value:
+    (x,), out = op.inputs, op.output.grid
+    if op.in_float or max(x.grid.storage_bits, out.storage_bits) == 8:
+        return e.finish(e.result(op), op)
+    codes = torch.arange(x.grid.low, x.grid.high + 1.0)
+    table = OnnxRuntime().table(op, codes) + out.stored_zero
+    stored = exact_steps.Traced(e, e.stored(x), x.grid.dtype)
+    places = stored.to(np.int32)
+    places = places - first if (first := x.grid.low + x.grid.stored_zero) else places
+    entries = exact_steps.Traced(e, e.constant(table, out.dtype), out.dtype)
+    return exact_steps.NodeSteps(x).gathered(entries, len(table), places, stored).value
 
 
 @form_of.register

@@ -8,10 +8,11 @@ from bittrue.graph.nodes import Graph
 from bittrue.graph.transformers import attention, constants, frames, functions, kept, masks, norms
 
 
-def taken_apart(graph: Graph, is_language: bool) -> Graph:
+def taken_apart(graph: Graph, is_language: bool, knows_pieces: bool) -> Graph:
     """A graph with no attention and no layer norm is returned as it is."""
     new = edited(edited(graph, norms.recognize), attention.products_as_matmul)
-    if not any(norms.is_norm(node) or attention.is_attention(node, new) for node in new):
+    is_one = any(norms.is_norm(node) or attention.is_attention(node, new) for node in new)
+    if not (is_one or (knows_pieces and norms.has_norm_from_sums(new))):
         return graph
     for edit in functions.recognize, attention.take_apart, attention.scale_queries:
         new = edited(new, edit)

@@ -3,10 +3,10 @@
 Sound is loud in some frames and nearly silent in others, and no one grid suits both.
 """
 
-from bittrue.graph.editor import Editor, edited
+from bittrue.graph.editor import Editor, Shape, edited
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.geometry import per_axis
-from bittrue.ir.values import END
+from bittrue.ir.values import END, Ref
 
 _MOST_TAPS = 16
 
@@ -54,7 +54,30 @@ def _as_linear(e: Editor, node: Node) -> None:
     e.permuted("", y, (0, 2, 1))
 
 
+def _without_width(e: Editor, node: Node) -> None:
+    """TensorFlow and JAX write a convolution over time as one over a picture of one column."""
+    if node.op != "conv2d" or node.rank != 4 or isinstance(node.args["padding"], str):
+        return
+    pairs = {key: per_axis(node.args[key], 2) for key in ("stride", "padding", "dilation")}
+    flat = [a for a in (3, 2) if e[node.first].sizes[a] == 1 and not pairs["padding"][a - 2]]
+    if not flat or not (e[node.first].sizes[5 - flat[0]] != 1 and node.args["groups"] == 1):
+        return
+
+    def kept(x: Ref | Node) -> Shape:
+        return [size for axis, size in enumerate(e.shape(x)) if axis != flat[0]]
+
+    args = node.args | {key: [pair[3 - flat[0]]] for key, pair in pairs.items()}
+    for key in "input", "weight":
+        args[key] = e.add(key, "squeeze.dim", kept(args[key]), self=args[key], dim=flat[0])
+    follower = e.graph.only_user(node.name)
+    if kept(node.args["weight"])[2][1] <= _MOST_TAPS and not (
+        follower and follower.op == "batch_norm"
+    ):
+        e.unsqueezed("", e.add("over_time", "conv1d", kept(node), **args), flat[0])
+
+
 def over_frames(graph: Graph) -> Graph:
+    graph = edited(graph, _without_width)
     names = {node.name for node in graph if _is_plain(node, graph)}
 
     def edit(e: Editor, node: Node) -> None:

@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 from bittrue.graph.editor import Editor
-from bittrue.graph.nodes import Node
+from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.composites import RSQRT
 from bittrue.ir.geometry import epsilon
 from bittrue.ir.values import Ref
+
+_MOST_PIECES = 10
+_SQUARES = "square", "pow", "mul"
+_BETWEEN = *_SQUARES, "add", "sub", "div", "maximum", "clamp", "clamp_min", "reshape", "expand"
 
 
 def is_norm(node: Node) -> bool:
@@ -76,6 +80,23 @@ def recognize(e: Editor, node: Node) -> None:
                 e.add("", "layer_norm", e.shape(node), input=source, **options, bias=None, eps=eps)
             else:
                 e.add("", "rms_norm", e.shape(node), input=x, **options, eps=eps)
+
+
+def has_norm_from_sums(graph: Graph) -> bool:
+    """Whether a sequence is divided by a deviation that comes from two sums, as in Flax."""
+    for root in (node for node in graph if node.op in ("sqrt", "rsqrt")):
+        sums, near = set(), [root]
+        for _ in range(_MOST_PIECES):
+            sums |= {graph[x.first].op in _SQUARES for x in near if _sums_a_sequence(x, graph)}
+            inner = (x for x in near if x.op in _BETWEEN or x is root)
+            near = [graph[name] for name in {name for x in inner for name in x.inputs}]
+        if sums == {True, False}:
+            return True
+    return False
+
+
+def _sums_a_sequence(node: Node, graph: Graph) -> bool:
+    return node.op in ("sum", "mean") and graph[node.first].rank == 3
 
 
 def unit_length(e: Editor, node: Node) -> bool:

@@ -41,15 +41,17 @@ IMPLIED_PASSES: dict[str, Callable[[Program], Program]] = {
     "fold_smoothing": smoothing.fold_smoothing,
     "whole_floats": bytewise.whole_floats,
     "wide_means": bytewise.wide_means,
+    "wide_tables": bytewise.wide_tables,
     "merge_layers": merging.merge_layers,
     "lookups_as_moves": lookups.lookups_as_moves,
 }
+_WIDE = "wide_means", "wide_tables", "whole_floats", "bytewise", "whole_floats"
 ADD_STAGES = {"biases_apart"}  # as the numbers call for, so a step is not always one stage
 
 
 def for_eval(graph: Graph, target: Target, by_bytes: bool) -> tuple[str, ...]:
     own = *["biases_apart"] * bool(target.abilities.compiled and target.block_bits), *target.passes
-    wide = ("wide_means", "whole_floats", "bytewise", "whole_floats") if by_bytes else ()
+    wide = _WIDE if by_bytes else ()
     if graph.in_integers:
         return "lookups_as_moves", *own, "widen"
     if not graph.is_transformer:

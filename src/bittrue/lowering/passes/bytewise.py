@@ -88,3 +88,13 @@ def wide_means(program: Program) -> Program:
         ]
 
     return program.rewritten(rewrite)
+
+
+def wide_tables(program: Program) -> Program:
+    """A function of few enough codes is looked up, since the runtime's own differs between CPUs."""
+
+    def rewrite(op: ops.Op) -> list[ops.Op]:
+        is_wide = isinstance(op, ops.Table) and op.in_float and op.call.op != "leaky_relu"
+        return [replace(op, in_float=False) if is_wide and op.inputs[0].grid.bits <= FINE else op]
+
+    return program.rewritten(rewrite)

@@ -36,7 +36,7 @@ from bittrue.planning.stored import StoredPlan, restored, stored
 from bittrue.targets import Target
 from bittrue.training.run import TrainingSettings
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 _FIRST_WITH_DIGEST = 8
 _MAX_EXAMPLE_ELEMENTS = 2**31
 
