@@ -34,6 +34,7 @@ from bittrue.model.quality import Quality
 from bittrue.model.quantized_model import QuantizedModel, twin_of
 from bittrue.numerics.fixed_draws import DRAWN
 from bittrue.planning import Options
+from bittrue.terminal import stage
 from bittrue.verification.comparison import compare
 from bittrue.verification.runner import Piece, Runner
 
@@ -195,7 +196,7 @@ def _latencies(
     if abilities.compiled and (abilities.integers_only or not abilities.runtime):
         return None, None
     inputs, sessions = call.arrays(), [runner.session]
-    with temporary_folder() as folder:
+    with stage("Timing"), temporary_folder() as folder:
         try:
             file, is_pair = folder / f"float{abilities.suffix}", isinstance(runner.session, Pair)
             with warnings.catch_warnings(action="ignore"):  # of files that only a client needs

@@ -25,7 +25,8 @@ _QUERIES = ":queries"
 
 def _moments(x: Tensor) -> Tensor:
     """(3, channels) of (rows, channels): their number, sum and sum of squares."""
-    variance, mean = (each.cpu().double() for each in torch.var_mean(x, 0, correction=0))
+    centre = x.mean(0)  # var_mean takes ten times as long along this axis
+    variance, mean = (each.cpu().double() for each in ((x - centre).square_().mean(0), centre))
     return len(x) * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
 
 

@@ -35,6 +35,7 @@ from bittrue.methods.samples import collect
 from bittrue.model.batches import example_from
 from bittrue.model.sources import source_files
 from bittrue.model.storage.checkpoint import header_of, target_of, write_checkpoint
+from bittrue.terminal import stage
 
 
 class Job:
@@ -129,7 +130,8 @@ class Job:
     def _hand_over(
         self, qmodel: bt.QuantizedModel, scoring: Scoring, record: Record, writes: Writes
     ) -> Outcome:
-        files = self._write(qmodel, record, writes)
+        with stage("Writing the files"):
+            files = self._write(qmodel, record, writes)
         verdict = self._verdict(qmodel, writes.waiting[files["model"]], scoring)
         self._report(qmodel, scoring, verdict, 16, record, files)
         return Outcome(verdict, record, files, qmodel.improvements, qmodel.curve)

@@ -1,6 +1,7 @@
 """The float model with the quantization error of chosen tensors, and no other, added to it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,8 +51,27 @@ class Errors:
         return layer.unfolded(self.deployment.weight_of(layer.step.name).real) - layer.raw
 
 
+class _Probed(torch.autograd.Function):
+    """`x + amount * error(x)` at an amount of zero. No error is held until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, amount: Tensor, error: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.x, ctx.error = x.detach(), error
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, ctx.x = ctx.x, None
+        return grad, (grad * ctx.error(x)).sum(), None
+
+
+def _with_error(x: Tensor, amount: Any, error: Callable[[Tensor], Tensor]) -> Tensor:
+    return _Probed.apply(x, amount, error) if isinstance(amount, Tensor) else x + amount * error(x)
+
+
 class IsolatedRun(FloatRun):
-    """`amounts` multiplies each tensor's error: 1 quantizes it, and 0 only gives a gradient.
+    """`amounts` multiplies each tensor's error: 1 quantizes it. A tensor must be 0, and takes a
+    gradient.
 
     `at_grid` is given each rounded node's name and values, and returns those to go on with.
     """
@@ -73,7 +93,8 @@ class IsolatedRun(FloatRun):
         key = self._sites[name].grid or ""
         x = self._at_grid(name, x) if self._at_grid else x
         amount = self.amounts.get(("activation", key))
-        return x if amount is None else x + amount * self.errors.of_activation(name, x)
+        error = partial(self.errors.of_activation, name)
+        return x if amount is None else _with_error(x, amount, error)
 
     def _weight(self, name: str) -> dict[str, Tensor]:
         """The arguments that a layer's quantized weight replaces."""
@@ -81,7 +102,7 @@ class IsolatedRun(FloatRun):
         amount = self.amounts.get(("weight", layer.key)) if layer else None
         if layer is None or amount is None or not layer.operator.weight(layer.node):
             return {}
-        weight = layer.raw + amount * self.errors.of_weight(layer)
+        weight = _with_error(layer.raw.detach(), amount, lambda _: self.errors.of_weight(layer))
         return {"weight": layer.operator.native(layer.node, weight)}
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:

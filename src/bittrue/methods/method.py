@@ -12,6 +12,8 @@ from bittrue.methods.samples import Sample, observed, updated
 from bittrue.model.quantized_model import Improvement, QuantizedModel
 from bittrue.numerics import ranges
 
+_AMPLE_DB = 3.0
+
 
 @dataclass
 class Job:
@@ -45,6 +47,13 @@ class Job:
     @property
     def has_narrow_weights(self) -> bool:
         return any(weight.format.bits < 8 for weight in self.qmodel.plan.weights.values())
+
+    @property
+    def is_ample(self) -> bool:
+        """Whether it scales its tokens and is well past its aim. Dear methods then gain 1 dB."""
+        if self.is_thorough or self.has_narrow_weights or self.judge is None:
+            return False
+        return self.qmodel.simulation.setup.options.per_token and self.judge.margin > _AMPLE_DB
 
     def set_ranges(self) -> None:
         apply_statistics(self.qmodel, self.statistics, self.range_method, self.percentile)

@@ -17,6 +17,7 @@ from bittrue.quantized.layers import Layer
 
 Inputs = tuple[Tensor, Tensor]  # of one sample: in the float model, and in the quantized one
 _BAND = 384
+_MOST_ENTRIES = 10**8  # in a layer's covariance, of which rounding holds several copies
 _BATCH = 2048  # vectors that are multiplied at once
 _LONG = 1024  # columns; a convolution with shorter rows makes do with fewer vectors
 _WIDE = 128  # channels, from which products of shifted images are worth their copies
@@ -39,16 +40,21 @@ class _Sums(NamedTuple):
 
 
 def moments(layer: Layer, inputs: Iterable[Inputs], samples: int, most: int) -> Moments | None:
-    """From about `most` vectors, or None if the layer has none. They are about their means,
-    which bias correction takes care of.
+    """From about `most` vectors, or None if the layer is to keep nearest rounding. They are about
+    their means, which bias correction takes care of.
     """
     first = next(rest := iter(inputs))
     if (patches := layer.operator.patches(layer.node, first[1], layer.raw.shape)) is None:
         return None
     positions = patches.shape[: 1 - layer.raw.dim()].numel() * samples
+    columns = layer.raw.shape[1:].numel()
+    if layer.operator.groups(layer.node) * columns**2 > _MOST_ENTRIES:
+        return None
+    if layer.format.bits >= 8 and columns > max(positions, _LONG):
+        return None  # so few vectors would gain next to nothing, for much work
     inputs = itertools.chain([first], rest)
     if layer.node.op != "linear":  # a transformer's few outlying tokens must not be missed
-        most = min(most, max(most // 8, most * layer.raw.shape[1:].numel() // _LONG))
+        most = min(most, max(most // 8, most * columns // _LONG))
     if _repeats(layer) and positions <= 1.5 * most:
         found = _of_images(layer, inputs)
     else:

@@ -6,6 +6,7 @@ for their errors.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -22,6 +23,7 @@ from bittrue.lowering.passes import ADD_STAGES
 from bittrue.methods.gptq import Curvature
 from bittrue.methods.method import Method
 from bittrue.methods.moments import Inputs, moments
+from bittrue.methods.parking import Parking
 from bittrue.methods.samples import Sample, changed, collect, logits_alone, undone_on_error
 from bittrue.model.host import needs_float64
 from bittrue.model.padding import without_padding
@@ -34,9 +36,8 @@ from bittrue.planning.blocks import vocabulary
 from bittrue.quantized.layers import Layer
 from bittrue.terminal import progress as progress_bar
 
-# A covariance with more columns than this takes gigabytes; such a layer keeps nearest rounding.
-MAX_COLUMNS = 10_000
 _FAR_OFF = 4.0
+_WHOLE_BYTES = 2**28  # of all samples in one run, above which their tensors are held as halves
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ def correct_bias(qmodel: QuantizedModel, data: Any, *, progress: bool | None = N
 class RoundWeights(Method):
     name = "round_weights"
     rounding: ClassVar[Rounding | None] = QUICK
+
+    def applies(self) -> bool:
+        return not self.job.is_ample
 
     def run(self) -> None:
         reconstruct(self.qmodel, self.job.fitting, self.rounding, self.job.progress)
@@ -95,18 +99,32 @@ class _Lowered:
 class _Cursor:
     """One sample, held part of the way through both the float and the integer model."""
 
-    def __init__(self, folding: Folding, lowered: _Lowered, sample: Sample) -> None:
+    def __init__(self, folding: Folding, lowered: _Lowered, sample: Sample, allowed: float) -> None:
         program = lowered.interpreter.program
         self._lowered, self.values = lowered, lowered.interpreter.start(sample.inputs)
         self._tokens = sample.tokens
         self.reference = FoldedRun(folding, sample.graph, sample.inputs)
         self._stages = list(zip(lowered.stages, program.dead_after, strict=True))[::-1]
         self._nodes = list(zip(sample.graph, sample.graph.dead_after, strict=True))[::-1]
+        kept = {*sample.graph.inputs, *sample.graph.known}
+        self._parkings = [
+            Parking(x, kept, allowed) for x in (self.values.held, self.reference.values)
+        ]
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        with self._parkings[0].awake(), self._parkings[1].awake():
+            yield
 
     def reach(self, step: Step) -> bool:
         """Run up to `step`, if this sample's graph has it."""
         if step.name not in self._lowered.stages:
             return False
+        with self._awake():
+            self._advance(step)
+        return True
+
+    def _advance(self, step: Step) -> None:
         while self._stages[-1][0] != step.name:
             earlier, dead = self._stages.pop()
             self._lowered.interpreter.advance(self._lowered.stages[earlier].ops, self.values)
@@ -116,10 +134,13 @@ class _Cursor:
             self.reference.advance(node)
             for name in dead:
                 del self.reference.values[name]
-        return True
 
     def inputs(self, layer: Layer) -> tuple[Tensor, Tensor]:
         """The layer's float and quantized input, both in the units of its deployed weight."""
+        with self._awake():
+            return self._inputs(layer)
+
+    def _inputs(self, layer: Layer) -> tuple[Tensor, Tensor]:
         stage, source = self._lowered.stages[layer.step.name], self.reference.graph[layer.step.name]
         name = layer.step.operands[0] if layer.step.operands else source.first.name
         exact = layer.deployed_input(self.reference.values[name])
@@ -150,7 +171,8 @@ def reconstruct(
     folding = Folding(qmodel.simulation)
 
     def start() -> list[_Cursor]:
-        return [_Cursor(folding, lowered[id(sample.graph)], sample) for sample in samples]
+        allowed = _WHOLE_BYTES / len(samples)
+        return [_Cursor(folding, lowered[id(x.graph)], x, allowed) for x in samples]
 
     cursors, uses = start(), Counter(step.weight for step in plan.steps)
     # One time step says too little about a bias that all of them share.
@@ -235,8 +257,7 @@ def _round_weight(
     layer: Layer, inputs: _Means, rounding: Rounding, levels_at: Callable[[Tensor], Levels]
 ) -> None:
     quantizers, fmt, columns = layer.quantizers, layer.format, layer.weight.shape[1:].numel()
-    found = columns <= MAX_COLUMNS and moments(layer, inputs, inputs.samples, rounding.patches)
-    if not found:
+    if not (found := moments(layer, inputs, inputs.samples, rounding.patches)):
         return
     covariance, cross, count = found
     # The fewer vectors a column has, the less their covariance is trusted.

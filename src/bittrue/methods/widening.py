@@ -136,6 +136,8 @@ class Widen(Method):
     name = "widen"
 
     def applies(self) -> bool:
+        if self.job.is_ample:
+            return False
         self._grids = grids_to_widen(self.qmodel, self.job.fitting, self.job.progress)
         return bool(self._grids)
 

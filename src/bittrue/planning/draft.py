@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bittrue.errors import QuantizationError
 from bittrue.graph.nodes import Graph, Node
+from bittrue.graph.transformers.kept import is_long
 from bittrue.ir.values import map_refs
 from bittrue.numerics.formats import Format
 from bittrue.operators import Role, operator_for
@@ -206,8 +207,9 @@ class Draft:
         rules, family = self.target.weights, operator_for(node).family(node, self.graph)
         if family not in ("conv", "linear") or not (rules.safe_pairs and rules.avoid_saturation):
             return False
-        # Scaled by token, a language model's speed is that of the memory.
-        if family == "linear" and self.choices[node.name].per_token:
+        # A language model decodes at the speed of the memory, and its encoder does not.
+        encodes = self.options.per_token and (not self.graph.is_language or is_long(node))
+        if family == "linear" and self.choices[node.name].per_token and not encodes:
             return False
         # Beside wide activations the weights make all the noise, and pairs would add to it.
         narrow = (self.options.activation_bits or 8) <= 8

@@ -101,7 +101,9 @@ def _decide(draft: Draft, node: Node) -> Step:
 def _index_bits(draft: Draft, node: Node) -> int:
     if node.name in draft.pieces:
         return exact.FINE * exact.has_formula(node, map_refs(node.args, draft.graph.__getitem__))
-    return draft.transformer.index_bits(node, draft.format(node.name).bits, draft.options.per_token)
+    # A model that needs no rotation to reach its aim loses nothing by short tables either.
+    is_fine = draft.options.rotates if draft.options.per_token else None
+    return draft.transformer.index_bits(node, draft.format(node.name).bits, is_fine)
 
 
 def _recurrence(draft: Draft, node: Node) -> Step:

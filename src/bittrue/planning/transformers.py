@@ -70,7 +70,7 @@ class Transformer:
         norms = self.target.abilities.whole_norms
         return self.integers_only and node.op in (SOFTMAX, RSQRT, "embedding", *norms)
 
-    def index_bits(self, node: Node, activation_bits: int, is_fine: bool = False) -> int:
+    def index_bits(self, node: Node, activation_bits: int, is_fine: bool | None = None) -> int:
         """Zero unless the node is to take an exact formula. A short table is the faster."""
         if not (
             self.is_exact and exact.has_formula(node, map_refs(node.args, self.graph.__getitem__))
@@ -81,7 +81,7 @@ class Transformer:
             return exact.SLOPED
         hidden = node.name in self.shares or (node.op != SOFTMAX and node.name in self.hidden)
         # Scores from 8-bit queries and keys have more noise than a short table adds.
-        is_fine = (by_token or is_fine) and node.name not in self.shares
+        is_fine = (by_token if is_fine is None else is_fine) and node.name not in self.shares
         coarse = hidden and activation_bits <= 8 and not is_fine
         return exact.COARSE if coarse else exact.FINE
 

@@ -45,6 +45,7 @@ from bittrue.model.quantized_model import QuantizedModel
 from bittrue.numerics import ranges
 from bittrue.quantizing.memory_budget import MemoryBudget, check_memory
 from bittrue.targets import Target
+from bittrue.terminal import stage
 from bittrue.training.guard import is_distributed
 
 _ATTEMPTS = 3
@@ -122,7 +123,8 @@ def quantize(
         if (first := next(stream, end)) is end:
             raise batches.no_data("calibration")
         data, example_inputs = _Resumed(first, stream, length), batches.example_from(model, first)
-    qmodel = prepare(model, example_inputs, **prepare_options).eval()
+    with stage("Tracing the model", progress):
+        qmodel = prepare(model, example_inputs, **prepare_options).eval()
     is_bound = (max_drop, max_flash, max_ram) != (None,) * 3
     reservoir = Reservoir(qmodel, first_only=effort == "fast" and not is_bound)
     with with_float64(qmodel):

@@ -179,18 +179,32 @@ def _returned(e: Dialect, output: Value, name: str, cached: set[Value]) -> ir.Va
     return _typed(e, _bound(e, value, name), output)
 
 
+def _with_shapes(model: ir.Model) -> onnx.ModelProto:
+    """Shape inference copies a model four times, so the large tensors are put in after it."""
+    large = {}
+    for name, x in model.graph.initializers.items():
+        if (held := x.const_value) is not None and held.nbytes > _SMALL:
+            if isinstance(held, ir.ExternalTensor):
+                continue
+            large[name] = held
+            x.const_value = ir.ExternalTensor("", 0, 0, held.dtype, shape=held.shape, name=name)  # type: ignore[arg-type]
+    proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), check_type=True, strict_mode=True)
+    for body in (a.g for node in proto.graph.node for a in node.attribute if a.HasField("g")):
+        del body.value_info[:]  # a runtime infers these again
+    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in large):
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        tensor.raw_data = large[tensor.name].tobytes()
+    return proto
+
+
 def _save(model: ir.Model, path: Path, place: str) -> None:
     sizes = (x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
     if sum(sizes) > INLINE_LIMIT:
         side = f"{path.name}.data"
         ir.external_data.unload_from_model(model, path.parent, side, size_threshold_bytes=_SMALL)
     try:
-        proto = onnx.shape_inference.infer_shapes(
-            ir.to_proto(model), check_type=True, strict_mode=True
-        )
-        for body in (a.g for node in proto.graph.node for a in node.attribute if a.HasField("g")):
-            del body.value_info[:]  # a runtime infers these again
-        path.write_bytes(proto.SerializeToString())
+        path.write_bytes(_with_shapes(model).SerializeToString())
         onnx.checker.check_model(path)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise QuantizationError(

@@ -402,4 +402,6 @@ def _(op: ops.Mean, e: Fused) -> ir.Value:
         codes = e.op("Flatten", e.op("Transpose", codes, perm=kept + op.axes), axis=len(kept))
         codes = e.op("Unsqueeze", codes, e.ints([0]))
     y = e.finish(e.op("GlobalAveragePool", e.dequantize(codes, x.grid), main=True), op)
-    return e.reshape_like(y, op.call) if op.call.op == "mean" else y
+    # A needless Reshape would make the runtime move the channels there and back.
+    is_pool = op.call.op != "mean" or (op.keep and kept == [0, 1])
+    return y if is_pool else e.reshape_like(y, op.call)

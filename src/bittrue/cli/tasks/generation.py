@@ -1,6 +1,5 @@
 """The word error rate of a model that writes text, against the truth or else against float."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +9,27 @@ from bittrue.analysis.verdict import Example, Score
 from bittrue.cli.data import Samples
 from bittrue.cli.tasks.base import SHOWN
 from bittrue.cli.tasks.transcription import Transcription, word_error_rate
+from bittrue.model.batches import count
 from bittrue.model.decoder_inputs import most_tokens, quietly
 from bittrue.model.seq2seq_generation import generating
+from bittrue.terminal import progress
 from bittrue.verification.pair import FileParts
 
 
 class Generation(Transcription):
-    def _texts(self, samples: Samples, model: Any) -> Iterator[str]:
+    def _texts(self, samples: Samples, model: Any) -> list[str]:
         """The likeliest token at each step."""
+        texts: list[str] = []
         longest = max(model.generation_config.max_length or 0, most_tokens(model))
         options = {"num_beams": 1, "do_sample": False, "use_cache": True, "max_length": longest}
-        for batch in samples:
-            given = batch if isinstance(batch, dict) else {model.main_input_name: batch}
-            with torch.no_grad(), quietly():
-                said = model.generate(**given, **options, max_new_tokens=None)
-                texts = self._tokenizer.batch_decode(said, skip_special_tokens=True)
-            yield from texts
+        with progress("Generating", count(samples), None) as advance:
+            for batch in samples:
+                given = batch if isinstance(batch, dict) else {model.main_input_name: batch}
+                with torch.no_grad(), quietly():
+                    said = model.generate(**given, **options, max_new_tokens=None)
+                    texts += self._tokenizer.batch_decode(said, skip_special_tokens=True)
+                advance()
+        return texts
 
     def of_model(self, samples: Samples, model: Any) -> float:
         return -self.value(dict(zip(samples.rows, self._texts(samples, model), strict=True)))
