@@ -18,7 +18,7 @@ from bittrue.quantized.layers import Layer
 Inputs = tuple[Tensor, Tensor]  # of one sample: in the float model, and in the quantized one
 _BAND = 384
 _MOST_ENTRIES = 10**8  # in a layer's covariance, of which rounding holds several copies
-_BATCH = 2048  # vectors that are multiplied at once
+_BATCH, _BATCH_VALUES = 2048, 2**22  # vectors that are multiplied at once, and their values
 _LONG = 1024  # columns; a convolution with shorter rows makes do with fewer vectors
 _WIDE = 128  # channels, from which products of shifted images are worth their copies
 
@@ -85,7 +85,8 @@ def _picked(layer: Layer, inputs: Iterable[Inputs], count: int) -> Iterator[Inpu
         positions = given.shape[: 1 - len(shape)]
         chosen = torch.randperm(positions.numel())[:count].sort().values.to(given.device)
         waiting.append([x[torch.unravel_index(chosen, positions)] for x in (exact, given)])
-        if sum(len(x) for x, _ in waiting) >= _BATCH:
+        held = sum(len(x) for x, _ in waiting)
+        if held >= _BATCH or held * waiting[0][0].shape[1:].numel() >= _BATCH_VALUES:
             yield torch.cat([x for x, _ in waiting]), torch.cat([x for _, x in waiting])
             waiting = []
     if waiting:

@@ -27,7 +27,7 @@ from bittrue.numerics.fixed_draws import fixed_draws
 # Layer-by-layer methods hold every sample's live activations twice: in float and as codes.
 MEMORY_BYTES = 3 * 2**30
 MAX_SAMPLES = 1024
-_CHUNK = 8
+_CHUNK, _CHUNK_BYTES = 8, 4e8  # rows, and all their activations, which a backward pass holds
 _ENOUGH_ROWS, _ENOUGH_VALUES = 32, 2**25
 _STEP_VALUES = 2**18  # of an input
 # A language model's samples are counted in tokens. They may take this, or a quarter of its size.
@@ -58,7 +58,9 @@ def _length(graph: Graph, inputs: list[Tensor]) -> int:
     return max(1, *texts, *frames)
 
 
-def _bytes_per_row(graph: Graph) -> float:
+def _bytes_per_row(graph: Graph) -> tuple[float, float]:
+    """Of the activations that are live at once, and of all of them."""
+
     def size(name: str) -> int:
         node = graph[name]
         return (
@@ -72,7 +74,8 @@ def _bytes_per_row(graph: Graph) -> float:
         live += size(node.name)
         peak = max(peak, live)
         live -= sum(map(size, dead))
-    return peak / (graph[graph.inputs[0]].example or (1,))[0]
+    rows = (graph[graph.inputs[0]].example or (1,))[0]
+    return peak / rows, sum(map(size, graph.nodes)) / rows
 
 
 def _most_tokens(qmodel: QuantizedModel) -> float:
@@ -91,7 +94,9 @@ class Reservoir:
         self.samples: list[Sample] = []
         self._first_only = first_only
         self._main, self._seen, self._stride = qmodel.simulation.setup.variants.main, 0, 1
-        self._most = min(MAX_SAMPLES, MEMORY_BYTES / (1.5 * _bytes_per_row(self._main.graph) + 1))
+        live, every = _bytes_per_row(self._main.graph)
+        self._chunk = min(max(int(_CHUNK_BYTES / (every + 1)), 2), _CHUNK)
+        self._most = min(MAX_SAMPLES, MEMORY_BYTES / (1.5 * live + 1))
         self._most = _most_tokens(qmodel) if self._main.graph.is_language else self._most
 
     def __call__(self, graph: Graph, inputs: list[Tensor]) -> None:
@@ -108,7 +113,7 @@ class Reservoir:
             self._offer(Sample(graph, inputs, len(inputs[0]) if inputs[0].dim() else 1))
             return
         total = len(inputs[batched.index(True)])
-        chunk = min(max(_CHUNK_TOKENS // _length(graph, inputs), 1), _CHUNK)
+        chunk = min(max(_CHUNK_TOKENS // _length(graph, inputs), 1), self._chunk)
         for rows in torch.arange(total).tensor_split(math.ceil(total / chunk)):
             self._offer(
                 Sample(
