@@ -1,0 +1,1 @@
+"""What bittrue scores and what it costs. `python -m benchmarks --help` says how to run them."""

@@ -1,0 +1,1 @@
+"""Data, models, peers and clocks that several benchmarks share."""
