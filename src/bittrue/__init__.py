@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from bittrue.errors import QuantizationError, QuantizationWarning
 
 if TYPE_CHECKING:
-    from bittrue.analysis.diagnosis import analyze
-    from bittrue.analysis.inspection import inspect
+    from bittrue.analysis.diagnosis import Analysis, analyze
+    from bittrue.analysis.inspection import Inspection, inspect
     from bittrue.calibration.ranges import calibrate
     from bittrue.exporting.formats import export
     from bittrue.importers import load_encodings
@@ -20,21 +20,32 @@ if TYPE_CHECKING:
     from bittrue.methods.mixed_precision import mix_precision
     from bittrue.methods.oscillation import oscillation_penalty
     from bittrue.methods.reconstruction import correct_bias
+    from bittrue.model.curve import Curve
+    from bittrue.model.encodings.editing import Encodings
     from bittrue.model.encodings.encoding import Encoding
     from bittrue.model.preparation import prepare
-    from bittrue.model.quantized_model import QuantizedModel
+    from bittrue.model.quality import Quality
+    from bittrue.model.quantized_model import Improvement, QuantizedModel
     from bittrue.model.storage.checkpoint import load, save
     from bittrue.quantizing.one_call import quantize
     from bittrue.targets import Target
     from bittrue.training.gradboost import GradBoost
     from bittrue.verification.comparison import verify
+    from bittrue.verification.result import Verification
 
 # Imported on first use, so that `bittrue --help` does not wait for torch.
 _HOMES = {
+    "Analysis": "analysis.diagnosis",
+    "Curve": "model.curve",
     "Encoding": "model.encodings.encoding",
+    "Encodings": "model.encodings.editing",
     "GradBoost": "training.gradboost",
+    "Improvement": "model.quantized_model",
+    "Inspection": "analysis.inspection",
+    "Quality": "model.quality",
     "QuantizedModel": "model.quantized_model",
     "Target": "targets",
+    "Verification": "verification.result",
     "adaround": "methods.adaround.learning",
     "analyze": "analysis.diagnosis",
     "calibrate": "calibration.ranges",
@@ -57,12 +68,19 @@ _HOMES = {
 }
 
 __all__ = [
+    "Analysis",
+    "Curve",
     "Encoding",
+    "Encodings",
     "GradBoost",
+    "Improvement",
+    "Inspection",
+    "Quality",
     "QuantizationError",
     "QuantizationWarning",
     "QuantizedModel",
     "Target",
+    "Verification",
     "adaround",
     "analyze",
     "calibrate",

@@ -317,3 +317,18 @@ def test_a_detector_of_torchvision(run):
     code, out, err = run(f"quantize {flags} --effort fast --batch-size 2")
     assert code == 0 and json.loads(out)["exact"], err
     assert run(f"verify {flags}")[0] == 0
+
+
+def test_without_a_terminal_each_stage_is_a_line(run, monkeypatch):
+    monkeypatch.setattr("bittrue.terminal._SECONDS_BETWEEN_LINES", 0)
+    code, out, err = run(f"quantize {COMMON} --json --batch-size 6")
+    assert code == 0 and json.loads(out)["exact"] and "\x1b" not in err
+    stages = (
+        "Tracing the model",
+        "Calibrating",
+        "Rounding weights",
+        "Writing the files",
+        "Verifying",
+    )
+    places = [err.index(f"{stage}...\n") for stage in stages]
+    assert places == sorted(places) and "Calibrating: 1 of 3, about 0:00:" in err

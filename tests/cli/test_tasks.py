@@ -109,7 +109,7 @@ def test_max_drop_searches_for_a_model_that_meets_it(run):
     code, out, _ = run(f"quantize {job} --weight-bits 2 --effort fast --max-drop 1")
     result = json.loads(out)
     assert (code, result["accuracy"]) == (0, 1) and "steered" in result["data"]
-    assert "wider weights for '0'" in result["improvements"][0]["detail"]
+    assert "more weight bits for '0'" in result["improvements"][0]["detail"]
 
 
 def test_a_poor_file_is_written_and_the_command_exits_with_3(run):
@@ -121,8 +121,8 @@ def test_a_poor_file_is_written_and_the_command_exits_with_3(run):
     assert code == 3 and "POOR" in out and "far from the float model" in err
     assert Path("out/model.onnx").exists()
     code, out, _ = run(f"quantize {job}")
-    assert code == 0 and "wider activations" in out
-    assert "wider activations" in Path("out/report.html").read_text()
+    assert code == 0 and "more activation bits" in out
+    assert "more activation bits" in Path("out/report.html").read_text()
 
 
 SIZE, BOX = (64, 64), torch.tensor([16.0, 8, 40, 24])

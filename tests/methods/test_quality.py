@@ -53,7 +53,7 @@ def test_a_large_column_or_an_offset_hides_nothing(head, target):
     assert variation(model(x), poorly(lambda: calibrated(model, rows(), target=target))(x)) < 6
     qmodel = bt.quantize(model, rows(), target=target)
     assert variation(model(x), qmodel(x)) > 20 and qmodel.quality.good
-    assert qmodel.improvements[0].detail == "wider activations for '2'"
+    assert qmodel.improvements[0].detail == "more activation bits for '2'"
     assert target != "onnxruntime" or verified(qmodel, [x]).exact
 
 

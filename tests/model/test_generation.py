@@ -286,7 +286,7 @@ def test_a_model_with_fixed_grids_generates_without_a_cache(options, tmp_path):
     assert sqnr(qmodel(text).logits[:, 11:-1], logits) > 50
     if "target" in options:
         assert qmodel.plan["model.layers.0.mlp.up_proj"].format.bits == 16
-    with pytest.raises(bt.QuantizationError, match="fixed grids"):
+    with pytest.raises(bt.QuantizationError, match="fixed ranges"):
         bt.export(qmodel, tmp_path / "model.onnx", cache=True)
     assert not list(tmp_path.iterdir())
 

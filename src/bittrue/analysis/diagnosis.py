@@ -117,7 +117,9 @@ def _verdict(qmodel: QuantizedModel, samples: list[Sample]) -> Verdict | str:
         if s.graph is qmodel.simulation.graph
     ]
     if not calls:
-        return "The data differs from the example in form or in a fixed size, so no file takes it."
+        return (
+            "The data differs from the example in its inputs or a fixed size, so no file takes it."
+        )
     with temporary_folder() as folder:
         try:
             path = folder / f"model{qmodel.target.abilities.suffix}"

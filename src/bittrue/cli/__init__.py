@@ -39,7 +39,7 @@ Model = Annotated[
     ),
 ]
 Data = Annotated[
-    Path, Option(help="A folder of images or recordings, a .npy or .npz file, or lines of text.")
+    Path, Option(help="A folder of images or recordings, a .npy or .npz file, or a file of texts.")
 ]
 Out = Annotated[
     Path, Option("--out", "-o", help="The folder of the model file and the other results.")
@@ -54,18 +54,21 @@ Letterbox = Annotated[
     bool | None,
     Option(
         "--letterbox/--no-letterbox",
-        help="Fit each whole image on grey. [default: with labelled boxes]",
+        help="Fit each whole image on grey. [default: on, where boxes are labelled]",
     ),
 ]
 Corner = Annotated[
-    bool | None, Option("--letterbox-corner", help="The same, at the top left, as YOLOX does.")
+    bool | None, Option("--letterbox-corner", help="Letterbox at the top left, as YOLOX does.")
 ]
 Bgr = Annotated[bool | None, Option("--bgr", help="The model reads blue first.")]
 TargetName = Annotated[
     str | None, Option(help="A built-in target or a TOML file. [default: onnxruntime]")
 ]
-Bits = Annotated[int | None, Option(help="[default: 8]")]
-EffortName = Annotated[Effort | None, Option(help="How hard quantizing works for accuracy.")]
+WeightBits = Annotated[int | None, Option(help="The weights' bit width. [default: 8]")]
+ActivationBits = Annotated[int | None, Option(help="The activations' bit width. [default: 8]")]
+EffortName = Annotated[
+    Effort | None, Option(help="fast only calibrates, and best learns the rounding too.")
+]
 BlockSize = Annotated[int | None, Option(help="Give weights a scale for so many inputs.")]
 EvalData = Annotated[Path | None, Option(help="Other data, to score the file on.")]
 Camera = Annotated[
@@ -73,9 +76,11 @@ Camera = Annotated[
 ]
 Size = Annotated[str | None, Option(help="An image's side, or HEIGHTxWIDTH: 240x320.")]
 Mean = Annotated[str | None, Option(help="Per channel, for pixels in 0..1: 0.5,0.5,0.5.")]
-Std = Annotated[str | None, Option(help="Likewise the standard deviation.")]
-Count = Annotated[int | None, Option(help="Use at most this many, spread evenly. [default: 256]")]
-BatchSize = Annotated[int | None, Option(help="[default: 16]")]
+Std = Annotated[str | None, Option(help="The standard deviation, given as --mean is.")]
+Count = Annotated[
+    int | None, Option(help="Use at most so many samples, spread evenly. [default: 256]")
+]
+BatchSize = Annotated[int | None, Option(help="The samples in a batch. [default: 16]")]
 MinSqnr = Annotated[float | None, Option(help="Exit with 3 below this SQNR, in dB.")]
 MinAgreement = Annotated[
     float | None, Option(help="Exit with 3 below this percentage of same classes.")
@@ -85,9 +90,9 @@ MaxDrop = Annotated[
     Option(help="The points that the task's metric may lose. quantize searches for that."),
 ]
 MaxFlash = Annotated[
-    int | None, Option(help="The bytes that the file may take. Widths are chosen to fit.")
+    int | None, Option(help="The bytes that the file may take. Bit widths are chosen to fit.")
 ]
-MaxRam = Annotated[int | None, Option(help="Likewise a microcontroller's arena.")]
+MaxRam = Annotated[int | None, Option(help="The bytes that a microcontroller's arena may take.")]
 RuntimeName = Annotated[
     str | None, Option(help="Another runtime, such as qnn-htp, Qualcomm's slow emulator.")
 ]
@@ -125,8 +130,8 @@ def quantize(
     recipe: RecipeFile = None,
     target: TargetName = None,
     effort: EffortName = None,
-    weight_bits: Bits = None,
-    activation_bits: Bits = None,
+    weight_bits: WeightBits = None,
+    activation_bits: ActivationBits = None,
     block_size: BlockSize = None,
     eval_data: EvalData = None,
     labels: Labels = None,
@@ -166,21 +171,21 @@ def finetune(
         int | None, Option(min=1, help="Batches to train on. [default: 20 passes, 100 to 1000]")
     ] = None,
     lr: Annotated[
-        float | None, Option(help="The highest learning rate. [default: from the gradients]")
+        float | None, Option(help="The highest learning rate. [default: found from the gradients]")
     ] = None,
     teacher: Annotated[
         str | None, Option(help="Another model to imitate, named as MODEL is.")
     ] = None,
     resume: Annotated[
         bool | None,
-        Option("--resume/--no-resume", help="Go on with an interrupted run. [default: if any]"),
+        Option("--resume/--no-resume", help="Go on with an interrupted run. [default: to go on]"),
     ] = None,
     weights: Weights = None,
     recipe: RecipeFile = None,
     target: TargetName = None,
     effort: EffortName = None,
-    weight_bits: Bits = None,
-    activation_bits: Bits = None,
+    weight_bits: WeightBits = None,
+    activation_bits: ActivationBits = None,
     block_size: BlockSize = None,
     eval_data: EvalData = None,
     labels: Labels = None,
@@ -273,7 +278,9 @@ def analyze(
 def inspect(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path | None, Option(help="Only needed for the shape of the input.")] = None,
+    data: Annotated[
+        Path | None, Option(help="Samples, if the model does not give its input's shape.")
+    ] = None,
     weights: Weights = None,
     recipe: RecipeFile = None,
     target: TargetName = None,

@@ -87,7 +87,7 @@ def export(
     - `metadata` adds strings of your own to the file.
     - `input_names` and `output_names` replace the model's own, from the first on.
     - `outputs` keeps only the outputs at those positions or keys, and the layers that they need.
-    - `io="integer"` makes the inputs and outputs codes, and `channels_last` makes images NHWC.
+    - `io="integer"` makes the inputs and outputs integers; `channels_last` makes images NHWC.
     - `c_source` adds a `.cc` and a `.h` file for tflite-micro.
     - `cache` gives a language model's file a cache of keys and values, and writes its configuration
       and `tokenizer`, by default its own, beside it. `path` may then be the folder. An encoder and

@@ -44,7 +44,7 @@ def load_encodings(
     freeze: bool = False,
     activations: bool = True,
 ) -> list[str]:
-    """Set ranges and widths from an AIMET encodings file, and return the tensors that were set.
+    """Set ranges and bit widths from an AIMET encodings file, and return the tensors that were set.
 
     Names may be those of modules or of ONNX tensors; the ONNX file beside it is read if there is
     one. `strict` refuses a name that the model lacks. Frozen tensors stay as they are, and with
@@ -126,7 +126,7 @@ def _load(
     if unused:
         warnings.warn(
             f"{place} rounds {unused[0]!r}{f' and {len(unused) - 1} more' * (len(unused) > 1)}, "
-            "which here stay float, are fused or share another's grid. See qmodel.plan.",
+            "which here stay float, are fused or share another's scale. See qmodel.plan.",
             QuantizationWarning,
             stacklevel=3,
         )

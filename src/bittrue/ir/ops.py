@@ -1,4 +1,4 @@
-"""The operations of a program. docs/arithmetic.md gives each device's formulas for them.
+"""The operations of a program. `targets.arithmetic` has each device's formulas for them.
 
 An operation's exact result is rounded to its output's type by the device's arithmetic, and clamped
 to that type's range. An output without a type is left in float.
@@ -326,7 +326,7 @@ class Resize(Op):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Op):
-    """A recurrence, whose call names the inputs. docs/recurrent.md gives its time step."""
+    """A recurrence, whose call names the inputs. docs/models.md gives its time step."""
 
     hidden: Linear
     projection: Linear | None

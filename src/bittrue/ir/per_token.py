@@ -1,4 +1,4 @@
-"""Products whose float factor is scaled for each token. docs/language-models.md derives them.
+"""Products whose float factor is scaled for each token. docs/transformers.md derives them.
 
 They take the same steps as `ir.exact`, and no step mixes two tokens' scales. So a token's result
 does not depend on the others in its call, and decoding gives the bits of a whole sequence.

@@ -32,7 +32,7 @@ _NEGLIGIBLE_SHARE, _NEGLIGIBLE_DB = 0.03, 45.0
 
 
 def equalize(qmodel: QuantizedModel, data: Any = None, *, progress: bool | None = None) -> None:
-    """Rescale the channels between layers, so that none is lost on a grid that they share.
+    """Rescale the channels between layers, so that none is lost on a scale that they share.
 
     Use it before `adaround`. With `data` the factors follow each channel's measured effect on the
     outputs, they also pass through gated activations, and the model is calibrated on that data

@@ -25,8 +25,8 @@ _FEW_LAYERS, _FEW_SHARE = 3, 0.25  # that may be left in float: without a budget
 _LEFT_BY_FLOAT = 0.25
 _HEADROOM = 0.15  # of the span, on each side
 WHAT = {
-    Rung.ACTIVATIONS: "wider activations",
-    Rung.WEIGHTS: "wider weights",
+    Rung.ACTIVATIONS: "more activation bits",
+    Rung.WEIGHTS: "more weight bits",
     Rung.FLOAT: "float",
 }
 

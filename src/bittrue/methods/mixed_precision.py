@@ -28,7 +28,7 @@ def mix_precision(
     effort: Effort = "default",
     progress: bool | None = None,
 ) -> dict[str, Any]:
-    """Choose each layer's weight width, quantize `qmodel` afresh with them, and return `overrides`.
+    """Choose each layer's bit width, quantize `qmodel` afresh with them, and return `overrides`.
 
     Give one goal: `average_bits` a weight; `max_bytes` of weights in the exported file; or a
     `metric` of the model, higher being better, with its `floor`. `widths` narrows the choice.
@@ -95,7 +95,7 @@ class _Search:
         if not (best := score(rungs[high])) >= floor:
             raise QuantizationError(
                 f"Even the widest weights score {best:.4g}, below the floor {floor:.4g}. The model "
-                "is unchanged. Lower the floor, or widen the activations."
+                "is unchanged. Lower the floor, or give the activations more bits."
             )
         while low < high:
             middle = (low + high) // 2

@@ -50,7 +50,7 @@ def moments(layer: Layer, inputs: Iterable[Inputs], samples: int, most: int) -> 
     columns = layer.raw.shape[1:].numel()
     if layer.operator.groups(layer.node) * columns**2 > _MOST_ENTRIES:
         return None
-    if layer.format.bits >= 8 and columns > max(positions, _LONG):
+    if layer.format.bits >= 8 and not layer.step.token_bits and columns > max(positions, _LONG):
         return None  # so few vectors would gain next to nothing, for much work
     inputs = itertools.chain([first], rest)
     if layer.node.op != "linear":  # a transformer's few outlying tokens must not be missed

@@ -12,7 +12,7 @@ from bittrue.training.weight_tables import weight_tables
 
 
 def oscillation_penalty(qmodel: QuantizedModel) -> Tensor:
-    """The mean squared distance of the weights from their codes, in steps, averaged over layers.
+    """The mean squared distance of the weights from their integers, averaged over layers.
 
     It is about 1/12 for weights spread evenly, and 1/4 for weights that sit on a rounding
     threshold. Add it to the loss with a factor that rises from 0 toward the end of training.

@@ -17,7 +17,7 @@ class Rotate(Method):
 
     @property
     def detail(self) -> str:
-        return "each linear layer's input is rotated, at about a fifth more time"
+        return "each linear layer's input is rotated, and the file is slower"
 
     def run(self) -> None:
         simulation = self.qmodel.simulation

@@ -124,7 +124,10 @@ def _harm(qmodel: QuantizedModel, samples: list[Sample], progress: bool | None) 
     samples = samples[:: max(round(sum(sample.rows for sample in samples) / rows), 1)]
     errors, measures = Errors(qmodel), Measures()
     harm: dict[str, float] = defaultdict(float)
-    with progress_bar("Choosing widths", len(samples), progress) as advance, torch.enable_grad():
+    with (
+        progress_bar("Choosing bit widths", len(samples), progress) as advance,
+        torch.enable_grad(),
+    ):
         for sample in changed(samples, judged):
             send_signs_back(sample, _measured(errors, sample, harm), measures)
             advance()

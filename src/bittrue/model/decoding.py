@@ -27,7 +27,7 @@ def require_token_scales(simulation: Simulation) -> None:
     if simulation.plan.grids and not simulation.plan.can_decode:
         raise NoCache(
             f"a cache needs activations that are scaled for each token, and on the target "
-            f"{simulation.target.name!r} this model has fixed grids. Do without a cache, or "
+            f"{simulation.target.name!r} this model has fixed ranges. Do without a cache, or "
             'quantize it for "onnxruntime" with no transformers option.'
         )
 

@@ -170,7 +170,7 @@ def check_state(
                 raise refuse(f"{side} {key[6:]!r}, {rest}", remedy)
     if other_plan:
         raise refuse(
-            "quantizes other tensors, or at other widths, than this model",
+            "quantizes other tensors, or at other bit widths, than this model",
             "Prepare the model with the same overrides and block_size, or use bittrue.save and "
             "bittrue.load",
         )

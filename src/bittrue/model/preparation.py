@@ -76,14 +76,14 @@ def prepare(
       may.
     - `optimizer`, built on `model`, is moved to the result with its state, and trains the ranges
       too.
-    - `wide_outputs` lets the last layers return their sums without rounding them to 8 bits.
+    - `wide_outputs` lets the last layers return their accumulators, on `onnxruntime`.
     - `transformers="float"` leaves attention and layer norms to the runtime's float kernels.
       `"per_token"` scales each token as it runs, and is a causal language model's default on a CPU.
       `"integer"` gives every tensor a fixed range. By default, other transformers on a CPU scale
       each token for their linear layers, and keep fixed ranges in their attention.
     - `block_size` gives the weights a scale for each so many inputs.
     - Below 8 bits, the model's inputs and outputs, small first and last layers, and tensors that no
-      product reads keep 8 bits. `narrow_all` narrows them too, and so does an override.
+      product reads keep 8 bits. `narrow_all` lowers them too, and so does an override.
     """
     require_float_model(model)
     hardware = _with_transformers(Target.load(target), transformers)
@@ -142,7 +142,7 @@ def prepare(
         )
     if layers := float_layers(plan, captured.graph):
         warnings.warn(
-            f"The weights of {and_more(layers)} stay float, since bittrue has no integer form of "
+            f"The weights of {and_more(layers)} stay float, since bittrue has no kernel for "
             f"{captured.graph[layers[0]].op}. Tokens may then depend on the batch, and a file may "
             "be impossible. Use a model whose layers are all linear ones, with no experts.",
             QuantizationWarning,
@@ -154,7 +154,7 @@ def prepare(
 def _as_the_file_needs(model: Imported, example: Call, target: Target) -> Call:
     if model.passed and target.abilities.suffix != ".onnx":
         raise QuantizationError(
-            f"The target {target.name!r} has no form for {model.passed}. Quantize for a target "
+            f"The target {target.name!r} has no kernel for {model.passed}. Quantize for a target "
             "that takes an ONNX file, or cut those off with onnx.utils.extract_model."
         )
     given = dict(zip(example.names, example.tensors, strict=True))

@@ -40,9 +40,10 @@ from bittrue.training.run import TrainingRun
 
 @dataclass(frozen=True)
 class Improvement:
-    """One step that `quantize` tried, and the SQNR in dB on held-back data before and after it.
+    """A method that `quantize` tried, with its `name` and whether it was `kept`.
 
-    `detail` says what the step changes in the file, if that has a cost.
+    `before` and `after` are the SQNR in dB on held-back data. `detail` says what it changes in the
+    file, if that has a cost.
     """
 
     name: str
@@ -130,7 +131,7 @@ class QuantizedModel(nn.Module):
 
     @property
     def encodings(self) -> Encodings:
-        """Reads, sets and freezes the grids of single tensors. See `Encodings`."""
+        """Reads, sets and freezes the encodings of single tensors. See `Encodings`."""
         return Encodings(self.simulation)
 
     def __getattr__(self, name: str) -> Any:

@@ -28,6 +28,6 @@ def check_inputs(inputs: dict[str, Any], known: Collection[str]) -> None:
 def check_cache(cache: Any) -> None:
     if getattr(cache, "is_compileable", False) or "Quantized" in type(cache).__name__:
         raise QuantizationError(
-            f"The model is given a {type(cache).__name__}, and keeps codes of its own in a dynamic "
-            "cache. Leave out cache_implementation, or pass a DynamicCache."
+            f"The model is given a {type(cache).__name__}, and keeps integers of its own in a "
+            "dynamic cache. Leave out cache_implementation, or pass a DynamicCache."
         )

@@ -1,4 +1,13 @@
-"""Differentiable fake quantization. docs/arithmetic.md derives the gradients."""
+"""Differentiable fake quantization, with the gradients of learned step size quantization.
+
+With `u = x / s` and `k = clamp(round(u), lo, hi)`, it gives `y = s * k`, and takes rounding for the
+identity. Inside the range, `dy/dx` is 1 and `dy/ds` is `k - u`. Outside, `dy/dx` is 0, `dy/ds` is
+the limit that was reached, and that limit's own gradient is `s`. The exponent of a power-of-two
+scale is passed straight through too, which gives trained thresholds.
+
+The forward pass keeps one byte an element, `k - u` in 250ths or a mark for clipping, so the
+backward pass does not need `x`.
+"""
 
 import warnings
 from functools import cache

@@ -6,6 +6,9 @@ bits. That is safe for any input if the two weights add up to at most 128 in mag
 Weights here are laid out (output channels, input channels, *kernel). The kernels read a row with
 its channels innermost and pair it from the start, so with an odd number of channels a pair may
 span two taps.
+
+Leaving that room makes a typical row's scale about a fifth larger. `export` checks the integers
+themselves, and stores a layer with an unsafe pair as uint8, whose kernel is safe but slower.
 """
 
 from functools import lru_cache

@@ -30,7 +30,7 @@ class Clamp(Operator):
         if len(node.inputs) > 1:
             return "its limits are tensors"
         low, high = self.bounds(node)
-        return None if low <= 0 <= high else "its limits exclude zero, which a grid always holds"
+        return None if low <= 0 <= high else "its limits exclude zero, which a range always holds"
 
     def bounds(self, node: Node) -> Bounds:
         return clamp_bounds(node)

@@ -71,7 +71,7 @@ class Pad(Move):
         return {"mode": node.args.get("mode", "constant"), "axis": axes}
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        return "it pads with a value that may lie off the grid" if node.args["value"] else None
+        return "it pads with a value that no integer may stand for" if node.args["value"] else None
 
     def keeps_channels(self, node: Node, graph: Graph) -> bool:
         return len(node.args["pad"]) <= 2 * (node.rank - 2)

@@ -208,7 +208,9 @@ class Draft:
         if family not in ("conv", "linear") or not (rules.safe_pairs and rules.avoid_saturation):
             return False
         # A language model decodes at the speed of the memory, and its encoder does not.
+        # A model that needs rotation to reach its aim has no noise to spare.
         encodes = self.options.per_token and (not self.graph.is_language or is_long(node))
+        encodes &= not self.options.rotates
         if family == "linear" and self.choices[node.name].per_token and not encodes:
             return False
         # Beside wide activations the weights make all the noise, and pairs would add to it.

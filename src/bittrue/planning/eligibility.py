@@ -58,14 +58,14 @@ def why_float(draft: Draft, node: Node, operator: Operator, operands: list[str])
     if node.name in graph.precomputed and operator.role is not Role.LOOKUP:
         return Obstacle("it depends on the inputs' sizes at most")
     if node.name in draft.transformer.positions:
-        return Obstacle("it works out positions, which no grid is fine enough for")
+        return Obstacle("it works out positions, which no scale is fine enough for")
     if draft.transformer.has_kernel(node) and regions.is_data(node):
         reason = operator.refusal(node, graph)
         return Obstacle(reason) if reason else support.beyond_limits(target, node, graph, operator)
     if operator.role is Role.SENSITIVE:
         known = operator.family(node, graph) in target.integer_ops
         if not (known and draft.available(operands[0])):
-            return Obstacle(f"{node.op} needs more than a grid's precision")
+            return Obstacle(f"{node.op} needs more than integers' precision")
         return support.beyond_limits(target, node, graph, operator)
     if operator.role is Role.FLOAT:
         return Obstacle(f"the runtime has no integer kernel for {node.op}")
@@ -103,7 +103,7 @@ def _why_not_here(draft: Draft, node: Node, role: Role, operands: list[str]) -> 
     if node.name in draft.pieces:
         return Obstacle("it is a piece of a norm, a magnitude or a gate that is written out")
     if draft.transformer.index_bits(node, 8) and draft.format(node.name).bits > 8:
-        return Obstacle("a wide grid has too many codes for a table")
+        return Obstacle("over 8 bits are too many for a table")
     if role is not Role.ARITHMETIC and not draft.available(operands[0]):
         return Obstacle(reason=Reason.FLOAT_INPUT)
     if role in (Role.MOVE, Role.CLAMP):

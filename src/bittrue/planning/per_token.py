@@ -1,4 +1,4 @@
-"""Planning the layers that scale each token as they run. See docs/language-models.md."""
+"""Planning the layers that scale each token as they run. See docs/transformers.md."""
 
 import math
 from collections import defaultdict
@@ -31,7 +31,7 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
         draft.grids[key] = replace(
             draft.grids[key], format=replace(draft.grids[key].format, scheme="symmetric")
         )
-        rule = "whole numbers, scaled for each token, times the codes that a cache keeps"
+        rule = "whole numbers, scaled for each token, times a cache's integers"
         return replace(step, rule=rule, operands=tuple(operands))
     if (
         node.op != "linear"
@@ -45,7 +45,7 @@ def per_token_step(draft: Draft, node: Node) -> Step | None:
         draft.note_weight(node, operator, None)
         return Obstacle("leaves its weight in float", reason=Reason.OVERRIDE).step(node)
     if choice.weight_bits > 8 or not draft.unrounded.isdisjoint(operands):
-        rule = "computed in float: its weight is wide, or its input is to stay float"
+        rule = "computed in float: its weight has over 8 bits, or its input is to stay float"
         return replace(step, kind=Kind.EMULATED, rule=rule, weight=draft.weight(node, operator, ()))
     bits = draft.format(node.name, operands[0]).bits
     rule = f"integer kernel; its input has {bits} bits, scaled for each token"

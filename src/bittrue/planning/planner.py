@@ -1,4 +1,24 @@
-"""From graph, target and options to a plan. docs/architecture.md lists the rules."""
+"""From graph, target and options to a plan. These are the rules.
+
+- A convolution or linear layer runs in integers. Batch norm and constant scales and shifts after it
+  are folded in, and clamps are fused. An operation that only moves values keeps its input's grid.
+- Other operations with an integer kernel use it if an operand is on a grid, or a layer follows.
+- `rewriting` lists the rewrites that a graph takes first, each of which keeps its function. They
+  take a transformer apart, so that each tensor that takes a grid is a node. For a device of
+  integers its constants become nodes too, and the rules above then cover all of it.
+- Elsewhere softmax and layer norm stay float, with the elementwise operations around them. Linear
+  layers there take a smoothed 8-bit input, and hand on their whole accumulator.
+- Where a language model scales its tokens, only keys and values have grids. A step with a cache is
+  another capture of the same model, to which the same plan applies.
+- Whatever may hold a mask (`where`, `masked_fill`, a constant of -10,000 or less) stays float.
+- In a concat that is only returned, each slice keeps its own scale where the file allows it.
+- Above 8 bits ONNX Runtime computes in float, unless the model is a transformer or the closed loop
+  has widened it. The layer then runs once for each byte, or on whole floats.
+- A layer beyond one of the target's limits stays float.
+- A recurrence is one node. Linear probes after it repeat its inner products for all time steps, so
+  that calibration and rounding treat them as ordinary layers; a deployed model does not run them.
+  For LiteRT and ExecuTorch it is unrolled during capture instead.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -59,7 +79,9 @@ def _decide(draft: Draft, node: Node) -> Step:
     if reads_bytes(draft, node):
         fmt = draft.target.activations.format(8)
         draft.grids[node.name] = GridPlan(fmt, node.name, fixed=(0.0, 255.0))
-        return Step(node.name, Kind.INTEGER, node.name, "the bytes are its codes", grid=node.name)
+        return Step(
+            node.name, Kind.INTEGER, node.name, "the bytes are its integers", grid=node.name
+        )
     operands = operator.operands(node, graph)
     if affine := as_depthwise(draft, node, operator):
         operator, operands = CHANNEL_AFFINE, [affine.operand]
@@ -90,7 +112,7 @@ def _decide(draft: Draft, node: Node) -> Step:
             node.name,
             Kind.MOVE,
             node.name,
-            "keeps its input's grid",
+            "keeps its input's scale",
             tuple(operands),
             grid=grid,
             bounds=bounds,

@@ -31,7 +31,7 @@ def attach_probes(plan: Plan, graph: Graph) -> Plan:
         elif within and graph[step.name].op == "linear":
             step = replace(step, within=within)
         elif within and step.kind is Kind.FLOAT:
-            stays = "; the option cell_bits puts it on a grid" * (part == "cell")
+            stays = "; the option cell_bits quantizes it" * (part == "cell")
             step = replace(step, rule=f"a state of {within}{stays}", reason=Reason.OTHER)
         steps.append(step)
     return replace(plan, steps=tuple(steps), grids=grids, unlisted=tuple(unlisted))

@@ -15,7 +15,7 @@ from bittrue.planning import regions
 from bittrue.planning.plan import GridPlan, Kind, Plan
 from bittrue.targets import Target
 
-EXACT = "in float, by steps that give the same bits on every CPU"
+EXACT = "in float, by operations that give the same bits on every CPU"
 # A row of these times 8-bit values adds up to less than 2 ** 24, however long it is.
 SHARES = GridPlan(Format(16, "asymmetric"), "", fixed=(0.0, 65535 / 32768))
 MASK_MARGIN = 12.0  # a score this far below the others weighs less than half of 2 ** -16

@@ -93,15 +93,15 @@ def quantize(
     `calibrate` and `prepare`.
 
     While the model is then too far from float, they give more bits to the tensors that do the harm.
-    Widths that you have set are kept. The result is in eval mode, and `qmodel.quality` has the
-    verdict. You get a warning if that is poor.
+    Bit widths that you have set are kept. The result is in eval mode, and `qmodel.quality` has
+    the verdict. You get a warning if that is poor.
 
-    With `max_drop`, the search goes on, from the widths that you have set, until `metric(model)` is
+    With `max_drop`, the search goes on, from the bit widths that you set, until `metric(model)` is
     at most that far below the float model's. Higher is better. With no `metric`, it counts points
     of agreement with float. If no model meets it, the error gives the best that was reached.
 
     `max_flash` is the most bytes for the whole file, and `max_ram` for a microcontroller's arena.
-    The layers that lose least are narrowed until the file fits, and nothing is widened past that.
+    The layers that lose least get fewer bits until the file fits, and none gets more past that.
     If no model fits, the error gives the least that was reached and the layer that sets it.
     """
     require_float_model(model)

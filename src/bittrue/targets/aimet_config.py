@@ -164,7 +164,7 @@ class _Translation:
     def widths(self, side: str) -> dict[str, Any]:
         for name in _FAMILIES:
             if self.op(name).supported_kernels not in ((), self.defaults.supported_kernels):
-                why = "widths are the same for all operators. Use overrides for single layers"
+                why = "bit widths are the same for all operators. Use overrides for single layers"
                 raise self.refuse(f"op_type.{name}.supported_kernels", why)
         widths = [getattr(kernel, side) for kernel in self.defaults.supported_kernels]
         bits = sorted({w.bitwidth for w in widths if w and w.dtype == "int" and w.bitwidth <= 16})

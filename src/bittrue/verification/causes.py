@@ -16,8 +16,8 @@ class Cause(enum.Enum):
     FLOAT = "float layers round differently; each integer layer is exact"
     ORDER = "a float layer chooses otherwise among equal values; each integer layer is exact"
     TIES = (
-        "ties: ONNX rounds a value halfway between two codes to the even one, and the target does "
-        "not; every other value of every layer is exact"
+        "ties: ONNX rounds a value halfway between two integers to the even one, and the target "
+        "does not; every other value of every layer is exact"
     )
     KERNELS = (
         "the target's kernels round differently from this CPU's; given the same input, each layer "

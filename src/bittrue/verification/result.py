@@ -12,8 +12,8 @@ class Verification:
 
     - `exact` says whether every output of the file equals that of `eval()`. An output of another
       shape or type is never exact. `equal` of the `values` were equal.
-    - `max_steps` is the largest difference, in steps of the output's grid. An output that has no
-      grid counts in 255ths of its range.
+    - `max_steps` is the largest difference, in multiples of the output's scale. An output that has
+      no scale counts in 255ths of its range.
     - `float_ops` are the nodes that did float arithmetic in a real run on ONNX Runtime, or for a
       vendor's target those that the file leaves unquantized. `float_layers` has the layer of each.
     - `first_difference` names the first layer that differs, and `cause` says why in words.

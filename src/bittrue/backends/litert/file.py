@@ -63,7 +63,7 @@ def write(program: Program, path: Path, request: Request) -> Written:
     except Unwritable as error:
         raise QuantizationError(
             f"A LiteRT file cannot hold {error}, at {place}, so {request.place} is not written. "
-            "Write that layer with other operations or widths, or run it in your application."
+            "Write that layer with other operations or bits, or run it in your application."
         ) from None
     names = request.input_names or [value.name for value in program.inputs]
     inputs = {name: e.values[x.name] for name, x in zip(names, program.inputs, strict=True)}

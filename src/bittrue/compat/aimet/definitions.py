@@ -94,7 +94,7 @@ class TfEncoding:
 
 def check_rounding(caller: str, rounding: Any) -> str:
     if rounding not in ("nearest", "stochastic", None):
-        remedy = 'Give "nearest" or "stochastic" there, and the widths by keyword'
+        remedy = 'Give "nearest" or "stochastic" there, and the bits by keyword'
         raise refuse(caller, "rounding_mode", rounding, remedy)
     return rounding or "nearest"
 

@@ -76,7 +76,7 @@ class Quantizer(Foreign):
         if not self.enabled:
             raise bt.QuantizationError(
                 f"{self._place} is disabled: its tensor is float, inside a fused layer, or on "
-                "another module's grid. Use the quantizer of the module that rounds it."
+                "another module's scale. Use the quantizer of the module that rounds it."
             )
         return self._names
 

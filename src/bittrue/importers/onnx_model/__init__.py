@@ -19,7 +19,7 @@ def from_onnx(path: PathLike) -> nn.Module:
 
     Its arguments are the file's inputs, in order or by name. It returns one tensor, or a tuple of
     several. Each node is a submodule of the same name, and a quantized model's file keeps the
-    names, the dynamic axes and the metadata. Nodes that have no form in PyTorch pass through in
+    names, the dynamic axes and the metadata. Nodes that PyTorch cannot compute pass through in
     float. Of a quantized file it holds the real values, and `quantize` keeps the scales.
     """
     file = as_path(path)

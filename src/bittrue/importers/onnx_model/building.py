@@ -98,7 +98,7 @@ class Builder:
             known = len(self.problems)
             try:
                 if not is_known(node):
-                    raise Unsupported("no form in PyTorch")
+                    raise Unsupported("no counterpart in PyTorch")
                 layer = self._constants.as_layer(node, self._passed_nodes)
                 kind, inputs, last = layer or (node.op_type, list(node.inputs), node)
                 absorbed.add(last)

@@ -72,7 +72,7 @@ class Encodings:
 
     @torch.no_grad()
     def get(self, name: str) -> Encoding | None:
-        """The tensor's grid, or None if it is not quantized or has no range yet."""
+        """The tensor's encoding, or None if it is not quantized or has no range yet."""
         if self._find(name)[1] is None:
             return None
         (is_weight, step, fmt), q = self._quantized(name), self._simulation
@@ -94,7 +94,7 @@ class Encodings:
 
     @torch.no_grad()
     def set(self, name: str, encoding: Encoding) -> None:
-        """Give the tensor this grid, and its width. Calibration replaces it unless it is frozen."""
+        """Give the tensor this encoding. Calibration replaces it unless it is frozen."""
         if self.is_frozen(name):
             raise QuantizationError(f"{name!r} is frozen. Thaw it before setting its encoding.")
         is_weight, step, fmt = self._quantized(name)
@@ -139,7 +139,7 @@ class Encodings:
         quantizers.calibrated.fill_(float(quantizers.current_ranges().any(1).all()))
 
     def set_range(self, name: str, low: Any, high: Any) -> None:
-        """Set the finest grid of the tensor's format that covers the range."""
+        """Set the finest scale of the tensor's format that covers the range."""
         fmt = self._quantized(name)[2]
         ends = [torch.as_tensor(end).detach().float().cpu().flatten() for end in (low, high)]
         Encoding.from_range(ends[0].tolist(), ends[1].tolist(), fmt.bits, False)  # is it a range?
@@ -147,7 +147,7 @@ class Encodings:
         self.set(name, Encoding.of(fmt, scale.tolist(), -int(first[0])))
 
     def set_bits(self, name: str, bits: int | Literal["float"]) -> None:
-        """Change the tensor's width, or make it `"float"`.
+        """Change the tensor's bit width, or make it `"float"`.
 
         That plans the model again and keeps the other ranges, so build optimizers afterwards.
         """
@@ -225,7 +225,7 @@ def _range_for(encoding: Encoding, fmt: Format, channels: int, name: str) -> Ten
         first, last = (fmt.scheme == "narrow") - half, half - 1
     else:
         raise refuse(
-            f"has the offset {encoding.offset}, and the target's grid there is {fmt.scheme}",
+            f"has the offset {encoding.offset}, and the target's encoding there is {fmt.scheme}",
             "Use a target, or an AIMET configuration, with that symmetry",
         )
     if not first <= 0 <= last:

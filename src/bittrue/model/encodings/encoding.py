@@ -11,9 +11,9 @@ from bittrue.numerics.formats import Format
 
 @dataclass(frozen=True)
 class Encoding:
-    """One tensor's grid, in the terms that AIMET's files use.
+    """One tensor's scale, offset and bit width, in the terms that AIMET's files use.
 
-    Codes q from 0 to `steps` stand for `scale * (q + offset)`, with a scale for each channel.
+    Integers q from 0 to `steps` stand for `scale * (q + offset)`, with a scale for each channel.
     """
 
     bits: int
@@ -37,7 +37,7 @@ class Encoding:
     def from_range(
         cls, low: Sequence[float], high: Sequence[float], bits: int, symmetric: bool
     ) -> "Encoding":
-        """AIMET's grid for a stored range: it holds zero, and has a step less if it is centred."""
+        """AIMET's encoding for a range: it holds zero, and one integer less if centred."""
         if (
             len(low) != len(high)
             or not low

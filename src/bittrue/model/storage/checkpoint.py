@@ -1,4 +1,17 @@
-"""`save` and `load`: one safetensors file with a JSON header. docs/files.md gives the format."""
+"""`save` and `load`: one safetensors file with a JSON header. docs/files.md gives the format.
+
+What each version added:
+
+2. Vendors' targets and frozen encodings.
+3. `portable`.
+4. `bias_overflow` and `wide_scheme`.
+5. `transformers`, and the plan's keys for them.
+6. Weights in blocks, and scales for each token.
+7. The tensor `quantizers.paired`, which marks the rows whose scales follow their pairs.
+8. `outline` and `digest`, and the layers that calibration left in float.
+9. `quality`, `curve`, `quantizers.recentring`, and in `options` what `quantize` chose by itself.
+10. The time steps that repeat an earlier one, and the options for loops, pieces and seq2seq.
+"""
 
 import json
 from collections.abc import Iterator, Mapping

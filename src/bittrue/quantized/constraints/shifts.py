@@ -1,6 +1,11 @@
 """Keeping the shifts between power-of-two scales within what a device's shifters can do.
 
 A position p stands for the scale 2 ** -p. Repairs only lower positions, which clips nothing.
+
+With `i`, `w`, `b` and `o` the positions of input, weight, bias and output, a DPU's layers need
+`i + w - o` in 0..16 and `i + w - b` in 0..15. An add needs inputs at most 7 apart, and `min(i) - o`
+in -7..15. A multiply or hard-swish needs `sum(i) - o` in 0..15, and a hard-sigmoid `i` of at least
+0 and `o` of 7. AMD's three quantizers disagree on these, and the targets keep to the tightest.
 """
 
 from functools import cached_property

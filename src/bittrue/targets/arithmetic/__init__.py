@@ -1,4 +1,9 @@
-"""How each family of devices turns integer sums into codes. docs/arithmetic.md has the formulas."""
+"""How each family of devices turns integer sums into codes.
+
+In the classes' formulas, `s` is a scale, `z` a zero point, `q` a stored code and `k = q - z`. `acc`
+is a layer's sum of products and `kb` its bias, `M` is the ratio of the inputs' scales to the
+result's, and `[v]` is `floor(v + 0.5)`.
+"""
 
 from bittrue.targets.arithmetic.base import Arithmetic
 from bittrue.targets.arithmetic.dpu import Dpu

@@ -80,6 +80,33 @@ def _unit(sums: Sums, ratio: Tensor) -> Literal["matrix", "vector", "plain"]:
 
 
 class Hexagon(Arithmetic):
+    """Up to v69.
+
+    - Input: `x * (1 / s)` in half precision, with ties away from zero; for 16 bits the product is
+      exact. Scales are cut to 16 bits, which makes dequantizing exact.
+    - Layers: `t = acc + kb + [zy / M]` is floored to a multiple of the power of two whose product
+      with `M` lies in 1/16..1/8. The stored result is `[t * M]`, with `M` rounded to 11 bits.
+      Biases stay below `2^24`.
+    - 16-bit layers: with `c = zx * sum(kw)`, `t = floor((acc + c) / 256) + floor([kb + zy / M] /
+      256) - [c / 256]`, where `kb + zy / M` is in float32. The stored result is `[256 * t * M]`. A
+      row of zeros gets a larger scale, without which it overflows.
+    - Depthwise: kernels of 3 to 7 with stride 2x2 floor nothing and use 15 bits, unless some `M` is
+      below `2^-16`. Smaller kernels with that stride, and most strides above 2, round the true
+      value.
+    - Add: the two ratios are rounded to `14 - e` fraction bits (at most 15), where `2^e` is the
+      power of two above their sum. The constant term keeps 8 bits fewer. At 16 bits, the larger
+      ratio has 15 bits and the other its exponent.
+    - A change of grid: `M` has 15 bits. The product is first rounded to 1/128 where `M < 0.5`; in a
+      matrix, always, to 1/64, and by one bit more for each doubling of `M` from 2.
+    - Multiply: with `M = g * 2^-n`, `n` at most 7, `g` rounded to 15 fraction bits, and `C = 256 *
+      [(255 - 2 za)(255 - 2 zb) / 512]`: `[(floor((ka * kb - C) * g) + [C * g]) / 2^n]`.
+    - PReLU: `[[128 * k * g] * 2^(e - 7)]` for `M = g * 2^e` of 15 bits. Below zero, `g` is
+      multiplied by the slope and floored to 15 fraction bits.
+    - Others: `M` has 15 bits. `x * sigmoid(x)` is one table. A product of activations is a layer
+      whose weight is the second factor. RMS norm takes the floor of the true value. At 16 bits only
+      a global average does so, and the rest round the true value.
+    """
+
     fuses_silu = narrow_factors = widens_softmax = True
 
     def usable_scales(self, scales: Tensor) -> Tensor:
@@ -229,6 +256,9 @@ class Hexagon(Arithmetic):
 class HexagonV73(Hexagon):
     """From v73 on, the matrix unit takes the middle of the bits that it drops, its multiplier is
     longer, and the zero point is added afterwards.
+
+    The sum is floored as before, but without `zy`, and half the multiple is added. `M` has 12 bits,
+    or 22 for a 16-bit result.
     """
 
     def least_ratio(self, out: Grid) -> float:

@@ -61,6 +61,19 @@ def _added(
 
 
 class LiteRt(Arithmetic):
+    """The reference kernels.
+
+    With `M = m * 2^(e - 31)` for a 31-bit `m`, `R(t, M)` is `[t * m / 2^31]`, and then that over
+    `2^-e` with ties away from zero. At 16 bits, `m` is cut to 15 bits and the product rounded once.
+
+    - Layers, multiplies, matrix products, leaky ReLU and PReLU use `R`. A grid is made coarser if
+      its `M` would pass 120.
+    - Add: with `T = 2 * max(sa, sb)`, and `n` 20, or 15 at 16 bits: `R(R(ka * 2^n, sa / T) + R(kb *
+      2^n, sb / T), T / (2^n * sy))`.
+    - Inputs round `x / s` away from zero. A mean divides `m` by the count. Bilinear weights have 10
+      bits. `litert_functions` has the curved functions.
+    """
+
     largest_ratio = 120
 
     def usable_scales(self, scales: Tensor) -> Tensor:
@@ -200,7 +213,13 @@ def _xnnpack_taps(size: int, count: int, corners: bool) -> tuple[Tensor, Tensor,
 
 
 class Xnnpack(LiteRt):
-    """It takes the 8-bit operations that it knows, and leaves the rest to LiteRT's own kernels."""
+    """It takes the 8-bit operations that it knows, and leaves the rest to LiteRT's own kernels.
+
+    Inputs round `x * (1 / s)` to even. Layers, multiplies and means scale in float32, and a
+    multiply's scale is moved until Arm64's fixed-point kernel agrees. Add has 21-bit multipliers,
+    leaky ReLU 8 fraction bits, and bilinear weights 11. A 16-bit add shifts each operand before it
+    multiplies.
+    """
 
     def bias_limit(self, source: Grid) -> float:
         # ExecuTorch takes a bias as float32, and divides it by its scale again.

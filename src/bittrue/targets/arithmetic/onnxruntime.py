@@ -12,6 +12,18 @@ from bittrue.targets.arithmetic.base import Arithmetic, Function, Pooling, Sums,
 
 
 class OnnxRuntime(Arithmetic):
+    """All in float32, in this order, and then rounded to even and clamped.
+
+    - A layer: `float32(acc + kb) * ((sx * sw) / sy)`.
+    - Add: `fma(qa, ra, fma(qb, rb, zy - fma(ra, za, rb * zb)))`, with `ra = sa / sy` and `rb = sb /
+      sy`.
+    - Multiply: `ka * kb * (sa * sb / sy) + zy`. A matrix product is `round(acc * (sa * sb / sy)) +
+      zy`.
+    - A global average of `N`: `round(sum(k) * (sx / (sy * N))) + zy`. A window's adds the real
+      values in row order, and then takes `/ count / sy + zy`.
+    - A concat dequantizes and quantizes each part.
+    """
+
     def quantize(self, x: Tensor, out: Grid) -> Tensor:
         return out.quantize(x)
 

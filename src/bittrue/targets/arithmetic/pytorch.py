@@ -29,6 +29,11 @@ class _Torch(Arithmetic):
 
 
 class Fbgemm(_Torch):
+    """The engine for servers.
+
+    Layers add the bias in float32. Add dequantizes with `fma`, and multiplies by `1 / sy`.
+    """
+
     def requantizer(self, sums: Sums, out: Grid) -> Function:
         # The kernel is given the bias in float, and divides the unit out again.
         ratio, bias = sums.ratio(out), sums.bias.float() * sums.unit / sums.unit
@@ -43,6 +48,11 @@ class Fbgemm(_Torch):
 
 
 class Qnnpack(_Torch):
+    """The engine for phones.
+
+    Layers use `(sx * sw) * (1 / sy)`. Add has 22-bit multipliers, with ties away from zero.
+    """
+
     def requantizer(self, sums: Sums, out: Grid) -> Function:
         ratio = sums.unit * _reciprocal(out)
         return lambda acc: integer.requantize(acc, sums.bias, ratio, out)

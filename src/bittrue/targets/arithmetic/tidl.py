@@ -15,6 +15,11 @@ def short_multiplier(ratio: Tensor, rounded: Function = torch.round) -> Tensor:
 
 
 class Tidl(Arithmetic):
+    """As the exact arithmetic, but for layers.
+
+    Their stored result is `[(acc + kb + [zy / M]) * M]`, where `M` has 8 bits.
+    """
+
     short_multipliers = True
 
     def requantizer(self, sums: Sums, out: Grid) -> Function:

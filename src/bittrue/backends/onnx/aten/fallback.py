@@ -94,7 +94,7 @@ def _exported(call: AtenCall, sources: list[Value], types: list[np.dtype]) -> ir
         return program.model.graph
     except Exception as error:
         raise QuantizationError(
-            f"{call.place} is {call.op}, which has no ONNX form "
+            f"{call.place} is {call.op}, which has no ONNX operator "
             f"({first_line(error.__cause__ or error)}). Replace it, or quantize and export the "
             "submodules around it separately."
         ) from error
