@@ -9,35 +9,23 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - install.md
   - tutorial.md
   - Devices:
-      - onnx-runtime.md
-      - litert.md
+      - cpus.md
       - microcontrollers.md
-      - qualcomm.md
-      - ti.md
-      - amd.md
-  - Models:
+      - vendors.md
+  - Guides:
       - models.md
-      - onnx-input.md
-      - detectors.md
       - transformers.md
-      - language-models.md
-      - recurrent.md
-  - Tasks:
       - accuracy.md
       - training.md
-      - diagnosis.md
       - troubleshooting.md
       - migration.md
-  - Explanations:
-      - arithmetic.md
-      - architecture.md
-      - benchmarks.md
   - Reference:
-      - api.md
       - command-line.md
       - targets.md
       - files.md
-      - operators.md
-      - glossary.md
+      - api.md
+      - architecture.md
+      - benchmarks.md

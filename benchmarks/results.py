@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import warnings
+from collections import deque
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -59,12 +60,14 @@ class Run:
         jobs = [(self, function, case, threads) for case in cases]
         context = multiprocessing.get_context("spawn")
         with context.Pool(1 if alone or threads > 1 else self.jobs, maxtasksperchild=1) as pool:
-            return dict(zip(cases, pool.starmap(_finished, jobs, chunksize=1), strict=True))
+            deque(pool.imap_unordered(_finished, jobs), 0)  # which stops at the first failure
+        return {job[2]: _finished(job) for job in jobs}
 
 
-def _finished(run, function, case, threads):
+def _finished(job):
     import torch
 
+    run, function, case, threads = job
     file = run.folder(f"{function.__module__}.{function.__name__}") / f"{case}.json"
     if not file.exists():
         warnings.simplefilter("ignore")

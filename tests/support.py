@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 import other_cpus
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -143,3 +144,10 @@ def run_python(*arguments, cwd=None):
 def run_script(folder, source):
     (folder / "script.py").write_text(textwrap.dedent(source))
     return run_python("script.py", cwd=folder)
+
+
+def pretrained(load, name, **options):
+    try:
+        return load(name, **options)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")

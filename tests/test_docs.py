@@ -1,13 +1,18 @@
 """Every Python block in the manual runs. A page's blocks share their variables."""
 
+import importlib
 import re
 import runpy
+import shlex
 
 import numpy as np
 import pytest
-from support import TESTS, run_python
+import timm
+from support import TESTS, pretrained, run_python
+from typer.main import get_command
 
 import bittrue as bt
+from bittrue.cli import app
 from bittrue.cli.recipe import load_recipe
 
 ROOT = TESTS.parent
@@ -20,6 +25,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_blocks(page, tmp_path, monkeypatch):
+    for name in re.findall(r'create_model\("(.*)", pretrained', page.read_text("utf-8")):
+        pretrained(timm.create_model, name, pretrained=True)
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "toml"):
         (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
@@ -38,14 +45,32 @@ def test_links_lead_somewhere():
             assert (page.parent / link).exists(), (page.name, link)
 
 
-def test_the_reference_pages_are_current():
-    for name in ("operators", "api"):
-        generated = runpy.run_path(str(ROOT / f"docs/make_{name}.py"))["page"]()
-        assert (ROOT / f"docs/{name}.md").read_text("utf-8") == generated + "\n"
+def test_the_generated_parts_are_current(monkeypatch):
+    regenerated = runpy.run_path(str(ROOT / "docs/generate.py"))["regenerated"]
+    for page in PAGES:
+        assert (text := page.read_text("utf-8")) == regenerated(text), page.name
     reference = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [
-        name for name in bt.__all__ if f"`{name}" not in reference or not getattr(bt, name)
-    ] == []
+    assert [x for x in bt.__all__ if f"`{x}" not in reference or not getattr(bt, x)] == []
+    monkeypatch.syspath_prepend(ROOT)
+    figures = importlib.import_module("benchmarks.page")
+    assert figures.FILE.read_text("utf-8") == figures.page()
+
+
+def test_the_readme_repeats_the_scorecard():
+    readme, figures = ((ROOT / x).read_text("utf-8") for x in ("README.md", "docs/benchmarks.md"))
+    rows = re.findall(r"^\| .*", readme.split("## Accuracy")[1].split("\n## ")[0], re.M)
+    assert len(rows) > 5 and [row for row in rows if row not in figures] == []
+
+
+def test_the_command_takes_each_line_of_the_manual():
+    lines = [
+        x
+        for page in PAGES
+        for x in re.findall(r"^(?:\$ )?bittrue ([a-z]+ \S+ --.*)", page.read_text("utf-8"), re.M)
+    ]
+    assert len(lines) > 5
+    for name, *arguments in map(shlex.split, lines):
+        assert get_command(app).commands[name].make_context(name, arguments).params["model"]
 
 
 def test_the_training_example(tmp_path):

@@ -6,19 +6,12 @@ import torch
 import torchvision.transforms.v2 as T
 import transformers as hf
 from sklearn.datasets import load_sample_images
-from support import run_file, sqnr
+from support import pretrained, run_file, sqnr
 from transformer_cases import LENGTH
 
 import bittrue as bt
 
 pytestmark = pytest.mark.slow
-
-
-def pretrained(load, name, **options):
-    try:
-        return load(name, **options)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """Speech, translation and makers' files
 
-The command makes our files, with no option, and the peer is `quantize_dynamic`. Sizes and times
-are over the float files'. The files take turns on one thread, with two models at a time.
+The command makes our files, with no option. The peer is `quantize_dynamic`, with unsigned weights
+or with signed ones of 7 bits. Sizes and times are over the float files'. The files take turns on
+one thread, with two models at a time.
 
 - Optimum writes the texts. Whisper is timed from audio to text on 50 utterances, and T5 translates
   100 of STS-B's sentences into German.
@@ -25,6 +26,7 @@ from pathlib import Path
 import jiwer
 import numpy as np
 import soundfile
+from onnxruntime.quantization import QuantType
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from benchmarks.common.quantizers import dynamic
@@ -32,11 +34,15 @@ from benchmarks.common.running import interval, ratios, resamples, session
 
 CLIENTS = Path(sys.prefix) / "clients" / "bin"  # which `make clients` installs
 PAIR = "encoder_model.onnx", "decoder_model_merged.onnx"
-# Without VNNI, the runtime's sums of two 8-bit products can saturate. Its dynamic convolution is
-# slower than float's, so that is only tried where convolutions are most of a model.
-KINDS = ["MatMul", "Gemm", "Gather", "LSTM"]
-SETTINGS = {"Peer": (KINDS, False), "Peer, 7 bits": (KINDS, True)}
-WITH_CONV = {"Peer, with `Conv`": ([*KINDS, "Conv"], False)}
+# Signed 8-bit weights can saturate without VNNI. The runtime's dynamic convolution is slower than
+# float's, so that is only tried where convolutions are most of a model.
+UNSIGNED = {"kinds": ["MatMul", "Gemm", "Gather", "LSTM"], "weight_type": QuantType.QUInt8}
+SETTINGS = {
+    "Peer": UNSIGNED | {"per_channel": False},
+    "Peer, per channel": UNSIGNED,
+    "Peer, 7 bits": {"kinds": UNSIGNED["kinds"], "reduce_range": True},
+}
+WITH_CONV = {"Peer, with `Conv`": UNSIGNED | {"kinds": [*UNSIGNED["kinds"], "Conv"]}}
 FRAME, CONTEXT, RATE = 512, 64, np.array(16_000)
 
 
@@ -73,7 +79,7 @@ def written(name, calibration, out, **request):
         graphs = shutil.ignore_patterns("*.onnx")
         folders[tool] = shutil.copytree(floats, out / tool, ignore=graphs, dirs_exist_ok=True)
         for file in PAIR:
-            dynamic(floats / file, out / tool / file, *setting)
+            dynamic(floats / file, out / tool / file, **setting)
     answer = subprocess.check_output(
         [CLIENTS / "python", Path(__file__).with_name("optimum_client.py")],
         input=json.dumps({"folders": list(folders.values()), **request}, default=str),
@@ -135,7 +141,7 @@ def decided(source, calibration, out, samples, decide):
     """`decide` gives the decisions of a session on one sample. The files take turns."""
     files = {"float": source, "bittrue": ours(source, calibration, out / "bittrue") / "model.onnx"}
     for tool, setting in (SETTINGS | WITH_CONV).items():
-        files[tool] = dynamic(source, out / f"{tool}.onnx", *setting)
+        files[tool] = dynamic(source, out / f"{tool}.onnx", **setting)
     sessions, found = {tool: session(file) for tool, file in files.items()}, {}
     for sample in samples:
         for tool, opened in sessions.items():

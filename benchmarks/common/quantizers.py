@@ -87,11 +87,11 @@ def _static(task, source, path, layers_only, reduce_range=False):
     )
 
 
-def dynamic(source, path, kinds=("MatMul", "Gemm", "Gather"), reduce_range=False):
+def dynamic(source, path, kinds=("MatMul", "Gemm", "Gather"), **options):
     from onnxruntime.quantization import quantize_dynamic
 
-    options = {"reduce_range": reduce_range, "extra_options": {"EnableSubgraph": True}}
-    quantize_dynamic(source, path, list(kinds), per_channel=True, **options)
+    options = {"per_channel": True, "extra_options": {"EnableSubgraph": True}} | options
+    quantize_dynamic(source, path, list(kinds), **options)
     return path
 
 

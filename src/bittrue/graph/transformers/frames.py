@@ -3,6 +3,8 @@
 Sound is loud in some frames and nearly silent in others, and no one grid suits both.
 """
 
+from typing import Any
+
 from bittrue.graph.editor import Editor, Shape, edited
 from bittrue.graph.nodes import Graph, Node
 from bittrue.ir.geometry import per_axis
@@ -66,7 +68,7 @@ def _without_width(e: Editor, node: Node) -> None:
     def kept(x: Ref | Node) -> Shape:
         return [size for axis, size in enumerate(e.shape(x)) if axis != flat[0]]
 
-    args = node.args | {key: [pair[3 - flat[0]]] for key, pair in pairs.items()}
+    args: dict[str, Any] = node.args | {key: [pair[3 - flat[0]]] for key, pair in pairs.items()}
     for key in "input", "weight":
         args[key] = e.add(key, "squeeze.dim", kept(args[key]), self=args[key], dim=flat[0])
     follower = e.graph.only_user(node.name)
