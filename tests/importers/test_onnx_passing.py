@@ -59,7 +59,7 @@ def test_an_unknown_node_between_layers_passes_through(node, tmp_path):
     assert len(qmodel.plan.weights) == 2
     x = torch.randn(50, 8)
     assert (run(path, x)[0] - run(file, x)[0]).abs().median() < 0.03
-    with pytest.raises(bt.QuantizationError, match=r"'litert' has no form for .*extract_model"):
+    with pytest.raises(bt.QuantizationError, match=r"'litert' has no kernel for .*extract_model"):
         bt.prepare(bt.from_onnx(path), data[0], target="litert")
 
 

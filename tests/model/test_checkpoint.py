@@ -148,7 +148,7 @@ def test_copies_are_equal_and_independent():
     [
         (8, {"weight_bits": 4}, "weight_bits=4"),
         (8, {"target": "onnxruntime-vnni"}, "target=onnxruntime-vnni"),
-        (8, {"overrides": {"fc": {"weight_bits": 4}}}, "other widths"),
+        (8, {"overrides": {"fc": {"weight_bits": 4}}}, "other bit widths"),
         (6, {}, r"'conv1.weight' with shape \(6"),
     ],
 )

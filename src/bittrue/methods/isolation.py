@@ -56,13 +56,13 @@ class _Probed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, amount: Tensor, error: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.x, ctx.error = x.detach(), error
+        ctx.save_for_backward(x)
+        ctx.error = error
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, ctx.x = ctx.x, None
-        return grad, (grad * ctx.error(x)).sum(), None
+        return grad, (grad * ctx.error(*ctx.saved_tensors)).sum(), None
 
 
 def _with_error(x: Tensor, amount: Any, error: Callable[[Tensor], Tensor]) -> Tensor:
@@ -102,7 +102,8 @@ class IsolatedRun(FloatRun):
         amount = self.amounts.get(("weight", layer.key)) if layer else None
         if layer is None or amount is None or not layer.operator.weight(layer.node):
             return {}
-        weight = _with_error(layer.raw.detach(), amount, lambda _: self.errors.of_weight(layer))
+        errors = self.errors  # the gradient's node must not hold this run, which holds the node
+        weight = _with_error(layer.raw.detach(), amount, lambda _: errors.of_weight(layer))
         return {"weight": layer.operator.native(layer.node, weight)}
 
     def compute(self, node: Node, /, **replaced: Any) -> Any:
