@@ -1,8 +1,12 @@
-"""Float functions that give the same bits on every machine. docs/transformers.md derives them.
+"""Float functions that give the same bits on every machine.
 
 They take three kinds of step: single IEEE operations, sums of whole numbers, and look-ups. Each
 formula is written once. The interpreter runs it on tensors, and a backend on stand-ins that write
 a node for each step.
+
+A norm errs by about 2 ** -15 of its row's largest value. With a coarse table, a softmax errs by 2%
+of a share and GELU by 0.004; with a fine one, by 0.3% and 0.0003. Sigmoid, tanh, erf, sine and
+cosine err by 0.0013, and sums and products about as float32 does.
 """
 
 import math

@@ -1,7 +1,11 @@
-"""Products whose float factor is scaled for each token. docs/transformers.md derives them.
+"""Products whose float factor is scaled for each token.
 
 They take the same steps as `ir.exact`, and no step mixes two tokens' scales. So a token's result
 does not depend on the others in its call, and decoding gives the bits of a whole sequence.
+
+One half of a rotation is folded into the weights, and the other runs on the input, so it needs no
+knowledge of the architecture. Queries and a softmax's shares become whole numbers of about 11 and
+16 bits, so that float32 holds their sums with the cache's codes.
 """
 
 from typing import Any, Protocol
