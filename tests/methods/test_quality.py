@@ -128,6 +128,20 @@ def test_widths_that_were_set_are_kept(options):
     assert qmodel.plan["2"].format.bits == 8
 
 
+def test_noise_that_is_spread_over_many_tensors_is_mended(tmp_path):
+    def chain(_, x):
+        step = x.flip(-1) * 0.04
+        for shift in range(120):
+            x = x + step.roll(shift, -1)
+        return x[:, 0] - x[:, 1]
+
+    model = nn.Sequential(Lambda(chain))
+    *data, unseen = torch.randn(7, 16, 1, 256) + 0.2 * torch.randn(7, 16, 2, 256)
+    qmodel = bt.quantize(model, data)
+    assert sqnr(model(unseen), qmodel(unseen)) > 15
+    assert bt.verify(qmodel, bt.export(qmodel, tmp_path / "model.onnx"), [unseen]).exact
+
+
 def test_a_good_model_is_left_as_it_is():
     qmodel = bt.quantize(mlp(10), rows())
     assert {row.format.bits for row in qmodel.plan if row.kind != "bias"} == {8}

@@ -21,6 +21,7 @@ from bittrue.planning import Options
 
 _SPARE_DB = 1.5  # since the prediction is rough
 _LEAST_PREDICTED_DB, _LEAST_GAIN_DB = 1.0, 0.3
+_LEAST_SHARE = 0.02  # of the noise, that a remedy must remove
 _FEW_LAYERS, _FEW_SHARE = 3, 0.25  # that may be left in float: without a budget, and with one
 _LEFT_BY_FLOAT = 0.25
 _HEADROOM = 0.15  # of the span, on each side
@@ -116,11 +117,11 @@ class Loop:
         return remedies.harm(samples, job.rounds_weights, job.progress)
 
     def _chosen(self, needed: float) -> _Choice | None:
-        """Each rung in turn gives what gains most for its cost, until the noise should do."""
+        """A few harmful tensors; or else many small ones, unless the model is good already."""
         job, is_bound = self._job, self._goal.is_stated
         remedies = Remedies(job.qmodel, overrules=is_bound)
         offered = {rung: remedies.on(rung) for rung in Rung if rung in job.free}
-        if not is_bound and self._judge.quality.good:
+        if will_do := not is_bound and self._judge.quality.good:
             offered.pop(Rung.FLOAT, None)
         if not any(offered.values()):
             return None
@@ -128,7 +129,24 @@ class Loop:
             self._work or remedies.costs.work,
             self._room or remedies.costs.room,
         )
-        choice = _Choice(self._harm(remedies), self._paid)
+        harm = self._harm(remedies)
+        if (choice := self._cheapest(offered, harm, needed, _LEAST_SHARE)) or will_do:
+            return choice
+        # Small remedies cost much for what they gain, so they only seek a good verdict.
+        poor = [x.least - x.sqnr for x in self._judge.quality.outputs if not x.good]
+        if not is_bound and min(poor) > 0:
+            needed = min(needed, max(poor) + _SPARE_DB)
+        return self._cheapest(offered, harm, needed, 0.25 / max(len(harm), 1))
+
+    def _cheapest(
+        self,
+        offered: dict[Rung, list[Remedy]],
+        harm: dict[tuple[str, str], float],
+        needed: float,
+        share: float,
+    ) -> _Choice | None:
+        """Each rung in turn gives what gains most for its cost, until the noise should do."""
+        job, is_bound, choice = self._job, self._goal.is_stated, _Choice(harm, self._paid)
         total, layers = sum(choice.harm.values()), job.qmodel.plan.layers
         wanted = total * 10 ** (-needed / 10)
         most = math.inf if is_bound else self._room
@@ -140,7 +158,7 @@ class Loop:
             trial = replace(choice, remedies=[*choice.remedies])
             while (noise := sum(trial.harm.values())) > wanted:
                 room = most - sum(trial.paid.values())
-                left = [x for x in left if trial.cost(x) <= room and trial.gain(x) > 0.02 * noise]
+                left = [x for x in left if trial.cost(x) <= room and trial.gain(x) > share * noise]
                 if not left or (
                     rung is Rung.FLOAT and len(trial.remedies) - len(choice.remedies) >= few
                 ):
