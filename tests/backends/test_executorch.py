@@ -31,6 +31,17 @@ def test_one_delegate_call_gives_evals_values(tmp_path):
 
 
 @pytest.mark.slow
+def test_float_rounding_that_spreads_is_told_from_a_fault(tmp_path):
+    layers = (nn.TransformerEncoderLayer(96, 4, 192, 0.0, "gelu", batch_first=True) for _ in "abcd")
+    model, data = nn.Sequential(*layers).eval(), list(torch.randn(3, 2, 256, 96))
+    qmodel = calibrated(model, data, target="executorch")
+    result = bt.verify(qmodel, path := bt.export(qmodel, tmp_path / "model.pte"), data)
+    assert result.max_steps >= 1 and result.rounding_only and not result.float_rounding_only
+    qmodel.model[2].linear2.weight.data[:4] *= -1
+    assert not bt.verify(qmodel, path, data).rounding_only
+
+
+@pytest.mark.slow
 def test_other_layers(tmp_path):
     layers = nn.ConvTranspose2d(8, 3, 2, 2, output_padding=1), nn.ZeroPad2d((1, 2, 0, -1))
     model = after_conv(*layers, CASES["squeeze and excite"](), nn.Flatten(2), nn.Conv1d(8, 3, 5))

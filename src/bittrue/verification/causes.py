@@ -15,6 +15,10 @@ class Cause(enum.Enum):
 
     FLOAT = "float layers round differently; each integer layer is exact"
     ORDER = "a float layer chooses otherwise among equal values; each integer layer is exact"
+    SPREAD = (
+        "float layers round differently, and eval() moves as far when their last bits change; "
+        "the runtime shows only the outputs, so single layers are unchecked"
+    )
     TIES = (
         "ties: ONNX rounds a value halfway between two integers to the even one, and the target "
         "does not; every other value of every layer is exact"

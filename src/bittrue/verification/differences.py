@@ -24,6 +24,7 @@ from bittrue.verification.runner import Piece, Runner
 
 _MOST_RESULTS = 4  # of one operation
 _LAST_BITS = 0.01  # of a step of 8 bits
+_SPREAD = 2.0  # times as far as eval() moves when its float layers are shaken
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ def _kernel(stage: Stage) -> str:
     op = next((op for op in reversed(stage.ops) if op.aten), stage.ops[-1])
     name = op.call.op.removeprefix("bittrue::") if op.aten else type(op).__name__.lower()
     return f"{stage.output.grid.bits}-bit {name}"
+
+
+def _distance(expected: list[Any], actual: list[Any]) -> tuple[float, float]:
+    """The largest and the mean difference in steps of 8 bits, of the output where each is worst."""
+    apart = [
+        steps_apart(ours, theirs, None)
+        if as_pairs(ours).shape == as_pairs(theirs).shape
+        else torch.tensor([torch.inf])
+        for ours, theirs in zip(expected, actual, strict=True)
+    ]
+    return max(float(x.max()) for x in apart), max(float(x.mean()) for x in apart)
 
 
 class Locator:
@@ -74,19 +86,28 @@ class Locator:
             return Difference(output, Cause.UNKNOWN)
 
     def _by_outputs(self, piece: Piece, output: str) -> Difference:
-        """For a runtime that shows no inner tensor. Float layers can move a few codes by a step."""
-        pairs = zip(self._qmodel.simulation.run(piece.call), piece.outputs, strict=True)
-        apart = [
-            steps_apart(ours, theirs, None)
-            if as_pairs(ours).shape == theirs.shape
-            else torch.tensor([torch.inf])
-            for ours, theirs in pairs
-        ]
-        most, usual = (max(float(size(x)) for x in apart) for size in (torch.max, torch.mean))
+        """For a runtime that shows no inner tensor.
+
+        A float layer's last bits flip a few codes, and in a deep model each flip causes more.
+        """
+        simulation = self._qmodel.simulation
+        expected = simulation.run(piece.call)
+        most, usual = _distance(expected, piece.outputs)
         if not any(_is_float(op) or isinstance(op, ops.Table) for op in self._program):
             return Difference(output, Cause.OUTPUT, slight=most < 2)
         if most < _LAST_BITS:
             return Difference(output, Cause.FLOAT)
+        generator = torch.Generator().manual_seed(0)
+
+        def shake(stage: Stage, values: Values) -> None:
+            if _is_float(stage.ops[-1]) and not stage.output.type:
+                values[stage.output] = judging.shaken(values[stage.output], generator)
+
+        interpreter = simulation.interpreter(simulation.graph_for(piece.call))
+        own = [_distance(expected, interpreter.run(piece.call.tensors, shake)) for _ in range(3)]
+        own_most, own_usual = map(max, zip(*own, strict=True))
+        if most <= _SPREAD * own_most and usual <= _SPREAD * own_usual:
+            return Difference(output, Cause.SPREAD)
         return Difference(output, Cause.UNKNOWN if usual < 1 else Cause.OUTPUT)
 
     def _on_emulator(self, piece: Piece, mode: Mode, output: str) -> Difference:

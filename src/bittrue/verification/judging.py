@@ -108,6 +108,14 @@ def reals(run: Interpreter, op: ops.Op, values: Values, index: int | None, their
     return Cause.FLOAT if share else Cause.ORDER
 
 
+def shaken(result: Any, generator: torch.Generator) -> Any:
+    """A float layer's result, with as much error as is allowed to the runtime's."""
+    if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return result
+    noise = (torch.rand(result.shape, generator=generator) * 2 - 1).to(result)
+    return result * (1 + _FLOAT_ERROR * noise)
+
+
 def _part(result: Any, index: int | None) -> Tensor:
     return as_pairs(torch.as_tensor(result if index is None else result[index]))
 

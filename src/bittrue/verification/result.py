@@ -19,7 +19,7 @@ class Verification:
     - `first_difference` names the first layer that differs, and `cause` says why in words.
     - `float_rounding_only` is set if every integer layer, given the runtime's own inputs, still
       gave the runtime's result. `rounding_only` also accepts a target that rounds otherwise than
-      the runtime.
+      the runtime, and on ExecuTorch a difference no larger than float rounding can cause.
     - `chip` is set if Qualcomm's emulator had to imitate a newer chip than `eval()` models.
     """
 
