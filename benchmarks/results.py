@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import warnings
-from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -59,9 +59,9 @@ class Run:
         cases = [case for case in cases if not self.cases or case.split()[0] in self.cases]
         jobs = [(self, function, case, threads) for case in cases]
         context = multiprocessing.get_context("spawn")
-        with context.Pool(1 if alone or threads > 1 else self.jobs, maxtasksperchild=1) as pool:
-            deque(pool.imap_unordered(_finished, jobs), 0)  # which stops at the first failure
-        return {job[2]: _finished(job) for job in jobs}
+        count = 1 if alone or threads > 1 else self.jobs
+        with ProcessPoolExecutor(count, context, max_tasks_per_child=1) as pool:
+            return dict(zip(cases, pool.map(_finished, jobs), strict=True))
 
 
 def _finished(job):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Lambda, images, sqnr
+from support import Lambda, calibrated, images, sqnr
 from torch import nn
 
 import bittrue as bt
@@ -73,6 +73,18 @@ def test_the_inverse_root_is_exact_from_zero_to_its_largest_code(target, eps, tm
     data = [(torch.randn(2000, 8) * sizes)[None]]
     qmodel = bt.quantize(nn.LayerNorm(8, eps), data, target=target, effort="fast")
     assert bt.verify(qmodel, exported(qmodel, tmp_path), data).exact
+
+
+@pytest.mark.parametrize("size", [0.7, 1.9, 5.3])
+def test_the_inverse_root_is_exact_next_to_its_ties(size, tmp_path):
+    sizes = size * torch.linspace(0.3, 1, 30_000)[:, None]
+    data = [torch.randn(1, 30_000, 8) * sizes for _ in range(2)]
+    qmodel = calibrated(nn.LayerNorm(8), data, target="litert-micro", activation_bits=16)
+    path = exported(qmodel, tmp_path)
+    assert bt.verify(qmodel, path, data).exact
+    assert sqnr(qmodel(data[0]), bt.from_tflite(path)(data[0])) > 30
+    qmodel.model.bias.data += 0.5
+    assert not bt.verify(qmodel, path, data).rounding_only
 
 
 @pytest.mark.parametrize("target", TARGETS)

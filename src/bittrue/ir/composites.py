@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 SOFTMAX, HELD, RSQRT = "bittrue::softmax", "bittrue::held", "bittrue::rsqrt"
+OWN_RSQRT = "bittrue::own_rsqrt"  # RSQRT by the device's kernel, and not by a table
 SCORES, MIX = "bittrue::scores", "bittrue::mix"
 PASSED = "bittrue::passed"  # nodes of an ONNX file, which `backends.onnx.passed` runs and writes
 
@@ -46,5 +47,5 @@ def mix(self: Tensor, other: Tensor) -> Tensor:
 
 
 COMPOSITES: dict[str, Callable[..., Tensor]] = {
-    SOFTMAX: softmax, HELD: held, RSQRT: rsqrt, SCORES: scores, MIX: mix,
+    SOFTMAX: softmax, HELD: held, RSQRT: rsqrt, OWN_RSQRT: rsqrt, SCORES: scores, MIX: mix,
 }  # fmt: skip

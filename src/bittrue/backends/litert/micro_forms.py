@@ -301,6 +301,22 @@ def _elementwise(r: _Rewrite) -> Tensor | None:
     return r.again(list(map(r.reshaped, r.op.inputs, shapes)), result)
 
 
+@_rewrites("RSQRT")
+def _inverse_root(r: _Rewrite) -> Tensor | None:
+    """elementwise.cc takes `sqrt(input scale) * output scale` in float32, and later in float64.
+
+    The two agree at an input scale of 1, so a reshape on each side gives the codes other scales.
+    """
+    x, y = r.op.inputs[0], r.op.output
+    if x.type != "INT16" or x.scales == [1.0]:
+        return None
+    unit = r.add("RESHAPE", [x, numbers(x.shape)], x.shape)
+    root = r.again([unit], y.shape)
+    unit.scales = [1.0]
+    root.scales = [float(np.sqrt(np.float32(x.scales[0])) * np.float32(y.scales[0]))]
+    return r.add("RESHAPE", [root, numbers(y.shape)], y.shape)
+
+
 @_rewrites("BATCH_MATMUL")
 def _product(r: _Rewrite) -> Tensor | None:
     """batch_matmul.cc refuses five axes."""

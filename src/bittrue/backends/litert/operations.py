@@ -11,6 +11,7 @@ from bittrue.backends.litert.flatbuffer import schema
 from bittrue.backends.litert.writer import Held, Operator, Tensor, Writer
 from bittrue.errors import Unwritable
 from bittrue.ir import ops
+from bittrue.ir.composites import OWN_RSQRT
 from bittrue.ir.types import Grid
 from bittrue.targets.arithmetic import ARITHMETIC, integer
 from bittrue.targets.arithmetic.litert import (
@@ -195,7 +196,7 @@ def _(op: ops.Table, e: Writer) -> Held:
         return e.op(aten.kind_of(op.call), [x], grid=own_grid(name, op.output.grid))
     if name == "leaky_relu":
         return e.op("LEAKY_RELU", [x], grid=_whole(op), alpha=op.call.args["negative_slope"])
-    if name == "rsqrt":
+    if name == OWN_RSQRT:
         shift = e.filled(x, int(shifted_by_epsilon(op, torch.tensor(0))))
         x = aten.combined(e, "ADD", x, shift, grid=op.inputs[0].grid.unclamped())
         x.tensor.maker.options["fusedActivationFunction"] = schema.ActivationFunctionType.RELU  # type: ignore[union-attr]

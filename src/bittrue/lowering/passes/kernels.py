@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from bittrue.ir import ops
-from bittrue.ir.composites import RSQRT
+from bittrue.ir.composites import OWN_RSQRT, RSQRT
 from bittrue.ir.geometry import Convolution, padded, spans, undilated
 from bittrue.ir.program import Program
 from bittrue.ir.types import QType, Weight
@@ -81,6 +81,6 @@ def own_roots(program: Program) -> Program:
     def rewrite(op: ops.Op) -> list[ops.Op]:
         if not isinstance(op, ops.Table) or op.call.op != RSQRT or op.output.grid.bits <= 8:
             return [op]
-        return [replace(op, aten=replace(op.call, op="rsqrt"))]
+        return [replace(op, aten=replace(op.call, op=OWN_RSQRT))]
 
     return program.rewritten(rewrite)

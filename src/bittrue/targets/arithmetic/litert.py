@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bittrue.ir import ops
+from bittrue.ir.composites import OWN_RSQRT
 from bittrue.ir.types import Grid, Weight
 from bittrue.numerics.rounding import round_to_integer
 from bittrue.targets.arithmetic import fixed_point as fp
@@ -144,7 +145,7 @@ class LiteRt(Arithmetic):
             return self._sloped(k, k, op.call.args["negative_slope"], source, out)
         if name == "hardswish" and not _wide(out):
             return _codes(litert_functions.hardswish(k.long(), source, out), out)
-        if name == "rsqrt":
+        if name == OWN_RSQRT:
             return _codes(self.inverse_root(shifted_by_epsilon(op, k.long()), source, out), out)
         if name not in ("sigmoid", "tanh"):
             return super().table(op, k)
