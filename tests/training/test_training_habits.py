@@ -5,7 +5,7 @@ import copy
 import onnx
 import pytest
 import torch
-from support import Lambda, Net, assert_exact, calibrated, images, sqnr, train_steps
+from support import Lambda, Net, assert_exact, calibrated, images, run_python, sqnr, train_steps
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -100,3 +100,19 @@ def test_the_first_call_in_training_may_be_checkpointed():
         y.square().sum().backward()
         gradients.append(qmodel.model.conv1.weight.grad)
     assert torch.equal(*gradients)
+
+
+def test_a_strided_1x1_convolution_of_few_channels_trains():
+    """In a process of its own, since a wrong layout corrupts the heap on AVX2."""
+    program = """
+import torch, bittrue as bt
+from torch import nn
+def block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2), nn.BatchNorm2d(outputs), nn.ReLU())
+model, x = nn.Sequential(block(3, 7), block(7, 48)).eval(), torch.randn(2, 3, 128, 128)
+qmodel = bt.quantize(model, [x], effort="fast").train()
+for _ in range(5):
+    qmodel(x).square().mean().backward()
+print(all(qmodel.model[i][0].weight.grad.any() for i in (0, 1)))
+"""
+    assert run_python("-c", program).split() == ["True"]

@@ -120,8 +120,14 @@ class FloatRun:
 
     def arranged(self, node: Node, x: Tensor) -> Tensor:
         """A convolution's input in the layout of this run."""
-        wanted = self._channels_last and node.op == "conv2d" and x.dim() == 4
-        return x.contiguous(memory_format=torch.channels_last) if wanted else x
+        if not (self._channels_last and node.op == "conv2d" and x.dim() == 4):
+            return x
+        # On AVX2, oneDNN writes out of bounds for the weight gradient of a strided 1x1 convolution
+        # whose channels are last and fewer than 8.
+        _, channels, *kernel = self.graph[node.args["weight"]].example
+        if channels < 8 and kernel == [1, 1] and set(node.args["stride"]) != {1}:
+            return x.contiguous()
+        return x.contiguous(memory_format=torch.channels_last)
 
     def result(self, node: Node, value: Any) -> Any:
         return value
