@@ -45,9 +45,9 @@ def shrunk(name, kind, processor=hf.AutoTokenizer, **sizes):
     model = kind.from_config(hf.AutoConfig.from_pretrained(name, **sizes)).eval()
     if model.config.model_type == "whisper":
         model.generation_config = hf.GenerationConfig.from_pretrained(name, max_length=12)
-    # Each client has its own idea of these.
-    model.generation_config.update(forced_bos_token_id=None, forced_eos_token_id=None)
-    model.generation_config.update(no_repeat_ngram_size=None)
+    if model.can_generate():  # each client has its own idea of these
+        model.generation_config.update(forced_bos_token_id=None, forced_eos_token_id=None)
+        model.generation_config.update(no_repeat_ngram_size=None)
     (processor := processor.from_pretrained(name)).save_pretrained("tiny")
     model.save_pretrained("tiny")
     return model, processor
@@ -131,6 +131,7 @@ def test_a_translator(quantized, tmp_path, name):
         sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.3}
         sizes |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "max_position_embeddings": 40}
         sizes |= {"force_bos_token_to_be_generated": False, "task_specific_params": None}
+        sizes |= {"prefix": None, "forced_eos_token_id": None}  # which only transformers.js applies
     (model, tokenizer), out = shrunk(name, hf.AutoModelForSeq2SeqLM, **sizes), tmp_path / "out"
     qmodel, batch = quantized("tiny", model), tokenizer(TEXTS, padding=True, return_tensors="pt")
     for beams in 3, 1:

@@ -78,6 +78,8 @@ def passed(
         raise RuntimeError(" ".join(str(error).split())[-300:]) from error
     if not all(isinstance(y, np.ndarray) and y.dtype.kind in "biuf" for y in results):
         raise RuntimeError("it hands on a sequence or a string, and not a tensor of numbers")
+    if any("float8" in entry.type for entry in session.get_outputs()):  # which come as their bytes
+        raise RuntimeError("it hands on 8-bit floats")
     return [torch.tensor(y, device=inputs[0].device if inputs else None) for y in results]
 
 
