@@ -269,3 +269,18 @@ def test_a_dead_row_stays_zero_at_16_bits(tmp_path, share):
     model = nn.Linear(64, 32, bias=False)
     model.weight.data[0] *= share
     assert on_emulator(model, [torch.randn(8, 64)], tmp_path, activation_bits=16).max_steps <= 1.05
+
+
+@emulator
+@both_chips
+@pytest.mark.parametrize("zero_point", [100, 200], ids=["negative", "positive"])
+def test_an_adds_constant_at_a_tie(zero_point, target, tmp_path):
+    """The first ratio has 13 fraction bits and is odd, so 128 times it is half of 256."""
+    parts = {"a": nn.Conv2d(3, 8, 1), "b": nn.Conv2d(3, 8, 1), "relu": nn.ReLU()}
+    model, data = Lambda(lambda m, x: m.a(x) + m.relu(m.b(x)), **parts), images()
+    qmodel, scale = calibrated(model, data, target=target), 2**-6
+    grids = {"a": (scale * 8195 / 8192, 128), "b": (scale * 0.7, 0), "add": (scale, zero_point)}
+    for name, (step, zero) in grids.items():
+        qmodel.encodings.set_range(name, -zero * step, (255 - zero) * step)
+    path = bt.export(qmodel, tmp_path / "model.onnx")
+    assert bt.verify(qmodel, path, data, runtime="qnn-htp").exact

@@ -94,8 +94,8 @@ class Hexagon(Arithmetic):
       below `2^-16`. Smaller kernels with that stride, and most strides above 2, round the true
       value.
     - Add: the two ratios are rounded to `14 - e` fraction bits (at most 15), where `2^e` is the
-      power of two above their sum. The constant term keeps 8 bits fewer. At 16 bits, the larger
-      ratio has 15 bits and the other its exponent.
+      power of two above their sum. The constant term keeps 8 bits fewer, with ties downward.
+      At 16 bits, the larger ratio has 15 bits and the other its exponent.
     - A change of grid: `M` has 15 bits. The product is first rounded to 1/128 where `M < 0.5`; in a
       matrix, always, to 1/64, and by one bit more for each doubling of `M` from 2.
     - Multiply: with `M = g * 2^-n`, `n` at most 7, `g` rounded to 15 fraction bits, and `C = 256 *
@@ -166,7 +166,7 @@ class Hexagon(Arithmetic):
         times_a, times_b = (math.floor(ratio * one + 0.5) for ratio in ratios)
         offset = out.zero_point * one - times_a * a.zero_point - times_b * b.zero_point
         total = (ka.double() + a.zero_point) * times_a + (kb.double() + b.zero_point) * times_b
-        return _codes((total + math.floor(offset / 256 + 0.5) * 256) / one, out, out.zero_point)
+        return _codes((total + math.ceil(offset / 256 - 0.5) * 256) / one, out, out.zero_point)
 
     def multiply(self, ka: Tensor, kb: Tensor, a: Grid, b: Grid, out: Grid) -> Tensor:
         if _wide(a, b, out):
