@@ -3,8 +3,9 @@
 Pretrained models are calibrated at the effort `fast`, and each cell gives the share of the file's
 logits that equal those of `eval()`, on four images. The Arm64 and Haswell CPUs are qemu's. TI's and
 AMD's files run on a CPU, which [rounds ties otherwise](vendors.md#what-has-been-run) than their
-devices. A transformer on Hexagon differs in [its norms and softmax](vendors.md#qualcomm-hexagon),
-and on ExecuTorch in [its float layers](cpus.md#litert-and-executorch).
+devices. On Hexagon, six values of one of EfficientNet-Lite0's layers are a step off, which spreads.
+A transformer differs there in [its norms and softmax](vendors.md#qualcomm-hexagon), and on
+ExecuTorch in [its float layers](cpus.md#litert-and-executorch).
 """
 
 import sys
