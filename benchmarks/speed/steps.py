@@ -2,7 +2,8 @@
 
 A QAT step takes these multiples of a float step in its faster memory layout, on two threads. The
 models have random weights, and train by SGD on 16 images of 128x128 pixels. The bytes are those
-that autograd keeps for the backward pass. In the ViT, AIMET quantizes modules only.
+that autograd keeps for the backward pass. In the ViT, AIMET quantizes modules only. Our first
+512 samples cost more, while [batch norm's statistics move](training.md#your-own-loop).
 """
 
 import copy
@@ -75,11 +76,17 @@ def saved_bytes(model, x):
 
 def measured(run, name):
     models = trainees(name, x := torch.randn(16, 3, 128, 128))
-    times = ratios({tool: stepper(model, x) for tool, model in models.items()}, 9, 3)
-    return over_float(times), over_float({k: saved_bytes(m, x) for k, m in models.items()})
+    steps = {tool: stepper(model, x) for tool, model in models.items()}
+    early = over_float(ratios(steps, 3, 2))[0]
+    for _ in range(512 // len(x)):
+        steps["bittrue"]()
+    times = ratios(steps, 9, 1)
+    return [*over_float(times), early], over_float(
+        {k: saved_bytes(m, x) for k, m in models.items()}
+    )
 
 
 def rows(run):
-    yield "Model", *TOOLS, "Their bytes"
+    yield "Model", *TOOLS, "Our first steps", "Bytes of the three"
     for name, (times, sizes) in run.each(measured, MODELS, threads=2).items():
         yield MODELS[name], *times, ", ".join(sizes)
