@@ -25,8 +25,11 @@ from torch import nn
 import bittrue as bt
 from bittrue.numerics import kernels
 from bittrue.numerics.formats import Format
+from bittrue.numerics.fused_norm import mean_and_variance
 from bittrue.numerics.histogram import summarize
 from bittrue.numerics.ranges import choose_weight_clip, row_extremes
+from bittrue.numerics.rounding import rounded_by_token
+from bittrue.numerics.token_grids import snapped_by_token
 from bittrue.training import delayed_checks
 from bittrue.training import run as training_run
 
@@ -70,6 +73,34 @@ def test_a_summary_reveals_any_value_that_is_not_finite(bad):
     x[2, 3, 4, 5] = bad
     histogram, _ = summarize(x, 1)
     assert not np.isfinite(histogram.low + histogram.high)
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([(1,), (3, 5, 70), (9, 1100)]), st.sampled_from([8, 16]), st.integers(0, 99))
+def test_scales_for_each_token_agree(shape, bits, seed):
+    torch.manual_seed(seed)
+    x = (torch.randn(shape) * torch.randn(*shape[:-1], 1).relu()).requires_grad_()  # some are zero
+    factors = (torch.rand(shape[-1]) + 0.1, torch.randn(shape[-1])) if seed % 2 else None
+    gain, shift = factors or (1, 0)
+    held = ((x - shift) * gain).detach()
+    y = snapped_by_token(x, bits, factors)
+    assert torch.equal(y, x + (rounded_by_token(held, bits) - held) / gain)
+    assert torch.equal(torch.autograd.grad(y, x, held)[0], held)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_its_own_token_only(bad):
+    x = torch.randn(3, 40)
+    x[1, 7] = bad
+    assert snapped_by_token(x, 8, None).isfinite().sum(1).tolist() == [40, 0, 40]
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (3, 5, 31, 17), (40, 1100)])
+def test_the_statistics_of_channels_agree(shape):
+    x = (torch.randn(shape) * 3 + 500).movedim(1, -1).contiguous().movedim(-1, 1)
+    variance, mean = torch.var_mean(x.double(), [0, *range(2, x.dim())])
+    expected = torch.stack([mean, variance]).float()
+    torch.testing.assert_close(mean_and_variance(x), expected, rtol=1e-4, atol=1e-6)
 
 
 @settings(max_examples=20)

@@ -77,6 +77,27 @@ def test_a_turned_weight_is_rounded_in_parts_and_kept_as_codes(monkeypatch, opti
     assert sizes[0] < 0.6 * sizes[1]
 
 
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("inner", [96, 1100])
+def test_a_weight_with_scaled_inputs_is_rounded_in_one_pass_and_not_kept(monkeypatch, inner, twice):
+    model, x = (
+        nn.TransformerEncoderLayer(32, 2, inner, 0.0, batch_first=True),
+        torch.randn(4, 9, 32),
+    )
+    qmodel, results, sizes = bt.quantize(model, [x], effort="fast").train(), [], []
+    assert any(each.input_factors and each.step.token_bits for each in qmodel.simulation.layers())
+    monkeypatch.setattr(training_run, "COMPACT_FROM", 0)
+    for factors in (training_run._weight_factors, lambda *_: None):
+        monkeypatch.setattr(training_run, "_weight_factors", factors)
+        twin = copy.deepcopy(qmodel)
+        loss = ((y := twin(x)) * x).sum()
+        grads = torch.autograd.grad(loss, [*twin.parameters()], create_graph=twice)
+        results.append([y, *grads])
+        sizes.append(saved_bytes(twin, x[:1, :2]))
+    assert all(close(a, b) for a, b in zip(*results, strict=True))
+    assert sizes[0] < sizes[1] - 4 * 32 * inner
+
+
 def test_activations_are_kept_as_codes():
     block = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
     model, x = nn.Sequential(*(copy.deepcopy(block) for _ in range(6))), torch.randn(8, 8, 32, 32)

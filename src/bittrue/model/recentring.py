@@ -22,6 +22,7 @@ from bittrue.graph.float_run import FloatRun, state_of
 from bittrue.graph.nodes import Node
 from bittrue.model.simulation import Simulation
 from bittrue.model.variants import float_type
+from bittrue.numerics.fused_norm import mean_and_variance
 from bittrue.training.guard import is_distributed
 from bittrue.training.run import TrainingRun, TrainingSettings
 
@@ -96,7 +97,7 @@ def measured(simulation: Simulation, call: Call, norms: list[Norm], source: Sour
 
     def tap(node: Node, x: Any) -> Any:
         if node.name in seen and x.numel() > x.shape[1]:
-            seen[node.name] = torch.stack(torch.var_mean(x, [0, *range(2, x.dim())])[::-1])
+            seen[node.name] = mean_and_variance(x)
         return x
 
     call = replace(call, taps=()).with_tensors([x.detach() for x in call.tensors]).to(device)

@@ -49,6 +49,7 @@ class Snapping:
 
     rounding: Rounding
     offset: Tensor | None
+    factors: Factors | None = None  # of its columns
     reach: Tensor | None = None
 
     def moved(self, weight: Tensor) -> Tensor:
@@ -132,18 +133,19 @@ class _Layer(torch.autograd.Function):
         with torch.no_grad():
             snapped, residual, _ = _snapped(weight, table, snapping)
         if again:
-            snapped = fake_quantize(snapping.moved(weight), table, snapping.rounding)[0]
+            way = snapping.rounding, False, snapping.factors
+            snapped = fake_quantize(snapping.moved(weight), table, *way)[0]
         grad_x, grad_weight, grad_bias = _gradients(grad, x, snapped, ctx.geometry, wanted)
         grad_table = None
         if grad_weight is not None:
-            unit = residual_unit(snapping.rounding)
-            grad_weight, grad_table = snap_backward(grad_weight, residual, table, unit, snapped)
+            rest = table, residual_unit(snapping.rounding), snapped, snapping.factors
+            grad_weight, grad_table = snap_backward(grad_weight, residual, *rest)
         return grad_x, grad_weight, grad_bias, grad_table, None
 
 
 def _snapped(weight: Tensor, table: Tensor, snapping: Snapping) -> tuple[Tensor, Tensor, Tensor]:
     moved = snapping.moved(weight)
-    return snap(moved, table, snapping.rounding, in_place=moved is not weight)
+    return snap(moved, table, snapping.rounding, None, moved is not weight, snapping.factors)
 
 
 def _gradients(

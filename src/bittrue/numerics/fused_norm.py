@@ -59,14 +59,27 @@ def _vector(x: Tensor) -> np.ndarray:
     return kernels.array(x.detach().contiguous())
 
 
+def _measured(x: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    values, channels = memory(x), x.shape[1]
+    count, first = x.numel() // channels, values[:channels]  # which keeps float32 sums sound
+    sums = _moments(values, tiled(first[None])[0]).reshape(2, -1, channels).sum(1) / count
+    return first + sums[0], (sums[1] - sums[0] ** 2).clip(0)
+
+
+@np.errstate(all="ignore")
+def mean_and_variance(x: Tensor) -> Tensor:
+    """(2, channels), unbiased. PyTorch's own is slow with the channels innermost."""
+    if not can_fuse(x):
+        return torch.stack(torch.var_mean(x, [0, *range(2, x.dim())])[::-1])
+    (mean, variance), count = _measured(x), x.numel() // x.shape[1]
+    return torch.from_numpy(np.stack([mean, variance * count / (count - 1)])).float()
+
+
 def _statistics(x: Tensor, norm: Norm) -> tuple[np.ndarray, np.ndarray]:
     """The mean, and one over the deviation."""
     mean, variance = (_vector(t).astype(np.float64) for t in (norm.running_mean, norm.running_var))
     if norm.training:
-        values, channels = memory(x), x.shape[1]
-        count, first = x.numel() // channels, values[:channels]  # which keeps float32 sums sound
-        sums = _moments(values, tiled(first[None])[0]).reshape(2, -1, channels).sum(1) / count
-        old, mean, variance = (mean, variance), first + sums[0], (sums[1] - sums[0] ** 2).clip(0)
+        old, (mean, variance), count = (mean, variance), _measured(x), x.numel() // x.shape[1]
         news = mean, variance * count / (count - 1)
         for buffer, was, new in zip((norm.running_mean, norm.running_var), old, news, strict=True):
             buffer.data.copy_(torch.from_numpy(was + norm.momentum * (new - was)))

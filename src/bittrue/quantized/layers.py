@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bittrue.graph.float_run import Constants
 from bittrue.graph.nodes import Graph, Node
+from bittrue.numerics import token_grids
 from bittrue.numerics.device_constants import kept_on_device
 from bittrue.numerics.hadamard_rotation import turn_weight, turned
 from bittrue.numerics.rounding import rounded_by_token
@@ -153,6 +154,12 @@ class Layer:
             held = self.deployed_input(x.float())
             error = turned(rounded_by_token(held, bits) - held, self.rotation)
             return error / self.input_factors[0] if self.input_factors else error
+
+    def on_token_grids(self, x: Tensor, bits: int) -> Tensor:
+        """A float input with that error, and with its own gradient."""
+        if self.rotation == 1 and token_grids.can_fuse(x):
+            return token_grids.snapped_by_token(x, bits, self.input_factors)
+        return x + self.token_error(x, bits).to(x.dtype)
 
     def bias(self) -> Tensor:
         """The deployed bias, in float64."""

@@ -52,6 +52,16 @@ def _is_special(layer: Layer) -> bool:
     return bool(layer.input_factors or layer.format.block or layer.rotation > 1)
 
 
+def _weight_factors(layer: Layer, weight: Tensor) -> Factors | None:
+    """Those of a linear layer whose input is only scaled, if the CPU's kernels can apply them."""
+    if not layer.input_factors or layer.is_shifted or layer.format.block or layer.rotation > 1:
+        return None
+    gain = layer.input_factors[0].reciprocal()
+    factors = Factors(gain, torch.zeros_like(gain))
+    is_plain = layer.node.op == "linear" and weight.is_contiguous()
+    return factors if is_plain and factors.can_fuse(weight) else None
+
+
 class TrainingRun(FloatRun):
     def __init__(
         self,
@@ -133,8 +143,7 @@ class TrainingRun(FloatRun):
         if node.name in bound.weights:
             layer, weight = self.layers[node.name], self.values[node.args["weight"].name]
             if bits := layer.step.token_bits:
-                x = self.values[node.first.name]
-                replaced["input"] = x + layer.token_error(x, bits).to(x.dtype)
+                replaced["input"] = layer.on_token_grids(self.values[node.first.name], bits)
             return self._layer(layer, node, weight, replaced)
         if node.name in program.norms and self._defers(node, self._arguments(node, replaced)):
             return replaced.get("input", self.values[node.first.name])
@@ -187,12 +196,17 @@ class TrainingRun(FloatRun):
         compact &= not isinstance(args.get("padding"), str)
         is_large = compact and weight.numel() >= COMPACT_FROM and kernels.is_dense(weight)
         table = snapping = None
-        if is_large and not (_is_special(layer) or self.settings.stochastic_rounding):
+        factors = _weight_factors(layer, weight) if is_large else None
+        if (
+            is_large
+            and (factors or not _is_special(layer))
+            and not self.settings.stochastic_rounding
+        ):
             offset, table = self.quantizers.offset(layer.key), self.weight_tables[layer.step.name]
             offset = offset if offset is None else offset.view(weight.shape)
             if offset is not None and offset.requires_grad:  # it then takes the weight's gradient
                 args["weight"], offset = offset, weight
-            snapping = Snapping(fmt.rounding, offset)
+            snapping = Snapping(fmt.rounding, offset, factors)
         else:
             args["weight"] = self._weight(layer, weight, packs=is_large)
         if layer.input_factors and layer.is_shifted and "bias" in args:
