@@ -66,6 +66,20 @@ def test_a_large_bias_fits_in_both_hand_offs(tmp_path):
     assert sqnr(model(data[0]), qmodel(data[0])) > 35
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_equalization_does_not_coarsen_an_input_for_the_sake_of_a_bias(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Conv2d(3, 8, 5), nn.SiLU(), nn.Conv2d(8, 8, 1)).eval()
+    with torch.no_grad():  # two channels are nearly flat, and count much
+        model[0].weight[:2] /= 300
+        model[0].bias[:2] = 0.1
+        model[2].weight[:, :2] *= 30
+    data = [torch.randn(8, 3, 12, 12) for _ in range(12)]
+    qmodel, x = bt.quantize(model, data, target="tidl-tda4vm"), torch.randn(8, 3, 12, 12)
+    assert next(iter(qmodel.simulation.deployment().grids.values())).scale <= 1 / 8
+    assert sqnr(model(x), qmodel(x)) > 34
+
+
 @pytest.mark.parametrize(("mode", "least", "most"), [(None, 35, 60), (1, 0, 10), (2, 35, 60)])
 def test_constrain_bias(tmp_path, mode, least, most):
     model, x = with_large_bias(), images()[0]

@@ -1,33 +1,24 @@
 """The factors of equalization: those that make the predicted noise in the outputs least."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bittrue.graph.gates import is_unscaling
+from bittrue.methods.noise_terms import Group, Term, activation_noise, bias_noise, weight_noise
 from bittrue.methods.sensitivity import ChannelStatistics
 from bittrue.model.quantized_model import QuantizedModel
-from bittrue.numerics.formats import Format
 from bittrue.planning.scalings import products, tied_sets, ties
-from bittrue.quantized.layers import Layer, rows_like
+from bittrue.quantized.layers import Layer
 
-# A norm of this order stands in for each maximum, which makes the problem smooth.
-_ORDER = 16
 _CAUTION = 4.0
 _BEFORE_GATES = 2.0, 0.25  # less caution, and less of the swing: no ReLU has made them sparse
-# Second-order rounding later removes most of the noise that weights cause.
-_WEIGHT_SHARE = 0.4
 _MAX_LOG_GAIN = math.log(1000)
 _NEAR_CEILING = 0.9
 _MOST_CODE, _ROUNDED_DOWN = 127, 0.2  # a code that is rounded down stretches its channel
 # The share of a tensor's reach that a tuned range keeps, and the octaves that double its noise.
 _KEPT, _CLIPPABLE = 0.8, 0.35
-
-# From the gains of each scaling to twelve times the energy that one tensor's rounding adds.
-Term = Callable[[dict[str, Tensor]], Tensor]
 
 
 def _guess_extremes(layer: Layer) -> Tensor:
@@ -44,12 +35,6 @@ def _guess_extremes(layer: Layer) -> Tensor:
             spread = gain.abs() * variance.sqrt()
             break
     return torch.stack([mean - 3 * spread, mean + 3 * spread]).clamp(*layer.step.bounds)
-
-
-@dataclass
-class _Group:
-    shift: Tensor
-    reach: Tensor  # (2, channels): below and above the shift
 
 
 class _Set:
@@ -101,7 +86,7 @@ class Gains:
                 self._nodes[self._set_of[key]].append((key, name))
         self._whole = {each: self._group(each) for each in self.sets}
         self._groups = {
-            key: _Group(group.shift[index], group.reach[:, index])
+            key: Group(group.shift[index], group.reach[:, index])
             for each, group in self._whole.items()
             for key, index in each.index.items()
         }
@@ -123,7 +108,7 @@ class Gains:
         found = ((key, table.get((name, self._plan.scalings[key].axis))) for key, name in nodes)
         return [(key, x) for key, x in found if x is not None]
 
-    def _group(self, each: _Set) -> _Group:
+    def _group(self, each: _Set) -> Group:
         quantizers, signs = self._qmodel.quantizers, torch.tensor([[-1], [1]])
         if quantizers.calibrated < 0.5:
             ends = [(key, _guess_extremes(layer)) for key, layer in self._writers(each)]
@@ -140,7 +125,7 @@ class Gains:
         if self._measured is not None:
             roomy = self._with_headroom(reach, each, self._measured.peaks)
             reach = roomy.minimum(reach.amax(1, keepdim=True))
-        return _Group(shift, reach)
+        return Group(shift, reach)
 
     def _with_headroom(
         self, reach: Tensor, each: _Set, peaks: dict[tuple[str, int], Tensor]
@@ -175,8 +160,10 @@ class Gains:
         for layer in self._layers:
             keys = groups.keys() & {layer.step.reads_scaled, layer.step.writes_scaled}
             if keys and not is_unscaling(layer.node):  # whose weight will be exact
-                term = _weight_noise(layer, groups, measured, guessed)
-                terms.append(({self._set_of[key] for key in keys}, term))
+                own = [weight_noise(layer, groups, measured, guessed)]
+                if measured and self._plan.bias_bits(layer.step) == 16:
+                    own.append(bias_noise(layer, groups, measured))
+                terms += [({self._set_of[key] for key in keys}, term) for term in own]
         for grid in (grid for grid in self._plan.grids.values() if grid.scaling in groups):
             parts = []
             for key, name in ((self._plan.scaling_of(name) or "", name) for name in grid.nodes):
@@ -185,7 +172,7 @@ class Gains:
                 )
                 parts += [(key, self._reach_of(key, name), harm) for _, harm in harms]
             if parts:
-                terms.append(({self._set_of[parts[0][0]]}, _activation_noise(parts, grid.format)))
+                terms.append(({self._set_of[parts[0][0]]}, activation_noise(parts, grid.format)))
         return terms
 
     def _gain(self, each: _Set, log: Tensor) -> Tensor:
@@ -292,11 +279,7 @@ def _snapped(gain: Tensor, slope: float) -> Tensor:
     return slope / ((slope / gain / scale - _ROUNDED_DOWN).ceil().clamp(min=1) * scale)
 
 
-def _soft_max(values: Tensor) -> Tensor:
-    return (values.log() * _ORDER).logsumexp(-1).div(_ORDER).exp()
-
-
-def _under_one_ceiling(gain: Tensor, group: _Group, ceiling: float) -> Tensor:
+def _under_one_ceiling(gain: Tensor, group: Group, ceiling: float) -> Tensor:
     """Gains for a device whose clamp is the same for all channels, and applies after them.
 
     No channel may be stretched past the ceiling, and one that comes near it stays as it is.
@@ -304,68 +287,3 @@ def _under_one_ceiling(gain: Tensor, group: _Group, ceiling: float) -> Tensor:
     reach = group.reach[1].clamp(max=ceiling)
     gain = gain * (ceiling / (gain * reach).max())
     return torch.where(reach > _NEAR_CEILING * ceiling, 1.0, gain)
-
-
-def _floored(values: Tensor) -> Tensor:
-    return values + 0.02 * values.median() + 1e-6 * values.mean()
-
-
-def _activation_noise(parts: list[tuple[str, Tensor, Tensor]], fmt: Format) -> Term:
-    """`parts` has the scaling, the reach and the harm of each tensor on one grid."""
-    reach, harm = torch.cat([x for _, x, _ in parts], 1), torch.cat([x for _, _, x in parts])
-    width = reach.sum(0)
-    harm = _floored(harm * width**2) / width**2
-
-    def noise(gains: dict[str, Tensor]) -> Tensor:
-        held = reach * (gain := torch.cat([gains[key] for key, _, _ in parts]))
-        span = (
-            _soft_max(held).sum() if fmt.scheme == "asymmetric" else 2 * _soft_max(held.flatten())
-        )
-        return (span / 2**fmt.bits) ** 2 * (harm / gain**2).sum()
-
-    return noise
-
-
-def _weight_noise(
-    layer: Layer,
-    groups: dict[str, _Group],
-    measured: ChannelStatistics | None,
-    guessed: dict[str, Tensor],
-) -> Term:
-    """Without measurements, also adds to `guessed` the harm of noise in the layer's input."""
-    step, axis = layer.step, layer.operator.channel_axis(layer.node)
-    weight = (layer.raw.cpu().double() * rows_like(layer.affine[0], layer.raw)).abs()
-    count = layer.operator.groups(layer.node) if layer.operator.weight(layer.node) else len(weight)
-    weight = weight.reshape(
-        count, len(weight) // count, weight.shape[1], -1
-    )  # group, out, in, taps
-    squares = weight.square().sum(3)
-    source = groups.get(step.reads_scaled or "")
-    power = (
-        (source.reach.sum(0) / 3) ** 2
-        if source
-        else torch.ones(count * weight.shape[2], dtype=torch.float64)
-    )
-    variance = (squares @ power.view(count, -1, 1)).flatten()
-    harm = 1 / (len(variance) * (_floored(variance) + 1e-100))
-    if measured is not None:
-        power = measured.power.get((step.operands[0], axis), power)
-        size = _floored(variance) + 1e-100
-        harm = _floored(measured.harm.get((step.last_folded, axis), 0 * harm) * size) / size
-    elif source and step.reads_scaled:
-        guessed[step.reads_scaled] += (harm.view(count, 1, -1) @ squares).flatten()
-    harm = harm * _WEIGHT_SHARE
-    largest = float(weight.max()) + 1e-100
-    powers = (weight.amax(3) / largest).clamp(min=1e-9) ** _ORDER
-    taps, one = weight.shape[3], torch.ones((), dtype=torch.float64)
-
-    def noise(gains: dict[str, Tensor]) -> Tensor:
-        before = gains.get(step.reads_scaled or "", one).expand(len(power)).reshape(count, -1, 1)
-        after = gains.get(step.writes_scaled or "", one)
-        peaks = (powers @ before**-_ORDER).flatten() ** (1 / _ORDER) * largest
-        if not layer.format.per_channel:
-            peaks = _soft_max(peaks * after) / after
-        inputs = (power.view(count, -1, 1) * before**2).sum(1) * taps
-        return ((harm * (peaks / 2 ** (layer.format.bits - 1)) ** 2).view(count, -1) * inputs).sum()
-
-    return noise

@@ -21,6 +21,7 @@ from bittrue.numerics.ranges import choose_range
 
 _CANDIDATES = 24
 _MOST_ROOM = 3.0  # times the calibrated range
+_NEARLY_SHUT = 0.7  # of the way to where a gate shuts. A power of two may end there, to save a bit
 
 
 def _overshoots(fmt: Format) -> bool:
@@ -60,7 +61,8 @@ def tuned_ranges(
                 * 0.5
             )
         if grid.window != grid.held_window:  # where a gate is shut, no gradient tells of clipping
-            widest[0] = narrowest[0] = current[quantizers.grid_index[key], 0]
+            widest[0] = current[quantizers.grid_index[key], 0]
+            narrowest[0] = widest[0] * (_NEARLY_SHUT if grid.format.power_of_two else 1)
         widest = widest * _MOST_ROOM if key in others[0] else widest
         shares = torch.linspace(0, 1, _CANDIDATES)
         if widest.any():

@@ -270,6 +270,8 @@ def _round_weight(
     weight = weight + (0.9 if fmt.bits <= 4 else 0.65) * curvature.solve(cross).mT
     if not weight.isfinite().all():
         return
+    if layer.step.operands and layer.plan.bias_bits(layer.step) == 16:
+        inputs.correct_bias(weight.reshape(layer.weight.shape))  # which limits the weight's scale
     smallest = 0.9 if fmt.bits >= 8 else 0.7 if fmt.bits >= 6 else 0.5 if fmt.bits >= 4 else 0.3
     smallest *= 1 if fmt.per_channel else 0.6
     shares = torch.linspace(

@@ -17,7 +17,7 @@ from bittrue.quantized.weights import Weights
 _PEAK = 127
 
 
-def _largest_bias(signed_input: Tensor) -> Tensor:
+def largest_bias(signed_input: Tensor) -> Tensor:
     """It is an int8 times a factor of at most 255, or 127 after a signed input."""
     return _PEAK * torch.where(signed_input, 64.0, 128.0)
 
@@ -27,7 +27,7 @@ def narrow_bias(steps: Tensor, signed_input: Tensor, most: Callable[[Tensor], Te
 
     `most` gives the greatest among the channels that share a factor.
     """
-    limit = _largest_bias(signed_input)
+    limit = largest_bias(signed_input)
     steps = steps.clamp(-limit, limit)
     needed = most(steps.abs()) / torch.full_like(steps, _PEAK + 0.49)
     codes = round_to_integer(
@@ -64,7 +64,7 @@ class NarrowBiases(Constraint):
         if self.plan.hardware.bias_overflow != "coarsen_input":
             return grids.scale
         scale = weight_scales(None, clipped=False).where(weights.peak != 0, torch.inf)
-        needed = weights.bias.float().abs() / scale / _largest_bias(self._signed(grids))
+        needed = weights.bias.float().abs() / scale / largest_bias(self._signed(grids))
         finest = next_power_of_two(needed.clamp(min=MIN_SCALE)).where(self._gives_way, 0.0)
         rows = self.channels.source % len(grids.scale)
         return grids.scale.scatter_reduce(0, rows, finest, "amax")
@@ -72,7 +72,7 @@ class NarrowBiases(Constraint):
     def finest(self, grids: Levels, weights: Weights) -> Tensor | None:
         if self.plan.hardware.bias_overflow == "saturate":
             return None
-        room = self.channels.source_scale(grids) * _largest_bias(self._signed(grids))
+        room = self.channels.source_scale(grids) * largest_bias(self._signed(grids))
         return (weights.bias.abs() / room).float().where(self._narrow, 0.0)
 
     def biases(self, biases: Biases, real: Tensor, grids: Levels) -> Biases:
@@ -95,4 +95,4 @@ def loses_bias_in_clip_form(op: ops.Weighted) -> bool:
     if op.bias is None or not peak:
         return False
     finer = (_PEAK + 1) / next_power_of_two(peak + (op.weight.codes.max() == peak) / 2)
-    return bool(op.bias.abs().max() * finer > _largest_bias(torch.tensor(op.inputs[0].grid.signed)))
+    return bool(op.bias.abs().max() * finer > largest_bias(torch.tensor(op.inputs[0].grid.signed)))
