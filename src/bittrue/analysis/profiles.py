@@ -81,8 +81,9 @@ class Profile:
 
 def weight_profile(errors: Errors, layer: Layer) -> Profile:
     kind = errors.deployment.weight_of(layer.step.name).type
-    steps = layer.weight / rows_like(kind.scale, layer.weight)
-    peaks = layer.weight.flatten(1).abs().amax(1).cpu()
+    weight = layer.folded(layer.raw, layer.row_gain)  # `layer.weight` would keep this copy
+    steps = weight / rows_like(kind.scale, weight)
+    peaks = weight.flatten(1).abs().amax(1).cpu()
     return Profile(Histogram.of(steps), peaks, (kind.low, kind.high), 1.0)
 
 
