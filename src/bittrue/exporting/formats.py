@@ -24,8 +24,9 @@ from bittrue.backends.protocol import (
 )
 from bittrue.capture.calls import BATCH
 from bittrue.capture.specialization import specialized, squeezed_axes
-from bittrue.errors import QuantizationError, QuantizationWarning, advice, and_more, check_choice
+from bittrue.errors import QuantizationError, QuantizationWarning, check_choice
 from bittrue.execution import Values
+from bittrue.exporting import objections
 from bittrue.exporting.cached import export_with_cache
 from bittrue.exporting.earlier_files import named_like_side_files, side_files_of
 from bittrue.exporting.encodings import Version, module_document
@@ -35,16 +36,12 @@ from bittrue.exporting.side_files import record_side_files, side_files
 from bittrue.files import PathLike, all_or_nothing, as_path, staged, write_json
 from bittrue.files.ownership import RECORD_KEY, TARGET_KEY
 from bittrue.graph.nodes import Graph
-from bittrue.ir import ops
 from bittrue.ir.program import Stage
 from bittrue.lowering.passes import for_file
 from bittrue.model.host import needs_float64
 from bittrue.model.outputs import OUTPUTS_KEY, chosen
 from bittrue.model.quantized_model import QuantizedModel, unwrap
 from bittrue.model.sources import inherited_metadata, source_files
-from bittrue.planning.refusals import float_steps
-from bittrue.planning.regions import only_returned
-from bittrue.quantized.constraints import narrow_biases
 from bittrue.targets import Target
 from bittrue.verification.export_check import check_file
 
@@ -245,10 +242,10 @@ def export_graph(
     request = replace(request, fixed_inputs=qmodel.simulation.example.fixed)
     form = request.form
     if form == "clip":
-        _check_clip_form(qmodel)
+        objections.check_clip_form(qmodel)
     fmt = format_of(file.suffix)
     if qmodel.target.abilities.integers_only:
-        _refuse_float_layers(qmodel, file)
+        objections.refuse_float_layers(qmodel, file)
     if fmt.one_sample and batch_size is None:
         batch_size = device_batch(qmodel)
     graph = _graph_to_write(qmodel, batch_size, fmt.one_sample)
@@ -270,8 +267,8 @@ def export_graph(
         if has_side_files:
             record_side_files(scratch)
         written = sorted(file.with_name(each.name) for each in scratch.parent.iterdir())
-        notes = _cpu_notes(qmodel) if form == "qdq" else []
-        notes += _importer_notes(qmodel) if form != "float" else []
+        notes = objections.cpu_notes(qmodel) if form == "qdq" else []
+        notes += objections.importer_notes(qmodel) if form != "float" else []
         notes += _checked(qmodel, graph, request, scratch, file) if check else []
         notes += [
             f"{str(other)!r} was not written with {file.name!r}, and may describe another model. "
@@ -322,16 +319,6 @@ def _stored_codes(qmodel: QuantizedModel, inputs: Any) -> dict[str, Tensor]:
     return found
 
 
-def _cpu_notes(qmodel: QuantizedModel) -> list[str]:
-    if not (layers := qmodel.simulation.deployment().unportable):
-        return []
-    return [
-        f"On Arm64 CPUs {and_more(layers)} can be a step off, because the scale cannot be "
-        "moved away from rounding ties. Use a target whose activation scales are neither "
-        "fixed nor powers of two."
-    ]
-
-
 def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool) -> Graph:
     if batch_size is None and not (static or qmodel.target.file.static_shapes):
         return qmodel.simulation.graph
@@ -349,55 +336,3 @@ def _graph_to_write(qmodel: QuantizedModel, batch_size: int | None, static: bool
                 "another path for this one. Prepare it with an example of that size."
             )
     return specialized(qmodel.simulation.graph, qmodel.model, call.tensors)
-
-
-def _refuse_float_layers(qmodel: QuantizedModel, file: Path) -> None:
-    graph = qmodel.simulation.graph
-    needed = {stage.name for stage in qmodel.program.stages}
-    if qmodel.simulation.setup.options.left_float:  # its CPU can still join and move outputs
-        needed -= {n for n in only_returned(graph) if graph[n].op == "cat"}
-    for step in (step for step in float_steps(qmodel.plan, graph) if step.name in needed):
-        raise QuantizationError(
-            f"The target {qmodel.target.name!r} computes integers only, and "
-            f"{graph[step.name].place} stays float: {step.rule}. {str(file)!r} is not written. "
-            f"{step.fix or 'Replace that layer, or run it in your application.'} "
-            f"{advice('bittrue.inspect', 'bittrue inspect')} lists all such layers."
-        )
-
-
-def _check_clip_form(qmodel: QuantizedModel) -> None:
-    target = qmodel.target
-    if not target.file.clip_options:
-        raise QuantizationError(
-            f'The target {target.name!r} does not take form="clip", which can only give symmetric '
-            'power-of-two ranges. Leave form out, or quantize for target="tidl-tda4vm".'
-        )
-    layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
-    if lost := [op.call.name for op in layers if narrow_biases.loses_bias_in_clip_form(op)]:
-        raise QuantizationError(
-            f"From this form TIDL gives the weights of {and_more(lost)} a finer scale, at which "
-            "the bias passes 16 bits and saturates. Write the QDQ form, or quantize again for "
-            'target="tidl-tda4vm" without constrain_bias.'
-        )
-
-
-def _importer_notes(qmodel: QuantizedModel) -> list[str]:
-    """Earlier releases did not know what TI's importer changes, and a user can turn that off."""
-    target = qmodel.target
-    imported = target.file.compile_options.get("advanced_options:prequantized_model")
-    if not imported or target.bias_bits == 16 or target.arithmetic == "tidl":
-        return []
-    layers = (op for op in qmodel.program if isinstance(op, ops.Weighted))
-    lost = [op.call.name for op in layers if narrow_biases.saturates_narrow_bias(op)]
-    if lost and not target.weights.per_channel:
-        raise QuantizationError(
-            f"TI's importer reads a bias as 16 bits, and that of {and_more(lost)} needs more, so "
-            "the device would compute something else. Nothing was written. Quantize the float "
-            'model again for target="tidl-tda4vm", and leave out constrain_bias=0.'
-        )
-    changed = "weights and multipliers" if target.weights.per_channel else "biases"
-    return [
-        f"TI's importer will round this file's {changed} again, which eval() does not follow, so "
-        "the device can differ. Quantize the float model again for a built-in TIDL target, and "
-        "leave out constrain_bias=0."
-    ]
