@@ -32,6 +32,7 @@ def measured(run, case):
     name, batch, side = case.split()
     x = torch.randn(int(batch), 3, int(side), int(side), device="cuda")
     steps = {tool: stepper(model, x) for tool, model in trainees(name, x).items()}
+    finished(steps["bittrue"], 512 // len(x))  # while batch norm's statistics move
     times = ratios({tool: partial(finished, step, 5) for tool, step in steps.items()}, 5)
     peaks = over_float({tool: peak_bytes(step) for tool, step in steps.items()})
     data = list(torch.randn(16, 32, *x.shape[1:], device="cuda"))

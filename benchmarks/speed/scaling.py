@@ -1,7 +1,9 @@
 """Larger jobs
 
 A stack of 8 convolutions is quantized at the default effort on 64 samples, exported and verified.
-The table says by how much each cost is multiplied when the job is ten times as large.
+The table says by how much each cost is multiplied when the job is ten times as large. Eighty
+layers gather so much noise that the closed loop gives some of them 16 bits, which are slower to
+compute. So the first row, like the job that it is compared with, has its bit widths set to 8.
 """
 
 from functools import partial
@@ -12,7 +14,13 @@ from torch import nn
 import bittrue as bt
 from benchmarks.common.running import gigabytes, timed
 
-CASES = {"usual": (8, 4), "Layers and parameters": (80, 4), "Calibration data": (8, 40)}
+EIGHT = {"activation_bits": 8, "weight_bits": 8}
+CASES = {
+    "usual": (8, 4, EIGHT),
+    "Layers and parameters": (80, 4, EIGHT),
+    "The same, with the closed loop": (80, 4, {}),
+    "Calibration data": (8, 40, EIGHT),
+}
 
 
 def blocks(count, width):
@@ -25,9 +33,9 @@ def blocks(count, width):
     return model.eval()
 
 
-def whole_job(model, data, others, folder):
+def whole_job(model, data, others, folder, **options):
     """The seconds of each step."""
-    qmodel, quantizing = timed(partial(bt.quantize, model, data))
+    qmodel, quantizing = timed(partial(bt.quantize, model, data, **options))
     path, exporting = timed(partial(bt.export, qmodel, folder / "model.onnx"))
     result, verifying = timed(partial(bt.verify, qmodel, path, others))
     assert result.exact, result
@@ -36,11 +44,11 @@ def whole_job(model, data, others, folder):
 
 def measured(run, case):
     """With the memory beyond that of a job of no size."""
-    (layers, batches), folder = CASES[case], run.folder("files", case)
+    (layers, batches, options), folder = CASES[case], run.folder("files", case)
     whole_job(blocks(2, 4), list(torch.randn(2, 8, 4, 8, 8)), [torch.randn(2, 4, 8, 8)], folder)
     before, shape = gigabytes("VmRSS"), (16, 128, 14, 14)
     stream = (torch.randn(shape) for _ in range(batches))
-    seconds = whole_job(blocks(layers, 128), stream, [torch.randn(shape)], folder)
+    seconds = whole_job(blocks(layers, 128), stream, [torch.randn(shape)], folder, **options)
     return *seconds, gigabytes() - before
 
 
