@@ -3,7 +3,8 @@
 The models and the data are the scorecard's, and the only option is the target. The files for
 LiteRT, microcontrollers and the Ethos-U ran on LiteRT's or tflite-micro's kernels. The rows for
 Qualcomm, TI and AMD are those of `eval()`. None ran on a vendor's hardware. TI's TDA4VM and AMD's
-DPU have one power-of-two scale for a whole tensor, which costs EfficientNet-B0 several points.
+DPU have one power-of-two scale for a whole tensor and no more bits to give, and on the DPU an
+average keeps its input's scale.
 """
 
 from benchmarks.common.cards import Card
