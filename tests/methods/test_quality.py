@@ -273,3 +273,14 @@ def test_a_columns_unit_and_offset_do_not_change_the_verdict(exponent, offset, d
     assert judged("y", y * gain + shift, actual * gain + shift).sqnr == pytest.approx(
         decibels, abs=1
     )
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_flash": 100_000}])
+def test_batches_of_one_row_give_no_false_alarm_at_the_effort_fast(limits):
+    model = nn.Linear(8, 4, bias=False)
+    model.weight.data = torch.eye(4, 8)
+    rows = torch.randn(40, 1, 8, generator=torch.Generator().manual_seed(0))
+    rows[[0, -1], 0, 0] = 1e-4  # which rounds to 0
+    qmodel = bt.quantize(model, list(rows), target="litert-micro", effort="fast", **limits)
+    assert qmodel.quality.samples > 4
+    assert qmodel.quality.outputs[0].sqnr > 25

@@ -23,6 +23,7 @@ from bittrue.methods.remedies import Rung
 from bittrue.methods.rotation import Rotate
 from bittrue.methods.samples import (
     Sample,
+    last_few,
     restorer,
     seeded,
     split,
@@ -96,7 +97,7 @@ def improve(
     if not (job.rounds_weights or goal.is_stated):
         # A model that cannot be deployed says why when it is first run.
         with suppress(QuantizationError), seeded(qmodel):
-            judge = Judge(qmodel, held if held and EFFORTS[effort] else samples[-1:])
+            judge = Judge(qmodel, held if held and EFFORTS[effort] else last_few(samples))
             judge.measure()
             qmodel.quality = judge.quality
         return

@@ -87,8 +87,22 @@ def _most_tokens(qmodel: QuantizedModel) -> float:
     return min(_MOST_TOKENS, allowed / (4 * 4 * widest))  # two such tensors, in two runs
 
 
+def _are_enough(samples: list[Sample], rows: int) -> bool:
+    """A chunk that was cut from a batch has over half of `rows`, and will do."""
+    return 2 * sum(s.rows * _length(s.graph, s.inputs) for s in samples) > rows
+
+
+def last_few(samples: list[Sample]) -> list[Sample]:
+    """Enough for a verdict. In a single row, a value that happens to be near 0 looks ruined."""
+    tails = (samples[-count:] for count in range(1, len(samples)))
+    return next((tail for tail in tails if _are_enough(tail, _CHUNK)), samples)
+
+
 class Reservoir:
-    """Keeps an evenly spread, bounded share of a stream of unknown length."""
+    """Keeps an evenly spread, bounded share of a stream of unknown length.
+
+    With `first_only` it keeps the first few rows, which are enough for a verdict.
+    """
 
     def __init__(self, qmodel: QuantizedModel, first_only: bool = False) -> None:
         self.samples: list[Sample] = []
@@ -99,8 +113,12 @@ class Reservoir:
         self._most = min(MAX_SAMPLES, MEMORY_BYTES / (1.5 * live + 1))
         self._most = _most_tokens(qmodel) if self._main.graph.is_language else self._most
 
+    @property
+    def _is_closed(self) -> bool:
+        return self._first_only and _are_enough(self.samples, self._chunk)
+
     def __call__(self, graph: Graph, inputs: list[Tensor]) -> None:
-        if self._first_only and self.samples:
+        if self._is_closed:
             return
         batched = [axes.get(0) == BATCH for axes in self._main.axes]
         divisible = graph.inputs == self._main.graph.inputs and all(
@@ -124,7 +142,7 @@ class Reservoir:
             )
 
     def _offer(self, sample: Sample) -> None:
-        if self._seen % self._stride == 0 and not (self._first_only and self.samples):
+        if self._seen % self._stride == 0 and not self._is_closed:
             with torch.inference_mode(False):  # loaders may reuse their buffers
                 self.samples.append(
                     Sample(sample.graph, [x.detach().clone() for x in sample.inputs], sample.rows)
