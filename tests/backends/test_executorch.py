@@ -32,7 +32,9 @@ def test_one_delegate_call_gives_evals_values(tmp_path):
 
 @pytest.mark.slow
 def test_float_rounding_that_spreads_is_told_from_a_fault(tmp_path):
-    layers = (nn.TransformerEncoderLayer(96, 4, 192, 0.0, "gelu", batch_first=True) for _ in "abcd")
+    layers = (
+        nn.TransformerEncoderLayer(96, 4, 192, 0.0, "gelu", batch_first=True) for _ in "abcdefgh"
+    )
     model, data = nn.Sequential(*layers).eval(), list(torch.randn(3, 2, 256, 96))
     qmodel = calibrated(model, data, target="executorch")
     result = bt.verify(qmodel, path := bt.export(qmodel, tmp_path / "model.pte"), data)
