@@ -19,9 +19,10 @@ from bittrue.lowering.integers import OneLayer
 from bittrue.methods.adam import Adam, Leaf, check_steps
 from bittrue.methods.adaround.rounding import SoftWeight
 from bittrue.methods.blocks import Block, blocks_of, distance
+from bittrue.methods.judging import Judge
 from bittrue.methods.method import Method
 from bittrue.methods.reconstruction import THOROUGH, reconstruct
-from bittrue.methods.samples import Sample, collect, merged, undone_on_error
+from bittrue.methods.samples import Sample, collect, merged, restorer, undone_on_error
 from bittrue.methods.spreads import range_leaf, result_spreads
 from bittrue.model.host import needs_float64
 from bittrue.model.quantized_model import QuantizedModel, unwrap
@@ -33,6 +34,7 @@ from bittrue.training.soft_run import Coins, SoftRun
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 100, 1000
 _PRODUCTS = 2e12  # of all steps' forward passes, on a CPU
 _ONE_IN = 8  # batches is held back, to tell whether a block has gained
+_JUDGED = 32  # batches, or up to twice as many, tell whether the whole model has gained
 _WARM_UP, _SHARPNESS = 0.2, (20.0, 2.0)  # as published
 _HARD_FROM = 0.85  # of the steps. Ranges and biases then adapt to the final codes
 _PULL = 0.5, 50.0  # the penalty's first and last weight, over the size of the loss's gradient
@@ -48,14 +50,20 @@ def adaround(
 
     This is AdaRound, on blocks as in BRECQ and with activations rounded at random as in QDrop.
     `steps` is the number of gradient steps for each block. By default it is from 100 to 1,000, by
-    the amount of data and the size of the model.
+    the amount of data and the size of the model. Learning starts from weights that are rounded
+    layer by layer, and those are kept if it brings the outputs no nearer to float's.
     """
     qmodel = unwrap(qmodel, "adaround")
     qmodel.simulation.require_calibration("adaround")
     check_steps(steps)
     with undone_on_error(qmodel):
         reconstruct(qmodel, samples := collect(qmodel, data, progress), THOROUGH, progress)
+        judge = Judge(qmodel, samples[:: max(len(samples) // _JUDGED, 1)])
+        restore, before = restorer(qmodel), judge()
         learn_blocks(qmodel, samples, steps, progress)
+        if judge() < before:  # each block gained, but the outputs did not
+            restore()
+        qmodel.quality = None
 
 
 class AdaRound(Method):
