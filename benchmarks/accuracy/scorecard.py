@@ -7,9 +7,9 @@ point between files that are equally near to float.
 
 Each peer has the better of two settings for a convolutional model, with a detector's decoding left
 in float. For a transformer, NNCF has its transformer mode and ONNX Runtime has `quantize_dynamic`.
-Their files run with the option that keeps signed weights from saturating. Our methods and their
-thresholds were developed with these scores in view, so other models may do worse. The peers' files,
-here and under [Speed and memory](#speed-and-memory), are from an earlier run on the same machine.
+On a CPU without VNNI, their files run with the option that keeps signed weights from saturating.
+Our methods and their thresholds were developed with these scores in view, so other models may do
+worse.
 """
 
 from benchmarks.common.cards import TOOLS, on_the_cpu

@@ -13,7 +13,8 @@ def session(path, threads=1, unsigned=False):
     """`unsigned` has the runtime mend signed weights, which can saturate on x86 without VNNI."""
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.x64quantprecision", str(int(unsigned)))
+    if unsigned and "vnni" not in Path("/proc/cpuinfo").read_text():  # with VNNI it only costs time
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return ort.InferenceSession(path, options)
 
 
