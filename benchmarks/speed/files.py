@@ -1,10 +1,10 @@
 """The files' latency
 
 These are the scorecard's files, on one sample and one thread, as multiples of the float file's
-time. The last column is ONNX Runtime's quantizer with 7-bit weights, whose file is the fastest that
-is right on every CPU; its accuracy is not scored. Cells of sizes are in the order of the columns.
-An [exact norm or softmax](transformers.md#on-onnx-runtime) takes many nodes where the peers' take
-one, and a gated activation takes a depthwise layer more.
+time. The last column is ONNX Runtime's quantizer with 7-bit weights: the peers' fastest file
+that is right on every CPU; its accuracy is not scored. Cells of sizes are in the order of the
+columns. An [exact norm or softmax](transformers.md#on-onnx-runtime) takes many nodes where the
+peers' take one, and a gated activation takes a depthwise layer more.
 """
 
 from functools import partial
