@@ -54,6 +54,16 @@ def test_the_layer_that_loses_least_is_narrowed_and_the_whole_file_fits(target, 
     assert torch.equal(fresh.eval()(data[0]), qmodel(data[0]))
 
 
+def test_what_narrowing_cost_is_judged_on_the_same_rows_however_they_are_batched():
+    model, rows = two_branches(), images(1, 4, side=16)[0]
+    size = bt.inspect(model, rows, target="litert-micro").memory.flash
+    options = {"target": "litert-micro", "max_flash": size - 2500, "effort": "fast"}
+    whole, apart = (
+        bt.quantize(model, data, **options).improvements[0] for data in ([rows], rows.split(1))
+    )
+    assert (apart.before, apart.after) == pytest.approx((whole.before, whole.after), rel=1e-3)
+
+
 def test_a_budget_that_is_met_changes_nothing():
     model, data = two_branches(), images(6, side=16)
     free = bt.quantize(model, data, target="litert-micro")

@@ -32,6 +32,7 @@ from bittrue.methods.remedies import Rung
 from bittrue.methods.samples import (
     Reservoir,
     Sample,
+    last_few,
     restorer,
     seeded,
     snapshot,
@@ -159,11 +160,11 @@ def _improve_within(
 ) -> None:
     """Rounding changes how well Vela compresses the weights, so the file is measured again."""
     with seeded(qmodel):
-        restore, before = restorer(qmodel), Judge(qmodel, updated(qmodel, samples[-1:]))()
+        restore, before = restorer(qmodel), Judge(qmodel, updated(qmodel, last_few(samples)))()
     for _ in range(_ATTEMPTS):
         with seeded(qmodel):
             found = budget.narrow(samples, effort != "fast", options["progress"])
-            after = Judge(qmodel, updated(qmodel, samples[-1:]))()
+            after = Judge(qmodel, updated(qmodel, last_few(samples)))()
         rungs = [rung for rung in free if rung is Rung.ACTIVATIONS or not budget.narrowed]
         improve(
             qmodel, samples, found or statistics, effort, free=rungs, fits=budget.fits, **options
