@@ -191,6 +191,7 @@ def imitated(kind):
         (fake_quant, "_triton"): lambda: None,
     }
     with ExitStack() as stack:
+        kept_on_device.cache_clear()  # or a real GPU's constants would meet imitated ones
         stack.callback(kept_on_device.cache_clear)
         for (owner, name), replacement in replacements.items():
             stack.enter_context(mock.patch.object(owner, name, replacement))
@@ -200,3 +201,18 @@ def imitated(kind):
 
 def real_or_imitated(kind):
     return nullcontext() if kind == "cuda" and torch.cuda.is_available() else imitated(kind)
+
+
+@contextmanager
+def never_waiting(imitation=None):
+    """It fails if the host waits for CUDA, or for this imitation of it."""
+    if imitation:
+        imitation.blocking.clear()
+        yield
+        assert not imitation.blocking, imitation.blocking
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,11 +1,11 @@
 """Every target and kind of model on CUDA and on Apple's MPS, imitated where there is none."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
-from imitated_device import imitated, is_on_device, real_or_imitated
+from imitated_device import imitated, is_on_device, never_waiting, real_or_imitated
 from language_cases import TINY, language_model, texts
 from mobile_cases import after_conv, heads, sloped
 from support import Lambda, Net, calibrated, images
@@ -145,12 +145,11 @@ def test_a_language_model_generates_and_gets_its_cache(kind, tmp_path):
 )
 def test_a_training_step_never_waits_for_cuda(make, target):
     data = texts(1, 2, 8) if make is llama else images(1, 2)
-    with imitated("cuda") as device:
+    with real_or_imitated("cuda") as device:
         qmodel, x = calibrated(make().cuda(), data, target=target).train(), data[0].cuda()
-        for _ in range(3):  # the first ones make what the others keep
-            device.blocking.clear()
-            first(qmodel(x)).square().mean().backward()
-        assert not device.blocking
+        for step in range(3):  # the first ones make what the others keep
+            with never_waiting(device) if step == 2 else nullcontext():
+                first(qmodel(x)).square().mean().backward()
 
 
 @pytest.mark.parametrize("make", [llama, encoder], ids=named)
@@ -171,6 +170,10 @@ def test_the_imitation_notices_what_a_device_refuses():
     for name, fault in faults.items():
         with pytest.raises(AssertionError, match=name), imitated("mps"):
             fault(torch.ones(2).to("mps"))
+    with pytest.raises(AssertionError, match="item"), imitated("cuda") as device:
+        x = torch.ones(1).cuda()
+        with never_waiting(device):
+            x.item()
     with fast_products(), imitated("cuda"):
         x = torch.full((1, 1), 4097.0).cuda()
         assert (x @ torch.ones(1, 1).cuda()).item() == 4096

@@ -2,10 +2,12 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from edge_models import Decoder, Mobile
+from imitated_device import never_waiting
 from support import (
     Lambda,
     Net,
@@ -78,13 +80,15 @@ def test_eval_gives_the_same_bits_on_both_devices(target, name):
     on_gpu = bt.quantize(MODELS[name]().cuda(), data, target=target)
     y = on_gpu(data[0].cuda()).cpu()
     on_cpu = copy.deepcopy(on_gpu).cpu()
-    if any(row.format is None for row in on_cpu.plan):
+    if in_float := any(row.format is None for row in on_cpu.plan):
         assert sqnr(on_cpu(data[0]), y) > 35
     else:
         assert torch.equal(on_cpu(data[0]), y)
     if on_gpu.target.abilities.suffix == ".onnx":  # the other runtimes may not be installed
         result = verified(on_gpu, data[:1])
-        assert is_near(result), result
+        assert in_float or result == verified(on_cpu, data[:1])
+        # A CPU rounds ties otherwise than a vendor's device, and the decoder spreads that.
+        assert is_near(result, 16 if name == "decoder" else 2), result
 
 
 @pytest.mark.parametrize(
@@ -102,16 +106,13 @@ def test_a_training_step_never_waits_for_the_gpu(name, options, autocast):
     data = [x.cuda() for x in images(6, side=24)]
     qmodel = bt.quantize(MODELS[name]().cuda(), data, **options).train()
     optimizer, losses = torch.optim.SGD(qmodel.parameters(), 1e-2, momentum=0.9), []
-    try:
-        for step in range(12):
-            torch.cuda.set_sync_debug_mode("error" if step > 0 else "default")
+    for step in range(12):
+        with never_waiting() if step else nullcontext():
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
                 losses.append((qmodel(data[0]).float() - 1).square().mean())
             losses[-1].backward()
             optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert losses[-1] < losses[0] and qmodel.quantizers.range_gain.any()
 
 
