@@ -5,8 +5,7 @@ logits that equal those of `eval()`, on four images. The Arm64 and Haswell CPUs 
 AMD's files run on a CPU, which [rounds ties otherwise](vendors.md#what-has-been-run) than their
 devices. On Hexagon, six values of one of EfficientNet-Lite0's layers are a step off, which spreads.
 A transformer differs there in [its norms and softmax](vendors.md#qualcomm-hexagon), and on
-ExecuTorch in [its float layers](cpus.md#litert-and-executorch). The rows other than Hexagon's were
-measured at c6806df.
+ExecuTorch in [its float layers](cpus.md#litert-and-executorch).
 """
 
 import sys
