@@ -1,6 +1,8 @@
 """On a GPU
 
-The same steps on a CUDA GPU, with the peak of its memory, and the default `quantize` on 512 images.
+These are the same steps on a CUDA GPU, with eight threads. The peaks of the three tools' memory are
+over the float step's too, and the last column times the default `quantize` on 512 images. On a
+small batch, our step takes twice as long as torchao's. The ViT has not been measured.
 """
 
 from functools import partial
@@ -43,6 +45,6 @@ def measured(run, case):
 
 
 def rows(run):
-    yield torch.cuda.get_device_name(), *TOOLS, "Their memory", "Seconds to quantize"
+    yield torch.cuda.get_device_name(), *TOOLS, "Memory of the three", "Seconds to quantize"
     cases = [f"{name} {batch} {side}" for name in MODELS for batch, side in SIZES]
     yield from run.each(measured, cases, threads=8).values()
