@@ -87,8 +87,7 @@ def test_eval_gives_the_same_bits_on_both_devices(target, name):
     if on_gpu.target.abilities.suffix == ".onnx":  # the other runtimes may not be installed
         result = verified(on_gpu, data[:1])
         assert in_float or result == verified(on_cpu, data[:1])
-        # A CPU rounds ties otherwise than a vendor's device, and the decoder spreads that.
-        assert is_near(result, 16 if name == "decoder" else 2), result
+        assert is_near(result), result
 
 
 @pytest.mark.parametrize(
